@@ -1,0 +1,47 @@
+cmake_minimum_required(VERSION 3.25)
+project(Lowtide VERSION 0.1.0 LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+option(LOWTIDE_RUNTIME "Build the runtime and the Python extension, which need PyTorch" ON)
+option(LOWTIDE_TESTS "Build the C++ tests" OFF)
+
+find_program(CCACHE ccache)
+if(CCACHE)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+endif()
+
+find_package(nlohmann_json 3.11 REQUIRED)
+
+# lowtide_library(NAME SOURCES file... [USES target...])
+function(lowtide_library name)
+  cmake_parse_arguments(ARG "" "" "SOURCES;USES" ${ARGN})
+  add_library(${name} STATIC ${ARG_SOURCES})
+  target_link_libraries(${name} PUBLIC lowtide_options ${ARG_USES})
+endfunction()
+
+add_library(lowtide_options INTERFACE)
+target_include_directories(lowtide_options INTERFACE ${PROJECT_SOURCE_DIR})
+target_compile_options(lowtide_options INTERFACE
+  -Wall -Wextra -Wpedantic -Werror -Wno-missing-field-initializers)
+
+add_subdirectory(core)
+add_subdirectory(flash_attn)
+add_subdirectory(recompute)
+if(LOWTIDE_RUNTIME)
+  include(cmake/Torch.cmake)
+  add_subdirectory(orttraining)
+  add_subdirectory(python)
+endif()
+if(LOWTIDE_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()
