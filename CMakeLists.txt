@@ -6,6 +6,8 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -13,13 +15,14 @@ endif()
 
 option(LOWTIDE_RUNTIME "Build the runtime and the Python extension, which need PyTorch" ON)
 option(LOWTIDE_TESTS "Build the C++ tests" OFF)
+option(LOWTIDE_WERROR "Treat warnings as errors" ON)
 
 find_program(CCACHE ccache)
 if(CCACHE)
   set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
 endif()
 
-find_package(nlohmann_json 3.11 REQUIRED)
+include(cmake/Dependencies.cmake)
 
 # lowtide_library(NAME SOURCES file... [USES target...])
 function(lowtide_library name)
@@ -31,7 +34,7 @@ endfunction()
 add_library(lowtide_options INTERFACE)
 target_include_directories(lowtide_options INTERFACE ${PROJECT_SOURCE_DIR})
 target_compile_options(lowtide_options INTERFACE
-  -Wall -Wextra -Wpedantic -Werror -Wno-missing-field-initializers)
+  -Wall -Wextra -Wpedantic -Wno-missing-field-initializers $<$<BOOL:${LOWTIDE_WERROR}>:-Werror>)
 
 add_subdirectory(core)
 add_subdirectory(flash_attn)

@@ -1,0 +1,90 @@
+# Every target sets up what it needs. `make help` lists them.
+PYTHON ?= python3
+NEWEST_TORCH := 2.16.0
+OLDEST_TORCH := 2.11.0
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+
+VENV := .venv
+OLDEST_VENV := .venv-2.11
+BIN := $(VENV)/bin
+BUILD := build/dev
+PIP_INSTALL := -m pip install --quiet --no-compile --constraint constraints.txt
+CXX_FILES = $(shell find core flash_attn recompute orttraining python tests -name '*.cc' -o -name '*.h')
+
+# Lets clones in different folders share one compiler cache.
+export CCACHE_BASEDIR := $(CURDIR)
+
+.PHONY: help build compile demo test test-oldest lint format benchmark gpu offline-deps clean
+.NOTPARALLEL:
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-13s %s\n", $$1, $$2 }' Makefile
+
+build: compile $(VENV)/.installed ## Build incrementally, and install into .venv as editable
+
+demo: build ## Train a small transformer plain and with a plan
+	$(BIN)/lowtide demo --plan configs/layerwise.json
+
+test: build ## Run the C++ and Python tests
+	$(BIN)/cmake --build $(BUILD) --parallel $(JOBS)
+	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
+	$(BIN)/pytest
+
+test-oldest: $(OLDEST_VENV)/.tools ## Run the core tests against the oldest supported PyTorch
+	rm -rf build/lib.*
+	LOWTIDE_BUILD_DIR=build/oldest $(OLDEST_VENV)/bin/python $(PIP_INSTALL) --no-build-isolation '.[test]'
+	$(OLDEST_VENV)/bin/pytest -m 'not slow'
+
+lint: build ## Check format, style and types
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	@echo clang-format; $(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/mypy
+	@echo clang-tidy; echo $(filter %.cc,$(CXX_FILES)) | xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy -p $(BUILD) --quiet
+
+format: $(VENV)/.installed ## Format all code
+	$(BIN)/ruff check --select I --fix --quiet
+	$(BIN)/ruff format
+	@echo clang-format; $(BIN)/clang-format -i $(CXX_FILES)
+
+benchmark: build ## Run the benchmarks at their small sizes
+	$(BIN)/python benchmarks/levels.py
+	$(BIN)/python benchmarks/flash_attention.py
+
+gpu: export PYTHONPATH := $(CURDIR)/build/gpu/site
+gpu: ## With this machine's own PyTorch and no network: build, CUDA tests, full-size benchmarks
+	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no GPU.")'
+	rm -rf build/lib.* build/gpu/site
+	LOWTIDE_BUILD_DIR=build/gpu $(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --target build/gpu/site .
+	$(PYTHON) -m pytest -m cuda
+	$(PYTHON) benchmarks/levels.py --full
+	$(PYTHON) benchmarks/flash_attention.py --full
+
+offline-deps: ## Copy Debian's nlohmann_json into .deps, to take to a machine with no network
+	sh scripts/install-system-packages.sh
+	mkdir -p .deps/include .deps/share/cmake
+	cp -r /usr/include/nlohmann .deps/include
+	cp -r /usr/share/cmake/nlohmann_json .deps/share/cmake
+
+clean: ## Remove what was built, and keep the environments
+	rm -rf build python/*.egg-info python/lowtide/_C.*.so python/lowtide/_C.torch-version
+
+compile: $(BUILD)/build.ninja
+	$(BIN)/cmake --build $(BUILD) --parallel $(JOBS) --target lowtide_python
+	@$(BIN)/cmake --install $(BUILD) --component python --prefix python >/dev/null
+
+$(BUILD)/build.ninja: | $(VENV)/.tools
+	$(BIN)/cmake -S . -B $(BUILD) -G Ninja -DLOWTIDE_TESTS=ON \
+	  -DCMAKE_MAKE_PROGRAM='$(CURDIR)/$(BIN)/ninja' -DPython_EXECUTABLE='$(CURDIR)/$(BIN)/python'
+
+$(VENV)/.installed: pyproject.toml $(VENV)/.tools | $(BUILD)/build.ninja
+	LOWTIDE_BUILD_DIR=$(BUILD) $(BIN)/python $(PIP_INSTALL) --no-build-isolation --editable '.[test,lint]'
+	touch $@
+
+$(VENV)/.tools: TORCH := $(NEWEST_TORCH)
+$(OLDEST_VENV)/.tools: TORCH := $(OLDEST_TORCH)
+$(VENV)/.tools $(OLDEST_VENV)/.tools: constraints.txt Makefile
+	PYTHON='$(PYTHON)' sh scripts/install-system-packages.sh
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(PIP_INSTALL) torch==$(TORCH) numpy 'setuptools>=77' cmake ninja
+	touch $@

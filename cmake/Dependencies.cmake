@@ -1,0 +1,26 @@
+# nlohmann_json and GoogleTest: from the system, else from a pinned download.
+include(FetchContent)
+
+# A machine with no network finds in .deps what `make offline-deps` put there.
+find_package(nlohmann_json 3.11 QUIET PATHS ${PROJECT_SOURCE_DIR}/.deps)
+if(NOT nlohmann_json_FOUND)
+  FetchContent_Declare(nlohmann_json SYSTEM
+    URL https://github.com/nlohmann/json/releases/download/v3.11.3/json.tar.xz
+    URL_HASH SHA256=d6c65aca6b1ed68e7a182f4757257b107ae403032760ed6ef121c9d55e81757d)
+  FetchContent_MakeAvailable(nlohmann_json)
+endif()
+
+if(LOWTIDE_TESTS)
+  # GoogleMock is packaged apart from GoogleTest, and the two must be of one release.
+  find_path(GMOCK_INCLUDE_DIR gmock/gmock.h)
+  if(GMOCK_INCLUDE_DIR)
+    find_package(GTest 1.12 CONFIG QUIET)
+  endif()
+  if(NOT GTest_FOUND)
+    set(INSTALL_GTEST OFF)
+    FetchContent_Declare(googletest SYSTEM
+      URL https://github.com/google/googletest/archive/refs/tags/v1.14.0.tar.gz
+      URL_HASH SHA256=8ad598c73ad796e0d8280b082cebd82a630d73e73cd3c70057938a6501bba5d7)
+    FetchContent_MakeAvailable(googletest)
+  endif()
+endif()
