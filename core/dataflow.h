@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+#include <string>
 #include <vector>
 
 #include "core/graph.h"
@@ -25,6 +27,9 @@ struct Dataflow {
   // By value: it holds one of the graph's outputs.
   std::vector<bool> returned;
 };
+
+// The symbols in a node's arguments and in the types of its results.
+std::set<std::string> used_symbols(const Graph& graph, const Node& node);
 
 // The data-dependent symbols that each node binds.
 std::vector<std::vector<std::string>> bound_symbols(const Graph& graph);

@@ -55,6 +55,9 @@ struct Program {
 // detected and refused.
 inline constexpr Bytes kSnapshotLimit = Bytes{256} << 10;
 
+// The positions among a node's operands whose storage its result may take over, once dead.
+std::vector<int> reusable_operands(const Graph& graph, const Node& node);
+
 // Verifies the schedule and lowers it.
 Program lower(const Graph& graph, const Schedule& schedule);
 

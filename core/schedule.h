@@ -20,8 +20,12 @@ struct Schedule {
 // Eager's order, with nothing recomputed.
 Schedule captured_schedule(const Graph& graph);
 
+// True for nodes whose first run is observable: random draws, effects, collectives, checks of a
+// branch, and the exchanges with autograd.
+bool keeps_its_order(const Node& node);
+
 // Throws GraphError unless: every node runs, first in its own phase and after what it reads; only
-// repeatable nodes run again; and random nodes and effects first run in their captured order.
+// repeatable nodes run again; and the nodes that keep their order first run in the captured one.
 void verify(const Graph& graph, const Schedule& schedule);
 
 }  // namespace lowtide

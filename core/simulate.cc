@@ -1,0 +1,181 @@
+#include "core/simulate.h"
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+namespace lowtide {
+namespace {
+
+constexpr int kForever = std::numeric_limits<int>::max();
+
+// Time is counted in steps, with one extra moment between forward and backward, when the forward
+// call returns.
+class Simulation {
+ public:
+  Simulation(const Graph& graph, const Program& program, const Bindings& sizes, const Usage& usage)
+      : graph_(graph),
+        program_(program),
+        usage_(usage),
+        bytes_(storage_bytes(graph, sizes)),
+        selection_(select_backward(graph, program, usage.seeded)),
+        turn_(static_cast<int>(program.backward_begin)),
+        born_(program.slots.size(), kForever),
+        dies_(program.slots.size(), kNone),
+        change_(program.steps.size() + 2) {}
+
+  MemoryForecast run(const std::vector<Bytes>& scratch) {
+    find_lifetimes();
+    for (int s = 0; std::cmp_less(s, program_.steps.size()); ++s) {
+      if (!runs(s)) continue;
+      const Step& step = program_.steps[s];
+      Bytes passing = scratch.empty() ? 0 : scratch[step.node];
+      for (const int i : step.shielded) passing += size(storage(step.reads[i]));
+      occupy(moment(s), moment(s), passing - taken_over(s));
+    }
+    for (SlotId slot = 0; std::cmp_less(slot, born_.size()); ++slot) {
+      if (born_[slot] != kForever) occupy(born_[slot], dies_[slot], size(slot));
+    }
+    for (const auto& [slot, saved_by_eager] : program_.exposed) {
+      if (!saved_by_eager && size(slot) <= kSnapshotLimit) occupy(turn_, kForever, size(slot));
+    }
+    return summarize();
+  }
+
+ private:
+  [[nodiscard]] bool runs(int step) const { return step < turn_ || selection_.runs[step]; }
+  [[nodiscard]] int moment(int step) const { return step < turn_ ? step : step + 1; }
+  [[nodiscard]] SlotId storage(SlotId slot) const { return program_.slots[slot].storage; }
+  [[nodiscard]] Bytes size(SlotId slot) const { return bytes_[program_.slots[slot].value]; }
+
+  void keep_until(SlotId slot, int last) {
+    dies_[storage(slot)] = std::max(dies_[storage(slot)], last);
+  }
+
+  // Both ends are inclusive.
+  void occupy(int first, int last, Bytes bytes) {
+    change_[first] += bytes;
+    if (last != kForever) change_[last + 1] -= bytes;
+  }
+
+  void find_lifetimes() {
+    for (int s = 0; std::cmp_less(s, program_.steps.size()); ++s) {
+      const Step& step = program_.steps[s];
+      if (!runs(s)) {
+        // Forward cannot know which gradients will come, so it stashes for all of them.
+        for (const SlotId slot : step.reads) {
+          if (program_.slots[slot].step < turn_) {
+            keep_until(slot, selection_.spared[slot] ? kForever : turn_);
+          }
+        }
+        continue;
+      }
+      const Node& node = graph_.nodes[step.node];
+      const bool stays = node.op == ops::kGradient && !(usage_.accumulating && is_parameter(node));
+      for (const SlotId slot : step.reads) keep_until(slot, stays ? kForever : moment(s));
+      for (const SlotId slot : step.fills) {
+        if (slot == kNone || storage(slot) != slot) continue;
+        born_[slot] = moment(s);
+        keep_until(slot, moment(s));
+      }
+    }
+    for (std::size_t k = 0; k < program_.outputs.size(); ++k) {
+      keep_until(program_.outputs[k], usage_.held[k] ? kForever : turn_);
+    }
+  }
+
+  [[nodiscard]] bool is_parameter(const Node& gradient) const {
+    return graph_.inputs[index_argument(gradient)].kind == InputKind::kParameter;
+  }
+
+  // The bytes of dying operands that the step's results take over instead of allocating.
+  [[nodiscard]] Bytes taken_over(int s) const {
+    const Step& step = program_.steps[s];
+    const Node& node = graph_.nodes[step.node];
+    const auto dying = [&](std::size_t position) {
+      const SlotId slot = storage(step.reads[position]);
+      return born_[slot] != kForever && dies_[slot] == moment(s) ? size(slot) : 0;
+    };
+    Bytes bytes = 0;
+    for (std::size_t i = step.reads.size() - node.writes.size(); i < step.reads.size(); ++i) {
+      bytes += dying(i);
+    }
+    for (const int i : step.reusable) bytes = std::max(bytes, dying(i));
+    if (node.op == ops::kTangent && !step.reads.empty() && !usage_.seeded[index_argument(node)]) {
+      bytes = std::min(dying(0), size(step.fills.front()));
+    }
+    return bytes;
+  }
+
+  [[nodiscard]] MemoryForecast summarize() const {
+    MemoryForecast forecast;
+    Bytes held = 0;
+    int peak_moment = kNone;
+    for (int at = 0; std::cmp_less(at, change_.size()); ++at) {
+      held += change_[at];
+      if (held <= forecast.peak) continue;
+      forecast.peak = held;
+      peak_moment = at;
+    }
+    forecast.peak_step = peak_moment < turn_ ? peak_moment : peak_moment - 1;
+    for (SlotId slot = 0; std::cmp_less(slot, born_.size()); ++slot) {
+      if (born_[slot] < turn_ && dies_[slot] > turn_) forecast.stashed += size(slot);
+      if (born_[slot] <= peak_moment && peak_moment <= dies_[slot] && size(slot) > 0) {
+        forecast.live_at_peak.push_back(program_.slots[slot].value);
+      }
+    }
+    std::ranges::stable_sort(forecast.live_at_peak, std::greater<>(),
+                             [&](ValueId value) { return bytes_[value]; });
+    return forecast;
+  }
+
+  const Graph& graph_;
+  const Program& program_;
+  const Usage& usage_;
+  std::vector<Bytes> bytes_;
+  BackwardSelection selection_;
+  int turn_;
+  std::vector<int> born_, dies_;  // By storage slot. An input is never born.
+  std::vector<Bytes> change_;     // By moment.
+};
+
+}  // namespace
+
+Usage default_usage(const Graph& graph) {
+  std::vector<bool> differentiable(graph.outputs.size());
+  std::vector<bool> scalars(graph.outputs.size());
+  for (const Node& node : graph.nodes) {
+    if (node.op != ops::kTangent) continue;
+    const int k = index_argument(node);
+    differentiable[k] = graph.outputs[k].updates == kNone;
+    scalars[k] = differentiable[k] && product(graph.values[graph.outputs[k].value].shape) == 1;
+  }
+  const std::vector<bool>& used = std::ranges::count(scalars, true) > 0 ? scalars : differentiable;
+  return {.seeded = used, .held = used};
+}
+
+std::string planned_device(const Graph& graph) {
+  const auto found =
+      std::ranges::find_if(graph.values, [](const Value& value) { return value.device != "cpu"; });
+  return found == graph.values.end() ? "cpu" : found->device;
+}
+
+std::vector<Bytes> storage_bytes(const Graph& graph, const Bindings& sizes) {
+  const std::string device = planned_device(graph);
+  // PyTorch's CUDA allocator rounds every block up to 512 bytes.
+  const Bytes unit = device == "cpu" ? 1 : 512;
+  std::vector<Bytes> bytes;
+  bytes.reserve(graph.values.size());
+  for (const Value& value : graph.values) {
+    const Bytes exact = value.device == device ? value.bytes.evaluate_integer(sizes) : 0;
+    bytes.push_back((std::max<Bytes>(exact, 0) + unit - 1) / unit * unit);
+  }
+  return bytes;
+}
+
+MemoryForecast simulate(const Graph& graph, const Program& program, const Bindings& sizes,
+                        const Usage& usage, const std::vector<Bytes>& scratch) {
+  return Simulation(graph, program, sizes, usage).run(scratch);
+}
+
+}  // namespace lowtide
