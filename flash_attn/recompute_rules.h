@@ -1,0 +1,17 @@
+#pragma once
+
+#include <string_view>
+
+// Which forms of flash attention are known to be safe to run twice.
+namespace lowtide {
+
+// True for the four autograd.Functions of flash-attn's plain and padded paths, named with their
+// module: "flash_attn.flash_attn_interface.FlashAttnFunc". They change no input, and draw their
+// dropout from PyTorch's generator, so a second run from the saved state gives the same results.
+bool is_flash_attn_function(std::string_view qualified_name);
+
+// True for the forward op of PyTorch's flash, memory-efficient, cuDNN and CPU attention kernels.
+// `op` is a Node::op, with or without its overload.
+bool is_attention_kernel(std::string_view op);
+
+}  // namespace lowtide

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/graph.h"
+#include "core/schedule.h"
+#include "recompute/plan.h"
+#include "recompute/plan_table.h"
+
+namespace lowtide {
+
+struct RecomputeOptions {
+  Plan plan;
+  // 0: as the plan says. 1: layerwise. 2: layerwise with compromise. A level replaces a plan in
+  // ONNX Runtime's form; a plan's rules amend it.
+  int level = 0;
+};
+
+struct RecomputeResult {
+  Schedule schedule;
+  std::vector<PlanRow> table;
+  std::vector<std::string> warnings;  // Each part of the plan that could not be followed.
+};
+
+// Recomputes exactly what `options` asks for. The graph is left as it is, so any pass that changes
+// it must come earlier. Symbols missing from `sizes` are completed. Throws PlanError for a level
+// out of range, or for a plan whose explicit schedule is invalid for the graph that it names.
+RecomputeResult optimize_memory(const Graph& graph, const RecomputeOptions& options,
+                                const Bindings& sizes);
+
+}  // namespace lowtide
