@@ -1,0 +1,156 @@
+"""Step memory, time and gradients, measured independently of Lowtide's profiler."""
+
+import copy
+import ctypes
+import gc
+import multiprocessing
+import os
+import re
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import ParamSpec, TypeVar
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+
+from workloads import Workload
+
+# Turns a private copy of the model into what is measured.
+Contender = Callable[[nn.Module], nn.Module]
+Gradients = list[Tensor | None]
+
+MIB = 2**20
+# What the interpreter's own allocations may add to a figure measured on the CPU.
+CPU_ALLOWANCE = 12 * MIB
+
+# A wrapper captures in its first step, and learns from it which outputs get gradients.
+_WARM_UP_STEPS = 2
+# With these, the memory of a freed tensor returns to the system at once. They slow the step.
+_MALLOC_SETTINGS = {"MALLOC_MMAP_THRESHOLD_": "16384", "MKL_DISABLE_FAST_MM": "1"}
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+_M = TypeVar("_M", bound=nn.Module)
+
+
+def in_memory_process(function: Callable[_P, _R], *args: _P.args, **kwargs: _P.kwargs) -> _R:
+    """Calls a module-level function in a new process that is set up for `step_memory`."""
+    context = multiprocessing.get_context("spawn")
+    with mock.patch.dict(os.environ, _MALLOC_SETTINGS), ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(function, *args, **kwargs).result()
+
+
+def prepare(workload: Workload, contender: Callable[[nn.Module], _M]) -> _M:
+    """The contender on its own copy of the model, warmed up and with no gradients."""
+    module = contender(copy.deepcopy(workload.model))
+    for _ in range(_WARM_UP_STEPS):
+        workload.step(module)
+        module.zero_grad()
+    return module
+
+
+def step_memory(workload: Workload, contender: Contender) -> tuple[int, nn.Module]:
+    """The peak bytes that one step adds, new gradients included, and the module that ran it.
+
+    On a GPU, what the contender holds between steps counts too. For the CPU, call this through
+    `in_memory_process`.
+    """
+    measure = _gpu_step_memory if workload.device.type == "cuda" else _cpu_step_memory
+    peak, module = measure(workload, contender)
+    module.zero_grad()
+    return peak, module
+
+
+def _gpu_step_memory(workload: Workload, contender: Contender) -> tuple[int, nn.Module]:
+    workload.step(workload.model)  # cuBLAS keeps a workspace from its first use on.
+    workload.model.zero_grad()
+    before = 0
+
+    def after_baseline(model: nn.Module) -> nn.Module:
+        nonlocal before
+        gc.collect()
+        before = torch.cuda.memory_allocated()
+        return contender(model)
+
+    module = prepare(workload, after_baseline)
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    workload.step(module)
+    return torch.cuda.max_memory_allocated() - before, module
+
+
+def _cpu_step_memory(workload: Workload, contender: Contender) -> tuple[int, nn.Module]:
+    if not _MALLOC_SETTINGS.items() <= os.environ.items():
+        raise RuntimeError("CPU step memory must be measured through in_memory_process().")
+    module = prepare(workload, contender)
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # Resets VmHWM.
+    before = _process_bytes("VmRSS")
+    workload.step(module)
+    return _process_bytes("VmHWM") - before, module
+
+
+def _process_bytes(field: str) -> int:
+    (kib,) = re.findall(rf"^{field}:\s+(\d+) kB", Path("/proc/self/status").read_text(), re.M)
+    return int(kib) * 1024
+
+
+def step_times(
+    workload: Workload, modules: Mapping[str, nn.Module], rounds: int
+) -> dict[str, list[float]]:
+    """Seconds per step, by round. The modules take turns, so that noise hits them all alike."""
+    names = list(modules)
+    seconds: dict[str, list[float]] = {name: [] for name in names}
+    for turn in range(rounds):
+        first = turn % len(names)
+        for name in names[first:] + names[:first]:
+            start = _clock(workload.device)
+            workload.step(modules[name])
+            seconds[name].append(_clock(workload.device) - start)
+            modules[name].zero_grad()
+    return seconds
+
+
+def time_ratio(seconds: list[float], baseline: list[float]) -> float:
+    """The median of the ratios within each round."""
+    return statistics.median(a / b for a, b in zip(seconds, baseline, strict=True))
+
+
+def _clock(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+class GradientCheck:
+    """Compares gradients with those of an eager step from the same seed."""
+
+    def __init__(self, workload: Workload) -> None:
+        self._workload = workload
+        self._expected = self._gradients(workload.model)
+        largest = max(float(grad.abs().max()) for grad in self._expected if grad is not None)
+        # Some GPU kernels add in no fixed order, so that eager differs from itself.
+        self.tolerance = 1e-5 * largest + 4 * self.difference(workload.model)
+
+    def difference(self, module: nn.Module) -> float:
+        """The largest absolute difference; infinite for a NaN, or a None on one side only."""
+        largest = 0.0
+        for actual, expected in zip(self._gradients(module), self._expected, strict=True):
+            if actual is not None and expected is not None:
+                gap = (actual.float() - expected.float()).abs().max()
+                largest = max(largest, float(gap.nan_to_num(nan=torch.inf, posinf=torch.inf)))
+            elif actual is not expected:
+                return torch.inf
+        return largest
+
+    def _gradients(self, module: nn.Module) -> Gradients:
+        torch.manual_seed(1)
+        self._workload.step(module)
+        gradients = [parameter.grad for parameter in module.parameters()]
+        module.zero_grad()
+        return gradients
