@@ -8,6 +8,9 @@
 
 namespace lowtide {
 
+struct Activations;
+struct Candidate;
+
 // All the recomputable subgraphs that share one cluster id and strategy.
 struct PlanRow {
   std::string config;  // Can be pasted into a plan: "BiasGelu+:1:-1".
@@ -22,6 +25,10 @@ struct PlanRow {
 
 // Largest saving first. `schedule` is any valid one; symbols missing from `sizes` are completed.
 std::vector<PlanRow> plan_table(const Graph& graph, const Schedule& schedule,
+                                const Bindings& sizes);
+// The same, for a caller that has analysed the graph already.
+std::vector<PlanRow> plan_table(const Activations& activations,
+                                const std::vector<Candidate>& candidates, const Schedule& schedule,
                                 const Bindings& sizes);
 
 std::string format_plan_table(const std::vector<PlanRow>& rows);
