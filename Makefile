@@ -86,5 +86,6 @@ $(OLDEST_VENV)/.tools: TORCH := $(OLDEST_TORCH)
 $(VENV)/.tools $(OLDEST_VENV)/.tools: constraints.txt Makefile
 	PYTHON='$(PYTHON)' sh scripts/install-system-packages.sh
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	@echo "Installing PyTorch $(TORCH) into $(@D). The first time, this takes minutes."
 	$(@D)/bin/python $(PIP_INSTALL) torch==$(TORCH) numpy 'setuptools>=77' cmake ninja
 	touch $@

@@ -22,8 +22,9 @@ class CMakeBuild(build_ext):
         # The environment's own cmake and ninja count, though it may not be activated.
         os.environ["PATH"] = sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]
         options = [f"-DPython_EXECUTABLE={sys.executable}"]
-        if shutil.which("ninja") and not (folder / "CMakeCache.txt").exists():
-            options.append("-GNinja")
+        if not (folder / "CMakeCache.txt").exists():
+            # A newer compiler's warnings should not stop an installation.
+            options += ["-DLOWTIDE_WERROR=OFF", *(["-GNinja"] if shutil.which("ninja") else [])]
         for arguments in (
             ["-S", ROOT, "-B", folder, *options],
             ["--build", folder, "--target", "lowtide_python"],

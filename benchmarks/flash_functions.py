@@ -5,10 +5,10 @@ flash-attn 2.8. Like its kernels, their bodies cannot be traced, and never hold 
 matrix. Sliding windows, soft-capping, ALiBi and paged caches are refused.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -16,6 +16,12 @@ from torch import Tensor
 _BLOCK_ROWS = 32
 _HEAD_ALIGNMENT = 8
 _NO_WINDOW = (-1, -1)
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def _untraceable(function: _F) -> _F:
+    return cast(_F, torch.compiler.disable(function))
 
 
 @dataclass(frozen=True)
@@ -120,7 +126,7 @@ def _refuse_options(window_size: tuple[int, int], softcap: float, *tensors: Tens
         raise NotImplementedError("No sliding window, soft-capping, ALiBi or paged cache.")
 
 
-@torch.compiler.disable
+@_untraceable
 def _attention_forward(
     ctx: Any,
     kernel: _Kernel,
@@ -147,7 +153,7 @@ def _attention_forward(
     return (unpadded, lse, q.new_empty(0)) if return_softmax else unpadded
 
 
-@torch.compiler.disable
+@_untraceable
 def _attention_backward(ctx: Any, dout: Tensor) -> list[Tensor]:
     q, k, v, out, lse, *offsets, rng_state = ctx.saved_tensors
     features, dout = dout.size(-1), _pad_heads(dout)
@@ -226,12 +232,12 @@ class FlashAttnVarlenFunc(torch.autograd.Function):
         return *_attention_backward(ctx, dout), *[None] * 14
 
 
-@torch.compiler.disable
+@_untraceable
 def _take_rows(rows: Tensor, indices: Tensor) -> Tensor:
     return rows.index_select(0, indices)
 
 
-@torch.compiler.disable
+@_untraceable
 def _spread_rows(rows: Tensor, indices: Tensor, count: int) -> Tensor:
     return rows.new_zeros(count, *rows.shape[1:]).index_copy_(0, indices, rows)
 
@@ -240,11 +246,11 @@ class IndexFirstAxis(torch.autograd.Function):
     """Takes the rows at `indices`, which must differ from each other."""
 
     @staticmethod
-    def forward(ctx: Any, input: Tensor, indices: Tensor) -> Any:
+    def forward(ctx: Any, input: Tensor, indices: Tensor) -> Tensor:
         ctx.save_for_backward(indices)
         ctx.first_axis_dim = input.size(0)
         # The result is a view, as flash-attn's is.
-        return _take_rows(input.flatten(1), indices).unflatten(1, input.shape[1:])
+        return _take_rows(input.flatten(1), indices).view(-1, *input.shape[1:])
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
@@ -256,7 +262,7 @@ class IndexPutFirstAxis(torch.autograd.Function):
     """Puts rows at `indices` among `first_axis_dim` rows of zeros."""
 
     @staticmethod
-    def forward(ctx: Any, values: Tensor, indices: Tensor, first_axis_dim: int) -> Any:
+    def forward(ctx: Any, values: Tensor, indices: Tensor, first_axis_dim: int) -> Tensor:
         ctx.save_for_backward(indices)
         return _spread_rows(values, indices, first_axis_dim)
 

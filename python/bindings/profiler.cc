@@ -5,6 +5,7 @@
 
 #include "orttraining/profiler/allocation_meter.h"
 #include "orttraining/profiler/phase_detection.h"
+#include "python/bindings/bindings.h"
 
 namespace lowtide {
 namespace {

@@ -35,8 +35,7 @@ class _Layer(nn.Module):
         q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, -1, _HEAD_WIDTH)).permute(2, 0, 3, 1, 4)
         attended = nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.mix(attended.transpose(1, 2).flatten(2))
-        x = x + self.mlp(x)
-        return x
+        return torch.add(x, self.mlp(x))
 
 
 class _Transformer(nn.Module):
