@@ -16,12 +16,11 @@ namespace {
 
 constexpr std::size_t kMaxWarnings = 32;
 
-// The backward op that goes with a PythonOp or an attention kernel.
-bool is_backward_of(const Node& reader, const Node& forward) {
-  if (reader.phase != Phase::kBackward) return false;
-  if (forward.op == ops::kPython) {
-    return reader.op == ops::kPythonBackward && index_argument(reader) == index_argument(forward);
-  }
+// Whether `reader`, which reads `result`, is the backward of the PythonOp or attention kernel that
+// makes it.
+bool is_own_backward(const Graph& graph, const Node& reader, const Value& result) {
+  if (result.kind == ValueKind::kContext) return reader.op == ops::kPythonBackward;
+  const Node& forward = graph.nodes[result.producer];
   return is_attention_kernel(forward.op) && base_name(reader.op).ends_with("_backward") &&
          reader.call == forward.call;
 }
@@ -105,7 +104,7 @@ class Resolver {
         demands_[result] = Demand::kKeep;
         // Without its query, key and value, attention's backward would need most of the layer.
         for (const NodeId reader : flow_.readers[result]) {
-          if (!is_backward_of(graph_.nodes[reader], graph_.nodes[n])) continue;
+          if (!is_own_backward(graph_, graph_.nodes[reader], graph_.values[result])) continue;
           for (const ValueId saved : flow_.reads[reader]) {
             if (activations_.stashed[saved] && !graph_.is_input(saved)) {
               demands_[saved] = Demand::kKeep;

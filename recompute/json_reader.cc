@@ -1,6 +1,7 @@
 #include "recompute/json_reader.h"
 
 #include <algorithm>
+#include <cmath>
 #include <nlohmann/json.hpp>
 #include <utility>
 
@@ -10,6 +11,7 @@ namespace lowtide {
 namespace {
 
 constexpr std::size_t kNowhere = std::string::npos;
+constexpr double kLargestExactReal = 0x1p53;
 
 struct StrictJson {
   std::string text;  // Comments and trailing commas are now spaces, so every offset still holds.
@@ -99,7 +101,9 @@ class TreeBuilder final : public nlohmann::json_sax<nlohmann::json> {
 
   bool number_float(double value, const std::string& text) override {
     if (text.find_first_of(".eE") == kNowhere) fail_too_large();
-    return add(value);
+    // JSON Schema counts 2.0 as an integer.
+    const bool whole = value == std::trunc(value) && std::abs(value) <= kLargestExactReal;
+    return whole ? add(static_cast<std::int64_t>(value)) : add(value);
   }
 
   bool start_array(std::size_t /*size*/) override { return open(JsonValue::Array()); }

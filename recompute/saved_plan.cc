@@ -10,7 +10,6 @@
 #include "core/op_traits.h"
 #include "recompute/activations.h"
 #include "recompute/constraints.h"
-#include "recompute/layerwise.h"
 #include "recompute/pinned_schedule.h"
 #include "recompute/plan_source.h"
 #include "recompute/rule_match.h"
@@ -51,20 +50,13 @@ class RuleWriter {
   }
 
   [[nodiscard]] Plan plan_from(int level) const {
-    const std::vector<Demand> base = layerwise_demands(activations_, {}, level);
-    Groups groups = find_groups(base, /*by_module=*/true);
-    if (groups.size() > kMaxGroups) groups = find_groups(base, /*by_module=*/false);
-
     Plan plan{.layerwise = level};
-    for (const auto& [selector, nodes] : groups) {
-      Rule rule = rule_for(selector, nodes);
-      Rule* last = plan.rules.empty() ? nullptr : &plan.rules.back();
-      if (last != nullptr && names_all_of_an_op(*last) && names_all_of_an_op(rule) &&
-          last->action == rule.action && last->modules == rule.modules) {
-        last->ops.push_back(rule.ops.front());
-      } else {
-        plan.rules.push_back(std::move(rule));
-      }
+    // PythonOps come first: keeping one keeps its arguments too, which then need no rules.
+    for (const bool python : {true, false}) {
+      const std::vector<Demand> base = resolve_constraints(activations_, {}, plan).demands;
+      Groups groups = find_groups(base, python, /*by_module=*/true);
+      if (groups.size() > kMaxGroups) groups = find_groups(base, python, /*by_module=*/false);
+      add_rules(groups, plan);
     }
     return plan;
   }
@@ -78,8 +70,22 @@ class RuleWriter {
     return !rule.ops.empty() && std::holds_alternative<occurrence::All>(rule.occurrences);
   }
 
-  // The nodes that `base` treats differently from the schedule.
-  [[nodiscard]] Groups find_groups(const std::vector<Demand>& base, bool by_module) const {
+  void add_rules(const Groups& groups, Plan& plan) const {
+    for (const auto& [selector, nodes] : groups) {
+      Rule rule = rule_for(selector, nodes);
+      Rule* last = plan.rules.empty() ? nullptr : &plan.rules.back();
+      if (last != nullptr && names_all_of_an_op(*last) && names_all_of_an_op(rule) &&
+          last->action == rule.action && last->modules == rule.modules) {
+        last->ops.push_back(rule.ops.front());
+      } else {
+        plan.rules.push_back(std::move(rule));
+      }
+    }
+  }
+
+  // The PythonOps, or else the other nodes, that `base` treats differently from the schedule.
+  [[nodiscard]] Groups find_groups(const std::vector<Demand>& base, bool python,
+                                   bool by_module) const {
     const Graph& graph = activations_.graph;
     const auto lacks_keep = [&](ValueId v) {
       return held_[v] && is_dropped(activations_, base, v);
@@ -90,15 +96,14 @@ class RuleWriter {
     const auto is_rebuilt = [&](ValueId v) { return rebuilt_[v] && !lacks_drop(v); };
     Groups groups;
     for (const NodeId n : activations_.captured.runs) {
-      if (!activations_.flow.repeatable[n]) continue;
+      const Node& node = graph.nodes[n];
+      if (!activations_.flow.repeatable[n] || python != (node.op == ops::kPython)) continue;
       const std::vector<ValueId>& results = activations_.flow.writes[n];
       // A result that the node rebuilds along with a dropped one needs no rule of its own.
       const bool keep = std::ranges::any_of(results, lacks_keep);
       const bool drop =
           std::ranges::any_of(results, lacks_drop) && std::ranges::none_of(results, is_rebuilt);
       if (!keep && !drop) continue;
-      const Node& node = graph.nodes[n];
-      const bool python = node.op == ops::kPython && !node.origin.empty();
       const Selector selector(keep ? Action::kKeep : Action::kRecompute,
                               by_module ? generalize(graph.module_path(n)) : "", python,
                               python ? node.origin : std::string(without_overload(node.op)));
