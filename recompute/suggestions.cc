@@ -38,6 +38,7 @@ std::string nearest(std::string_view what, std::string_view wanted,
                     const std::set<std::string>& choices) {
   if (choices.empty()) return concat("; the model has no ", what);
   std::vector<std::tuple<std::size_t, std::size_t, std::string_view>> ranked;
+  ranked.reserve(choices.size());
   for (const std::string& choice : choices) {
     ranked.emplace_back(distance_within(wanted, choice), choice.size(), choice);
   }

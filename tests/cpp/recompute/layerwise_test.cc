@@ -42,9 +42,8 @@ TEST(Layers, AreTheResidualBlocksWithinStages) {
   for (const char* stage : {"stage1", "stage2"}) {
     m.module(stage, "Stage", [&] {
       for (const char* block : {"0", "1"}) {
-        x = m.module(block, "Block", [&] {
-          return m.op("add", {x, unit(m, "body.1", unit(m, "body.0", x))});
-        });
+        x = m.module(block, "Block",
+                     [&] { return m.op("add", {x, unit(m, "body.1", unit(m, "body.0", x))}); });
       }
       return x;
     });
@@ -166,7 +165,7 @@ TEST(Levels, FiftyThousandNodesArePlannedAndSaved) {
   ASSERT_GT(graph.nodes.size(), 50000U);
   const Schedule schedule = apply_plan(graph, "", 2).schedule;
   // All of a layer's 12 ops but the last product and the last sum.
-  EXPECT_EQ(schedule.runs.size(), graph.nodes.size() + 2100 * 10);
+  EXPECT_EQ(schedule.runs.size(), graph.nodes.size() + 21000);
   EXPECT_EQ(plan_for(graph, schedule).layerwise, 1);
 }
 

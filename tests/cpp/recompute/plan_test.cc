@@ -173,8 +173,8 @@ TEST(PlanText, LimitsAreExact) {
 TEST(PlanText, ADamagedPlanIsRefusedOrSurvivesARoundTrip) {
   const std::string sample = contents(kSamples + "plan_v1.json");
   const std::string alphabet = "[]{},:\"\\/* \n-1e\xC3";
-  std::mt19937 random(1);
-  for (int trial = 0; trial < 2000; ++trial) {
+  for (unsigned seed = 0; seed < 2000; ++seed) {
+    std::mt19937 random(seed);
     std::string text = sample;
     text.replace(random() % text.size(), random() % 4, random() % 3,
                  alphabet[random() % alphabet.size()]);

@@ -76,9 +76,8 @@ class ModelBuilder {
   }
 
   std::string linear(const std::string& name, const std::string& x, int width = 1) {
-    return module(name, "Linear", [&] {
-      return op("addmm", {"%w", x}, {.saves = {x}, .width = width});
-    });
+    return module(name, "Linear",
+                  [&] { return op("addmm", {"%w", x}, {.saves = {x}, .width = width}); });
   }
 
   std::string relu(const std::string& x, int width = 1) {
