@@ -35,6 +35,10 @@ add_library(lowtide_options INTERFACE)
 target_include_directories(lowtide_options INTERFACE ${PROJECT_SOURCE_DIR})
 target_compile_options(lowtide_options INTERFACE
   -Wall -Wextra -Wpedantic -Wno-missing-field-initializers $<$<BOOL:${LOWTIDE_WERROR}>:-Werror>)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
+  # GCC 12 sees overlapping copies in ordinary std::string concatenation (its bug 105329).
+  target_compile_options(lowtide_options INTERFACE -Wno-restrict)
+endif()
 
 add_subdirectory(core)
 add_subdirectory(flash_attn)

@@ -18,6 +18,12 @@ class GraphError : public Error {
   using Error::Error;
 };
 
+// The data took a branch that this graph does not hold. Nothing has changed when it is thrown.
+class BranchMiss : public Error {
+ public:
+  using Error::Error;
+};
+
 // Joins anything printable into one string.
 template <typename... Parts>
 std::string concat(const Parts&... parts) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <unordered_map>
 
 namespace lowtide {
 
@@ -21,6 +22,39 @@ bool is_discrete_choice(std::string_view op) {
 bool is_collective(std::string_view op) {
   return op.starts_with("c10d") || op.starts_with("_c10d_functional") ||
          op.starts_with("_dtensor.") || op.starts_with("symm_mem.");
+}
+
+std::string_view overwriting_overload(std::string_view op) {
+  // Listed by hand: other `out` overloads compute into a temporary, or in several passes.
+  static const std::unordered_map<std::string_view, std::string_view> overloads{
+      {"aten.add.Tensor", "aten.add.out"},
+      {"aten.add.Scalar", "aten.add.out"},
+      {"aten.sub.Tensor", "aten.sub.out"},
+      {"aten.sub.Scalar", "aten.sub.out"},
+      {"aten.mul.Tensor", "aten.mul.out"},
+      {"aten.mul.Scalar", "aten.mul.out"},
+      {"aten.div.Tensor", "aten.div.out"},
+      {"aten.div.Scalar", "aten.div.out"},
+      {"aten.pow.Tensor_Scalar", "aten.pow.Tensor_Scalar_out"},
+      {"aten.where.self", "aten.where.self_out"},
+      {"aten.neg.default", "aten.neg.out"},
+      {"aten.exp.default", "aten.exp.out"},
+      {"aten.log.default", "aten.log.out"},
+      {"aten.sqrt.default", "aten.sqrt.out"},
+      {"aten.rsqrt.default", "aten.rsqrt.out"},
+      {"aten.erf.default", "aten.erf.out"},
+      {"aten.tanh.default", "aten.tanh.out"},
+      {"aten.sigmoid.default", "aten.sigmoid.out"},
+      {"aten.silu.default", "aten.silu.out"},
+      {"aten.gelu.default", "aten.gelu.out"},
+      {"aten.tanh_backward.default", "aten.tanh_backward.grad_input"},
+      {"aten.sigmoid_backward.default", "aten.sigmoid_backward.grad_input"},
+      {"aten.silu_backward.default", "aten.silu_backward.grad_input"},
+      {"aten.gelu_backward.default", "aten.gelu_backward.grad_input"},
+      {"aten.threshold_backward.default", "aten.threshold_backward.grad_input"},
+  };
+  const auto found = overloads.find(op);
+  return found == overloads.end() ? std::string_view() : found->second;
 }
 
 }  // namespace lowtide

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/dataflow.h"
+#include "core/op_traits.h"
 #include "core/schedule.h"
 
 namespace lowtide {
@@ -67,6 +68,10 @@ void remove_dead_nodes(Graph& graph) {
   }
   graph.nodes = std::move(nodes);
   graph.values = std::move(values);
+}
+
+void mark_pointwise(Graph& graph) {
+  for (Node& node : graph.nodes) node.pointwise = !overwriting_overload(node.op).empty();
 }
 
 }  // namespace lowtide

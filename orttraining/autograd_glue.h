@@ -1,0 +1,26 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "orttraining/call.h"
+
+namespace lowtide {
+
+// Told, after a backward, which outputs got a gradient and which the caller still held.
+using BackwardObserver = std::function<void(std::vector<bool> seeded, std::vector<bool> held)>;
+
+// Gives the call's outputs their autograd history, copies updates into their inputs, and returns
+// the other outputs.
+//
+// Each output and each gradient gets an autograd node of its own, joined only where a gradient
+// really flows. So the engine accumulates a gradient and fires its hooks as soon as the schedule
+// has finished it, and never visits a weight that the loss does not depend on.
+std::vector<at::Tensor> attach_to_autograd(std::unique_ptr<Call> call,
+                                           const std::vector<c10::IValue>& inputs,
+                                           BackwardObserver observer);
+
+}  // namespace lowtide

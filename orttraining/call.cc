@@ -1,0 +1,224 @@
+#include "orttraining/call.h"
+
+#include <c10/core/GradMode.h>
+
+#include <utility>
+
+#include "orttraining/tensors.h"
+
+namespace lowtide {
+namespace {
+
+using Kind = Executable::Kind;
+
+std::string input_name(const Graph& graph, std::size_t index) {
+  const Input& input = graph.inputs[index];
+  return input.label.empty() ? "%" + graph.values[input.value].name : input.label;
+}
+
+// The graph changes a private copy of an updated input, which no alias of it would see.
+void check_updates_are_unshared(const Graph& graph, const std::vector<c10::IValue>& inputs) {
+  std::unordered_map<const c10::StorageImpl*, std::size_t> updated;
+  const auto storage = [&](std::size_t i) {
+    return inputs[i].toTensor().storage().unsafeGetStorageImpl();
+  };
+  for (const Output& output : graph.outputs) {
+    if (output.updates != kNone) updated.emplace(storage(output.updates), output.updates);
+  }
+  for (std::size_t i = 0; i < inputs.size() && !updated.empty(); ++i) {
+    const auto found = inputs[i].isTensor() ? updated.find(storage(i)) : updated.end();
+    if (found != updated.end() && found->second != i) {
+      throw GraphError(concat("the model changes ", input_name(graph, found->second),
+                              " in place, which shares its memory with ", input_name(graph, i)));
+    }
+  }
+}
+
+}  // namespace
+
+Bindings bind_inputs(const Graph& graph, const std::vector<c10::IValue>& inputs) {
+  if (inputs.size() != graph.inputs.size()) {
+    throw Error(concat("the graph takes ", graph.inputs.size(), " inputs, not ", inputs.size()));
+  }
+  Bindings symbols;
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    const Value& value = graph.values[graph.inputs[i].value];
+    if (value.kind != ValueKind::kScalar) continue;
+    symbols[value.name] =
+        inputs[i].isDouble() ? Number(inputs[i].toDouble()) : Number(inputs[i].toInt());
+  }
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    const Value& value = graph.values[graph.inputs[i].value];
+    if (value.kind == ValueKind::kTensor && !match_sizes(inputs[i].toTensor(), value, symbols)) {
+      throw Error(concat(input_name(graph, i), " has the sizes ", inputs[i].toTensor().sizes(),
+                         ", which this graph was not captured for"));
+    }
+  }
+  check_updates_are_unshared(graph, inputs);
+  return symbols;
+}
+
+Call::Call(std::shared_ptr<const Executable> executable, std::shared_ptr<const Program> program,
+           std::vector<c10::IValue> inputs, Bindings symbols)
+    : executable_(std::move(executable)),
+      program_(std::move(program)),
+      state_{.symbols = std::move(symbols)} {
+  const RandomState before(executable_->devices);
+  try {
+    run_forward(std::move(inputs));
+    protect_exposed();
+  } catch (...) {
+    before.restore();
+    throw;
+  }
+}
+
+void Call::run_forward(std::vector<c10::IValue> inputs) {
+  const Program& program = *program_;
+  const auto turn = static_cast<int>(program.backward_begin);
+  Frame frame(*executable_, program, state_);
+  for (int s = 0; std::cmp_less(s, program.steps.size()); ++s) {
+    for (const SlotId slot : program.steps[s].reads) {
+      const bool stashed = s >= turn && program.slots[slot].step < turn;
+      if (s < turn || (stashed && stash_.try_emplace(slot).second)) frame.expect_read(slot);
+    }
+  }
+  for (const SlotId slot : program.outputs) {
+    frame.expect_read(slot);
+    frame.expect_read(program.slots[slot].storage);
+  }
+  for (SlotId slot = 0; std::cmp_less(slot, inputs.size()); ++slot) {
+    frame.fill(slot, std::move(inputs[slot]));
+  }
+
+  for (int s = 0; s < turn; ++s) frame.run(program.steps[s]);
+
+  for (auto& [slot, value] : stash_) value = frame.read(slot);
+  for (const SlotId slot : program.outputs) {
+    // Views that are made below autograd count their versions apart from their root.
+    const at::Tensor root = frame.read(program.slots[slot].storage).toTensor();
+    at::Tensor output = frame.read(slot).toTensor().tensor_data();
+    if (!root.is_inference()) {
+      output.unsafeGetTensorImpl()->set_version_counter(
+          root.unsafeGetTensorImpl()->version_counter());
+    }
+    output_storages_.push_back(output.storage().getWeakStorageImpl());
+    outputs_.push_back(std::move(output));
+  }
+}
+
+void Call::protect_exposed() {
+  const c10::AutoGradMode no_grad(false);
+  for (const auto& [slot, saved_by_eager] : program_->exposed) {
+    c10::IValue& stashed = stash_.at(slot);
+    const at::Tensor tensor = stashed.toTensor();
+    const Value& value = executable_->graph.values[program_->slots[slot].value];
+    if (!saved_by_eager && value.bytes.evaluate_integer(state_.symbols) <= kSnapshotLimit) {
+      stashed = tensor.storage().nbytes() <= kSnapshotLimit
+                    ? copy_with_storage(tensor)
+                    : copy_with_strides(tensor, value, state_.symbols);
+    } else if (!tensor.is_inference()) {
+      const c10::VariableVersion& counter = tensor.unsafeGetTensorImpl()->version_counter();
+      watches_.emplace(slot, Watch{counter, counter.current_version(), saved_by_eager});
+    }
+  }
+}
+
+void Call::check_unchanged(SlotId storage) const {
+  const auto found = watches_.find(storage);
+  if (found == watches_.end()) return;
+  const Watch& watch = found->second;
+  if (watch.counter.current_version() == watch.version) return;
+  const Graph& graph = executable_->graph;
+  const Slot& slot = program_->slots[storage];
+  const std::string name =
+      slot.step == kNone ? input_name(graph, storage)
+                         : "the output of " + graph.describe(graph.values[slot.value].producer);
+  throw Error(concat(
+      "one of the variables needed for gradient computation has been modified by an inplace "
+      "operation: ",
+      name, " is at version ", watch.counter.current_version(), "; expected version ", watch.version,
+      " instead.",
+      watch.saved_by_eager ? "" : " Recomputation reads it: change it after backward, or a clone."));
+}
+
+std::vector<bool> Call::held_outputs() const {
+  std::vector<bool> held;
+  for (std::size_t k = 0; k < output_storages_.size(); ++k) {
+    const auto stashed = stash_.find(program_->slots[program_->outputs[k]].storage);
+    const bool ours = stashed != stash_.end() && stashed->second.toTensor().storage().unsafeGetStorageImpl() ==
+                                                     output_storages_[k]._unsafe_get_target();
+    held.push_back(output_storages_[k].use_count() > (ours ? 1U : 0U));
+  }
+  return held;
+}
+
+BackwardPass::BackwardPass(Call& call, BackwardSelection selection, bool retain)
+    : call_(call),
+      selection_(std::move(selection)),
+      frame_(call.executable(), call.program(), call.state_),
+      next_(static_cast<int>(call.program().backward_begin)),
+      done_(selection_.runs.size()),
+      handed_(selection_.runs.size()) {
+  const Program& program = call.program();
+  for (int s = 0; std::cmp_less(s, program.steps.size()); ++s) {
+    done_[s] = !selection_.runs[s];
+    if (done_[s]) continue;
+    for (const SlotId slot : program.steps[s].reads) {
+      frame_.expect_read(slot);
+      if (program.slots[slot].step >= next_) continue;
+      if (!call.stash_.contains(slot)) {
+        throw Error(
+            "Trying to backward through the graph a second time (or directly access saved tensors "
+            "after they have already been freed). Specify retain_graph=True if you need to.");
+      }
+      call.check_unchanged(slot);
+    }
+  }
+  for (const auto& [slot, value] : call.stash_) frame_.fill(slot, value);
+  if (!retain) {
+    std::erase_if(call.stash_, [&](const auto& entry) { return !selection_.spared[entry.first]; });
+  }
+}
+
+void BackwardPass::deliver(int output, at::Tensor tangent) {
+  tangents_[output] = std::move(tangent);
+}
+
+at::Tensor BackwardPass::gradient_at(int step) {
+  if (!selection_.runs[step]) return {};
+  std::erase_if(postponed_, [&](int s) { return !handed_[step] && try_step(s); });
+  for (; !handed_[step] && next_ <= step; ++next_) {
+    if (!done_[next_] && !try_step(next_)) postponed_.push_back(next_);
+  }
+  if (!handed_[step]) throw Error("autograd asked for a gradient before it gave its tangents");
+  return std::move(gradients_.extract(step).mapped());
+}
+
+bool BackwardPass::try_step(int index) {
+  const Program& program = call_.program();
+  const Step& step = program.steps[index];
+  for (const SlotId slot : step.reads) {
+    const Slot& read = program.slots[slot];
+    if (read.step != kNone && !done_[read.step]) return false;
+    // A gradient hook may change a weight while backward is under way.
+    call_.check_unchanged(read.storage);
+  }
+  const Kind kind = call_.executable().ops[step.node].kind;
+  if (kind != Kind::kTangent && kind != Kind::kGradient) {
+    frame_.run(step);
+  } else if (!handed_[index] && !step.reads.empty()) {
+    c10::IValue gradient = frame_.read(step.reads.front());
+    gradients_[index] = gradient.isTensor() ? std::move(gradient).toTensor() : at::Tensor();
+    handed_[index] = true;
+  }
+  if (kind == Kind::kTangent) {
+    auto tangent = tangents_.extract(index_argument(call_.executable().graph.nodes[step.node]));
+    if (tangent.empty()) return false;
+    frame_.receive(step.fills.front(), std::move(tangent.mapped()));
+  }
+  done_[index] = true;
+  return true;
+}
+
+}  // namespace lowtide

@@ -1,0 +1,83 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <optional>
+#include <unordered_map>
+#include <vector>
+
+#include "core/program.h"
+#include "orttraining/executable.h"
+#include "orttraining/frame.h"
+
+namespace lowtide {
+
+// One forward pass and what it stashed for backward.
+class Call {
+ public:
+  // Runs the forward pass. If it throws, no input and no generator has changed.
+  Call(std::shared_ptr<const Executable> executable, std::shared_ptr<const Program> program,
+       std::vector<c10::IValue> inputs, Bindings symbols);
+
+  // Tensors without history that nothing in the runtime refers to. Can be taken once.
+  std::vector<at::Tensor> take_outputs() { return std::move(outputs_); }
+  // By output: the caller still holds its storage.
+  [[nodiscard]] std::vector<bool> held_outputs() const;
+
+  [[nodiscard]] const Executable& executable() const { return *executable_; }
+  [[nodiscard]] const Program& program() const { return *program_; }
+  [[nodiscard]] const Bindings& symbols() const { return state_.symbols; }
+
+ private:
+  friend class BackwardPass;
+
+  // Notices a change to a stashed storage that the caller can reach.
+  struct Watch {
+    c10::VariableVersion counter;
+    std::uint32_t version = 0;
+    bool saved_by_eager = false;
+  };
+
+  void run_forward(std::vector<c10::IValue> inputs);
+  void protect_exposed();
+  void check_unchanged(SlotId storage) const;
+
+  std::shared_ptr<const Executable> executable_;
+  std::shared_ptr<const Program> program_;
+  CallState state_;
+  std::unordered_map<SlotId, c10::IValue> stash_;
+  std::unordered_map<SlotId, Watch> watches_;
+  std::vector<at::Tensor> outputs_;
+  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> output_storages_;
+};
+
+// One backward over a call. Autograd drives it: it delivers tangents, and asks for gradients in
+// about the schedule's order. Steps that wait for a tangent are put off until it comes.
+class BackwardPass {
+ public:
+  // Takes what it reads out of the call's stash, unless `retain` is set.
+  BackwardPass(Call& call, BackwardSelection selection, bool retain);
+
+  // An undefined tangent is an absent one.
+  void deliver(int output, at::Tensor tangent);
+  // Runs until `step`, a tangent or a gradient, has handed over its operand, and returns that.
+  at::Tensor gradient_at(int step);
+
+ private:
+  bool try_step(int index);
+
+  Call& call_;
+  BackwardSelection selection_;
+  Frame frame_;
+  int next_;
+  std::vector<int> postponed_;
+  std::vector<bool> done_, handed_;                // By step.
+  std::unordered_map<int, at::Tensor> gradients_;  // By step: handed over, and not yet asked for.
+  std::unordered_map<int, at::Tensor> tangents_;   // By output: delivered, and not yet read.
+};
+
+// The symbols that the inputs give values to. Throws Error if an input does not fit the graph.
+Bindings bind_inputs(const Graph& graph, const std::vector<c10::IValue>& inputs);
+
+}  // namespace lowtide

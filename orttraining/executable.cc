@@ -1,0 +1,78 @@
+#include "orttraining/executable.h"
+
+#include <algorithm>
+#include <iterator>
+#include <set>
+#include <utility>
+
+namespace lowtide {
+namespace {
+
+Executable::Kind kind_of(const std::string& op) {
+  using enum Executable::Kind;
+  if (op == ops::kTangent) return kTangent;
+  if (op == ops::kGradient) return kGradient;
+  if (op == ops::kSnapshot) return kSnapshot;
+  if (op == ops::kExpect) return kExpect;
+  if (op == ops::kPython) return kPython;
+  if (op == ops::kPythonBackward) return kPythonBackward;
+  return kAten;
+}
+
+bool is_plain_sum(const Graph& graph, const Node& node) {
+  if (node.op != "aten.add.Tensor" || node.arguments.size() != 3) return false;
+  const std::vector<ValueId> terms = operands(node);
+  const auto* alpha = std::get_if<Expr>(&node.arguments[2].data);
+  return terms.size() == 2 && alpha != nullptr && *alpha == 1 &&
+         graph.values[terms[0]].shape == graph.values[terms[1]].shape &&
+         graph.values[terms[0]].dtype == graph.values[terms[1]].dtype;
+}
+
+void trace_tangents(const Graph& graph, std::vector<Executable::Op>& ops) {
+  std::vector<std::vector<int>> sources(graph.values.size());  // Sorted.
+  std::vector<int> earlier;
+  for (std::size_t n = 0; n < graph.nodes.size(); ++n) {
+    const Node& node = graph.nodes[n];
+    std::vector<int> reaching;
+    for (const ValueId value : operands(node)) {
+      std::vector<int> merged;
+      std::ranges::set_union(reaching, sources[value], std::back_inserter(merged));
+      reaching = std::move(merged);
+    }
+    const bool tangent = ops[n].kind == Executable::Kind::kTangent;
+    if (tangent || ops[n].kind == Executable::Kind::kGradient) {
+      // A constant gradient shows no source, yet some output must lead to it.
+      ops[n].fed_by = reaching.empty() && !operands(node).empty() ? earlier : reaching;
+    }
+    if (tangent) {
+      reaching = {index_argument(node)};
+      earlier.push_back(reaching.front());
+    }
+    for (const ValueId value : defined_values(node)) sources[value] = reaching;
+  }
+}
+
+}  // namespace
+
+Executable::Executable(Graph graph_to_run, std::shared_ptr<Host> embedding_host)
+    : graph(std::move(graph_to_run)), host(std::move(embedding_host)), devices{c10::kCPU} {
+  for (NodeId n = 0; std::cmp_less(n, graph.nodes.size()); ++n) {
+    const Node& node = graph.nodes[n];
+    Op op{.kind = kind_of(node.op), .view = graph.is_view(n)};
+    op.accumulates = node.phase == Phase::kBackward && is_plain_sum(graph, node);
+    try {
+      if (op.kind == Kind::kAten) op.kernel.emplace(node);
+      if (op.kind == Kind::kPython && !host) throw GraphError("it needs Python");
+    } catch (const GraphError& error) {
+      throw GraphError(concat("cannot run ", graph.describe(n), ": ", error.what()));
+    }
+    ops.push_back(std::move(op));
+  }
+  trace_tangents(graph, ops);
+  std::set<std::string> names;
+  for (const Value& value : graph.values) names.insert(value.device);
+  names.erase("cpu");
+  for (const std::string& name : names) devices.emplace_back(name);
+}
+
+}  // namespace lowtide

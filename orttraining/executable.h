@@ -1,0 +1,44 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "core/graph.h"
+#include "orttraining/aten_kernel.h"
+#include "orttraining/host.h"
+
+namespace lowtide {
+
+// A graph with its kernels resolved. It never changes, and every schedule and call shares it.
+struct Executable {
+  enum class Kind : std::uint8_t {
+    kAten,
+    kTangent,
+    kGradient,
+    kSnapshot,
+    kExpect,
+    kPython,
+    kPythonBackward
+  };
+
+  struct Op {
+    Kind kind = Kind::kAten;
+    std::optional<AtenKernel> kernel;
+    bool view = false;
+    // A sum of two gradients of one type: if one is absent, the result is the other.
+    bool accumulates = false;
+    // For a tangent or gradient: the outputs whose tangents reach it through no other output.
+    std::vector<int> fed_by;
+  };
+
+  // Throws GraphError for an op that cannot run. `host` may be null if there is no PythonOp.
+  Executable(Graph graph, std::shared_ptr<Host> host);
+
+  Graph graph;
+  std::shared_ptr<Host> host;
+  std::vector<Op> ops;               // By node.
+  std::vector<c10::Device> devices;  // The CPU, then every other device in the graph.
+};
+
+}  // namespace lowtide

@@ -1,0 +1,222 @@
+#include "orttraining/frame.h"
+
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/core/Tensor.h>
+#include <c10/core/GradMode.h>
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
+#include <optional>
+#include <utility>
+
+#include "orttraining/profiler/phase.h"
+#include "orttraining/tensors.h"
+
+namespace lowtide {
+namespace {
+
+using c10::IValue;
+using Kind = Executable::Kind;
+
+// The graph already holds autocast's casts and autograd's backward. Grad mode stays on, since some
+// kernels (oneDNN's RNN) read it to decide whether to return what backward needs.
+class KernelScope {
+  at::AutoDispatchBelowADInplaceOrView below_autograd_;
+  c10::impl::ExcludeDispatchKeyGuard no_autocast_{c10::autocast_dispatch_keyset};
+  c10::AutoGradMode grad_mode_{true};
+};
+
+bool is_absent(const IValue& value) {
+  return value.isNone() || (value.isTensor() && !value.toTensor().defined());
+}
+
+// For these, later kernels choose a memory format from the strides of one-element dimensions.
+bool has_ambiguous_format(const at::Tensor& tensor) {
+  return tensor.is_contiguous() && (tensor.is_contiguous(at::MemoryFormat::ChannelsLast) ||
+                                    tensor.is_contiguous(at::MemoryFormat::ChannelsLast3d));
+}
+
+}  // namespace
+
+Frame::Frame(const Executable& executable, const Program& program, CallState& state)
+    : executable_(executable),
+      program_(program),
+      state_(state),
+      slots_(program.slots.size()),
+      reads_left_(program.slots.size()) {}
+
+const Value& Frame::value_in(SlotId slot) const {
+  return executable_.graph.values[program_.slots[slot].value];
+}
+
+void Frame::fill(SlotId slot, IValue value) {
+  if (is_expected(slot)) slots_[slot] = std::move(value);
+}
+
+IValue Frame::read(SlotId slot) {
+  return --reads_left_[slot] == 0 ? std::exchange(slots_[slot], {}) : slots_[slot];
+}
+
+void Frame::receive(SlotId slot, IValue value) {
+  const Value& declared = value_in(slot);
+  if (declared.kind == ValueKind::kScalar) {
+    state_.symbols[declared.name] =
+        value.isDouble() ? Number(value.toDouble()) : Number(value.toScalar().toLong());
+    return;
+  }
+  // Sizes may differ where a kernel returns a private buffer that its meta function only sketches.
+  if (value.isTensor() && !is_absent(value) &&
+      match_sizes(value.toTensor(), declared, state_.symbols) && is_expected(slot) &&
+      !has_strides(value.toTensor(), declared, state_.symbols)) {
+    const KernelScope scope;
+    value = copy_with_strides(value.toTensor(), declared, state_.symbols);
+  }
+  fill(slot, std::move(value));
+}
+
+void Frame::run(const Step& step) {
+  const auto release = c10::make_scope_exit([&] {
+    operands_.clear();
+    results_.clear();
+  });
+  for (const SlotId slot : step.reads) operands_.push_back(read(slot));
+  const Node& node = executable_.graph.nodes[step.node];
+  if (node.phase == Phase::kBackward && skip_if_absent(step)) return;
+
+  std::optional<PhaseScope> phase;
+  std::optional<RandomReplay> replay;
+  if (step.repeat) phase.emplace(RunPhase::kRecompute);
+  if (step.saves_random) state_.random.emplace(step.node, RandomState(executable_.devices));
+  if (step.repeat && node.random) replay.emplace(state_.random.at(step.node));
+  try {
+    dispatch(step);
+    store_results(step);
+  } catch (c10::Error& error) {
+    error.add_context(concat("while Lowtide ran ", executable_.graph.describe(step.node)));
+    throw;
+  }
+}
+
+bool Frame::skip_if_absent(const Step& step) {
+  int gradients = 0;
+  int absent = 0;
+  for (std::size_t i = 0; i < operands_.size(); ++i) {
+    if (!program_.slots[step.reads[i]].gradient) continue;
+    ++gradients;
+    absent += static_cast<int>(is_absent(operands_[i]));
+  }
+  if (absent == 0 || absent == gradients) return absent > 0;
+
+  const Executable::Op& op = executable_.ops[step.node];
+  if (op.accumulates) {
+    receive(step.fills.front(), std::move(operands_[is_absent(operands_[0]) ? 1 : 0]));
+    return true;
+  }
+  if (op.kind == Kind::kPythonBackward) return false;  // Its ctx says whether it wants zeros.
+  const KernelScope scope;
+  for (std::size_t i = 0; i < operands_.size(); ++i) {
+    if (!program_.slots[step.reads[i]].gradient || !is_absent(operands_[i])) continue;
+    const Graph& graph = executable_.graph;
+    const ValueId value = program_.slots[step.reads[i]].value;
+    if (graph.root(value) != value &&
+        std::ranges::count(graph.nodes[step.node].writes, value, &Write::target) > 0) {
+      throw Error(concat(graph.describe(step.node), " writes to part of an absent gradient"));
+    }
+    const auto first = std::ranges::find(step.reads, step.reads[i]) - step.reads.begin();
+    operands_[i] = std::cmp_less(first, i) ? operands_[first]
+                                           : zeros_of(value_in(step.reads[i]), state_.symbols);
+  }
+  return false;
+}
+
+void Frame::prepare_storages(const Step& step) {
+  const std::size_t writes = executable_.graph.nodes[step.node].writes.size();
+  for (std::size_t i = operands_.size() - writes; i < operands_.size(); ++i) {
+    if (!only_held_by(operands_, operands_[i].toTensor())) {
+      move_to_copy(operands_, operands_[i].toTensor());
+    }
+  }
+  for (const int i : step.shielded) {
+    if (!is_absent(operands_[i])) operands_[i] = copy_with_storage(operands_[i].toTensor());
+  }
+}
+
+at::Tensor Frame::reusable_operand(const Step& step) {
+  for (const int i : step.reusable) {
+    const at::Tensor& operand = operands_[i].toTensor();
+    const auto overlaps = [&](const IValue& other) {
+      return !other.isSameIdentity(operands_[i]) && other.toTensor().is_alias_of(operand);
+    };
+    if (only_held_by(operands_, operand) && operand.is_non_overlapping_and_dense() &&
+        !operand.is_conj() && !operand.is_neg() && !has_ambiguous_format(operand) &&
+        std::ranges::none_of(operands_, overlaps)) {
+      return operand;
+    }
+  }
+  return {};
+}
+
+void Frame::dispatch(const Step& step) {
+  const Executable::Op& op = executable_.ops[step.node];
+  const Node& node = executable_.graph.nodes[step.node];
+  {
+    const KernelScope scope;
+    prepare_storages(step);
+    if (op.kernel) {
+      op.kernel->run(operands_, state_.symbols, reusable_operand(step), results_);
+      return;
+    }
+    if (op.kind == Kind::kSnapshot) {
+      results_.emplace_back(
+          copy_with_strides(operands_[0].toTensor(), value_in(step.fills[0]), state_.symbols));
+      return;
+    }
+    if (op.kind == Kind::kExpect) {
+      if (operands_[0].toTensor().is_nonzero() == std::get<bool>(node.arguments[1].data)) return;
+      throw BranchMiss(concat("the branch at ", node.location, " went the other way"));
+    }
+  }
+  call_host(step);
+}
+
+void Frame::call_host(const Step& step) {
+  const Node& node = executable_.graph.nodes[step.node];
+  std::vector<IValue> arguments;
+  auto operand = operands_.begin();
+  for (const Argument& argument : std::get<Argument::List>(node.arguments[1].data)) {
+    if (const auto* expr = std::get_if<Expr>(&argument.data)) {
+      std::visit([&](auto n) { arguments.emplace_back(n); }, expr->evaluate(state_.symbols));
+    } else if (std::holds_alternative<ValueRef>(argument.data)) {
+      arguments.push_back(std::move(*operand++));
+    } else {
+      arguments.emplace_back();
+    }
+  }
+  Host& host = *executable_.host;
+  results_ = executable_.ops[step.node].kind == Kind::kPython
+                 ? host.forward(index_argument(node), std::move(arguments))
+                 : host.backward(index_argument(node), std::move(arguments));
+}
+
+void Frame::store_results(const Step& step) {
+  const Node& node = executable_.graph.nodes[step.node];
+  if (results_.size() != node.results.size()) {
+    throw Error(concat(executable_.graph.describe(step.node), " gave ", results_.size(),
+                       " results, and ", node.results.size(), " at capture"));
+  }
+  const std::size_t writes = node.writes.size();
+  for (std::size_t i = 0; i < writes; ++i) {
+    fill(step.fills[results_.size() + i], std::move(operands_[operands_.size() - writes + i]));
+  }
+  operands_.clear();
+  for (std::size_t i = 0; i < results_.size(); ++i) {
+    if (step.fills[i] == kNone) continue;
+    if (executable_.ops[step.node].view) {
+      fill(step.fills[i], std::move(results_[i]));
+    } else {
+      receive(step.fills[i], std::move(results_[i]));
+    }
+  }
+}
+
+}  // namespace lowtide

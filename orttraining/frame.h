@@ -1,0 +1,55 @@
+#pragma once
+
+#include <ATen/core/ivalue.h>
+
+#include <unordered_map>
+#include <vector>
+
+#include "core/program.h"
+#include "orttraining/executable.h"
+#include "orttraining/random_state.h"
+
+namespace lowtide {
+
+// What a forward call learns and its backward needs, besides tensors.
+struct CallState {
+  Bindings symbols;
+  std::unordered_map<NodeId, RandomState> random;  // Before each node that is replayed.
+};
+
+// The slots of one pass over a program, and the running of single steps. A slot is emptied by its
+// last read. An empty gradient slot is an absent gradient: as in eager, it is never made of zeros
+// unless an op also reads one that is present.
+class Frame {
+ public:
+  // Kernels run below autograd and autocast while the frame runs a step; PythonOps run above them.
+  Frame(const Executable& executable, const Program& program, CallState& state);
+
+  void expect_read(SlotId slot) { ++reads_left_[slot]; }
+  [[nodiscard]] bool is_expected(SlotId slot) const { return reads_left_[slot] > 0; }
+  void fill(SlotId slot, c10::IValue value);
+  c10::IValue read(SlotId slot);
+
+  // Runs any step but a tangent or a gradient.
+  void run(const Step& step);
+  // Fills a slot with a tensor from outside, after giving it the strides that the graph assumes.
+  void receive(SlotId slot, c10::IValue value);
+
+ private:
+  void dispatch(const Step& step);
+  bool skip_if_absent(const Step& step);
+  void prepare_storages(const Step& step);
+  [[nodiscard]] at::Tensor reusable_operand(const Step& step);
+  void call_host(const Step& step);
+  void store_results(const Step& step);
+  [[nodiscard]] const Value& value_in(SlotId slot) const;
+
+  const Executable& executable_;
+  const Program& program_;
+  CallState& state_;
+  std::vector<c10::IValue> slots_;
+  std::vector<int> reads_left_;
+  std::vector<c10::IValue> operands_, results_;  // Of the running step.
+};
+
+}  // namespace lowtide

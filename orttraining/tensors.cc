@@ -1,0 +1,108 @@
+#include "orttraining/tensors.h"
+
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+
+#include <algorithm>
+#include <utility>
+
+namespace lowtide {
+namespace {
+
+bool shares_storage(const c10::IValue& operand, const c10::StorageImpl* storage) {
+  return operand.isTensor() && operand.toTensor().has_storage() &&
+         operand.toTensor().storage().unsafeGetStorageImpl() == storage;
+}
+
+at::DimVector evaluate(const std::vector<Expr>& sizes, const Bindings& symbols) {
+  at::DimVector result;
+  for (const Expr& size : sizes) result.push_back(size.evaluate_integer(symbols));
+  return result;
+}
+
+at::Tensor on_storage(const at::Tensor& tensor, const c10::Storage& storage) {
+  at::Tensor moved = at::empty({0}, tensor.options());
+  moved.set_(storage, tensor.storage_offset(), tensor.sizes(), tensor.strides());
+  moved._set_conj(tensor.is_conj());
+  moved._set_neg(tensor.is_neg());
+  return moved;
+}
+
+at::Tensor allocate(const Value& value, const Bindings& symbols, const at::TensorOptions& options) {
+  const at::DimVector sizes = evaluate(value.shape, symbols);
+  const at::DimVector strides = evaluate(value.strides, symbols);
+  for (std::size_t d = 0; d < sizes.size(); ++d) {
+    if (strides[d] == 0 && sizes[d] > 1) return at::empty(sizes, options);
+  }
+  return at::empty_strided(sizes, strides, options);
+}
+
+}  // namespace
+
+bool only_held_by(std::span<const c10::IValue> operands, const at::Tensor& tensor) {
+  // A storage that cannot be resized is borrowed, as from NumPy.
+  if (!tensor.has_storage() || !tensor.storage().resizable()) return false;
+  const c10::StorageImpl* storage = tensor.storage().unsafeGetStorageImpl();
+  std::size_t holders = 0;
+  for (auto at = operands.begin(); at != operands.end(); ++at) {
+    if (!shares_storage(*at, storage)) continue;
+    const auto same = [&](const c10::IValue& other) { return other.isSameIdentity(*at); };
+    if (std::any_of(operands.begin(), at, same)) continue;
+    if (std::cmp_not_equal(at->toTensor().use_count(), std::count_if(at, operands.end(), same))) {
+      return false;
+    }
+    ++holders;
+  }
+  return tensor.storage().use_count() == holders;
+}
+
+at::Tensor copy_with_storage(const at::Tensor& tensor) {
+  const at::Tensor bytes = at::empty({0}, tensor.options().dtype(at::kByte)).set_(tensor.storage());
+  return on_storage(tensor, bytes.clone().storage());
+}
+
+void move_to_copy(std::span<c10::IValue> operands, const at::Tensor& tensor) {
+  const c10::Storage original = tensor.storage();
+  const at::Tensor copy = copy_with_storage(tensor);
+  for (c10::IValue& operand : operands) {
+    if (shares_storage(operand, original.unsafeGetStorageImpl())) {
+      operand = on_storage(operand.toTensor(), copy.storage());
+    }
+  }
+}
+
+bool match_sizes(const at::Tensor& tensor, const Value& value, Bindings& symbols) {
+  const at::IntArrayRef sizes = tensor.sizes();
+  if (sizes.size() != value.shape.size()) return false;
+  for (std::size_t d = 0; d < sizes.size(); ++d) {
+    if (const std::string* name = value.shape[d].as_symbol()) symbols.try_emplace(*name, sizes[d]);
+  }
+  for (std::size_t d = 0; d < sizes.size(); ++d) {
+    if (value.shape[d].evaluate_integer(symbols) != sizes[d]) return false;
+  }
+  return true;
+}
+
+bool has_strides(const at::Tensor& tensor, const Value& value, const Bindings& symbols) {
+  if (tensor.numel() == 0) return true;
+  const at::IntArrayRef sizes = tensor.sizes();
+  const at::IntArrayRef strides = tensor.strides();
+  for (std::size_t d = 0; d < sizes.size(); ++d) {
+    if (sizes[d] > 1 && strides[d] != value.strides[d].evaluate_integer(symbols)) return false;
+  }
+  return true;
+}
+
+at::Tensor zeros_of(const Value& value, const Bindings& symbols) {
+  const auto options = at::TensorOptions()
+                           .dtype(c10::getStringToDtypeMap().at(value.dtype))
+                           .device(c10::Device(value.device));
+  return allocate(value, symbols, options).zero_();
+}
+
+at::Tensor copy_with_strides(const at::Tensor& tensor, const Value& value, const Bindings& symbols) {
+  return allocate(value, symbols, tensor.options()).copy_(tensor);
+}
+
+}  // namespace lowtide

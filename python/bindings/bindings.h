@@ -1,0 +1,17 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include "core/error.h"
+
+namespace lowtide {
+
+void bind_errors(pybind11::module_& module);
+void bind_plan(pybind11::module_& module);
+void bind_profiler(pybind11::module_& module);
+void bind_session(pybind11::module_& module);
+
+// Makes `error` the current Python exception, as the matching class of lowtide._errors.
+void set_python_error(const Error& error);
+
+}  // namespace lowtide

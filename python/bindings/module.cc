@@ -1,0 +1,9 @@
+#include "python/bindings/bindings.h"
+
+PYBIND11_MODULE(_C, module) {
+  module.attr("torch_version") = LOWTIDE_TORCH_VERSION;
+  lowtide::bind_errors(module);
+  lowtide::bind_plan(module);
+  lowtide::bind_profiler(module);
+  lowtide::bind_session(module);
+}

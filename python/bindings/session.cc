@@ -1,0 +1,139 @@
+#include "orttraining/session.h"
+
+#include <pybind11/stl.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+
+#include <utility>
+
+#include "core/graph_text.h"
+#include "python/bindings/bindings.h"
+
+namespace py = pybind11;
+
+namespace lowtide {
+namespace {
+
+using c10::IValue;
+
+// A Python object that any thread may release.
+class Held : public torch::CustomClassHolder {
+ public:
+  explicit Held(py::object object) : object_(object.release().ptr()) {}
+  Held(const Held&) = delete;
+  Held& operator=(const Held&) = delete;
+  ~Held() override {
+    if (Py_IsInitialized() == 0) return;
+    const PyGILState_STATE state = PyGILState_Ensure();
+    Py_DECREF(object_);
+    PyGILState_Release(state);
+  }
+  [[nodiscard]] py::object get() const { return py::reinterpret_borrow<py::object>(object_); }
+
+ private:
+  PyObject* object_;
+};
+
+IValue from_python(py::handle object) {
+  if (THPVariable_Check(object.ptr())) return THPVariable_Unpack(object.ptr());
+  if (object.is_none()) return {};
+  if (py::isinstance<py::int_>(object)) return object.cast<std::int64_t>();
+  if (py::isinstance<py::float_>(object)) return object.cast<double>();
+  return IValue::make_capsule(c10::make_intrusive<Held>(py::reinterpret_borrow<py::object>(object)));
+}
+
+py::object to_python(const IValue& value) {
+  if (value.isTensor()) return py::reinterpret_steal<py::object>(THPVariable_Wrap(value.toTensor()));
+  if (value.isInt()) return py::int_(value.toInt());
+  if (value.isDouble()) return py::float_(value.toDouble());
+  if (value.isCapsule()) return dynamic_cast<const Held&>(*value.toCapsule()).get();
+  return py::none();
+}
+
+// Runs PythonOps through a list of objects with `forward` and `backward` methods.
+class PythonHost final : public Host {
+ public:
+  explicit PythonHost(py::list ops) : ops_(std::move(ops)) {}
+
+  std::vector<IValue> forward(int handle, std::vector<IValue> arguments) override {
+    return call("forward", handle, arguments);
+  }
+  std::vector<IValue> backward(int handle, std::vector<IValue> arguments) override {
+    return call("backward", handle, arguments);
+  }
+  void raise(const Error& error) override {
+    const py::gil_scoped_acquire gil;
+    set_python_error(error);
+    throw py::error_already_set();
+  }
+
+ private:
+  std::vector<IValue> call(const char* method, int handle, const std::vector<IValue>& arguments) {
+    const py::gil_scoped_acquire gil;
+    py::list converted;
+    for (const IValue& argument : arguments) converted.append(to_python(argument));
+    std::vector<IValue> results;
+    for (const py::handle result : ops_.get()[py::int_(handle)].attr(method)(converted)) {
+      IValue value = from_python(result);
+      // A tensor that Python has seen can never be overwritten or become a .grad without a copy.
+      results.push_back(value.isTensor() ? value.toTensor().tensor_data() : std::move(value));
+    }
+    return results;
+  }
+
+  Held ops_;
+};
+
+std::shared_ptr<Session> make_session(const std::string& graph, const Plan& plan, int level,
+                                      py::list python_ops) {
+  auto host = std::make_shared<PythonHost>(std::move(python_ops));
+  const py::gil_scoped_release unlocked;
+  return std::make_shared<Session>(parse_graph(graph), RecomputeOptions{plan, level}, host);
+}
+
+py::list forward(Session& session, const py::sequence& arguments) {
+  std::vector<IValue> inputs;
+  inputs.reserve(arguments.size());
+  for (const py::handle argument : arguments) inputs.push_back(from_python(argument));
+  std::vector<at::Tensor> outputs;
+  try {
+    const py::gil_scoped_release unlocked;
+    outputs = session.forward(inputs);
+  } catch (const c10::Error&) {
+    torch::translate_exception_to_python(std::current_exception());
+    throw py::error_already_set();
+  }
+  py::list results;
+  for (const at::Tensor& output : outputs) results.append(to_python(output));
+  return results;
+}
+
+}  // namespace
+
+void bind_session(py::module_& module) {
+  py::class_<SessionReport>(module, "SessionReport")
+      .def_readonly("predicted_peak", &SessionReport::predicted_peak)
+      .def_readonly("unoptimized_peak", &SessionReport::unoptimized_peak)
+      .def_readonly("recomputed_ops", &SessionReport::recomputed_ops)
+      .def_readonly("recomputed_python_ops", &SessionReport::recomputed_python_ops)
+      .def_readonly("table", &SessionReport::table)
+      .def_property_readonly("recomputed", [](const SessionReport& report) {
+        py::list nodes;
+        for (const auto& [path, op, origin] : report.recomputed) {
+          nodes.append(py::make_tuple(path, op, origin));
+        }
+        return nodes;
+      });
+
+  py::class_<Session, std::shared_ptr<Session>>(module, "Session")
+      .def(py::init(&make_session), py::arg("graph"), py::arg("plan"), py::arg("level"),
+           py::arg("python_ops"))
+      .def("forward", &forward)
+      .def("report", &Session::report)
+      .def("plan", &Session::plan)
+      .def("take_warnings", &Session::take_warnings)
+      .def("graph_text", [](const Session& session) { return to_text(session.graph()); });
+}
+
+}  // namespace lowtide

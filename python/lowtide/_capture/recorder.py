@@ -1,0 +1,285 @@
+"""Records the ATen ops that run on fake tensors, as a functional graph."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from lowtide._capture.ir import Graph, Input, Node, Site, Value
+from lowtide._capture.symbols import SYMBOLIC, Symbols
+from lowtide._errors import CaptureError, UnsupportedDataError, UnsupportedDeviceError
+
+aten = torch.ops.aten
+
+_IDENTITIES = {aten.detach.default, aten.alias.default, aten.detach_.default}
+# These update their running statistics in training, and their schemas do not say so.
+_BATCH_NORMS = {
+    aten.native_batch_norm.default,
+    aten.cudnn_batch_norm.default,
+    aten.miopen_batch_norm.default,
+}
+# A data-dependent size of these ops is at most the number of elements of an argument.
+_SELECTIONS = {"nonzero", "masked_select", "index", "_unique2", "unique_dim", "unique_consecutive"}
+
+
+@dataclass(eq=False)
+class _Storage:
+    first: Value
+    current: Value  # The root as it is after the latest write.
+
+
+@dataclass(eq=False)
+class _Alias:
+    """A way to see a storage: whole, or through a view that is made again after each write."""
+
+    storage: _Storage
+    value: Value | None = None  # None for the whole.
+    parent: _Alias | None = None
+    node: Node | None = None
+    siblings: list[_Alias] = field(default_factory=list)  # All the results of `node`.
+
+
+def _storage_key(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def _check_supported(tensor: torch.Tensor) -> None:
+    if tensor.device.type not in ("cpu", "cuda"):
+        raise UnsupportedDeviceError(f"the runtime has no {tensor.device.type} device")
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise UnsupportedDataError("sparse, nested and quantized tensors are not supported")
+    if not isinstance(tensor, FakeTensor):
+        raise UnsupportedDataError(f"the tensor subclass {type(tensor).__name__} is not supported")
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.graph = Graph(Symbols())
+        self.nodes = self.graph.forward
+        self.site = Site()
+        self.backward_sites: dict[int, Site] = {}  # By an autograd node's sequence number.
+        self.constants: list[torch.Tensor] = []  # The inputs that follow the caller's.
+        # Gradients that stand for the caller's share: adding one changes nothing.
+        self.placeholders: set[int] = set()
+        self._aliases: dict[int, tuple[torch.Tensor, _Alias]] = {}  # Holding a tensor pins its id.
+        self._storages: dict[int, _Storage] = {}
+        self._paused = False
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        before, self._paused = self._paused, True
+        try:
+            yield
+        finally:
+            self._paused = before
+
+    def add_input(self, example: Any, kind: str = "", label: str = "") -> None:
+        is_tensor = isinstance(example, torch.Tensor)
+        value = self.new_root(example) if is_tensor else Value(example)
+        value.nbytes = None
+        self.graph.inputs.append(Input(value, kind, label))
+        if not is_tensor:
+            self.graph.symbols.from_input(example, label)
+            return
+        for dimension, size in enumerate(example.shape):
+            self.graph.symbols.from_input(size, f"{label}_dim{dimension}")
+
+    def new_root(self, tensor: torch.Tensor) -> Value:
+        _check_supported(tensor)
+        value = Value(tensor)
+        nbytes = tensor.untyped_storage().nbytes()
+        if all(isinstance(size, int) for size in (nbytes, *tensor.shape)):
+            value.nbytes = nbytes
+        storage = self._storages[_storage_key(tensor)] = _Storage(value, value)
+        self._aliases[id(tensor)] = tensor, _Alias(storage)
+        return value
+
+    def value(self, tensor: torch.Tensor) -> Value:
+        """The value that a tensor holds now."""
+        return self._current(self._alias(tensor))
+
+    def was_written(self, tensor: torch.Tensor) -> bool:
+        storage = self._alias(tensor).storage
+        return storage.current is not storage.first
+
+    def emit(
+        self,
+        op: str,
+        arguments: Sequence[Any],
+        results: Sequence[Value | None] = (),
+        written: Sequence[torch.Tensor] = (),
+    ) -> Node:
+        arguments = tree_map_only(torch.Tensor, self.value, list(arguments))
+        node = Node(op, arguments, list(results), site=self._current_site())
+        targets = {self._alias(tensor).storage: self.value(tensor) for tensor in written}
+        for storage, target in targets.items():
+            before = storage.current
+            storage.current = Value(before.example, nbytes=before.nbytes)
+            storage.current.shape, storage.current.strides = before.shape, before.strides
+            node.writes.append((target, storage.current))
+        self.nodes.append(node)
+        return node
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if self._paused or func.namespace == "prim":
+            return func(*args, **kwargs)
+        if not isinstance(func, OpOverload):
+            raise CaptureError(f"{func} is not supported")
+        if func is aten.add.Tensor and id(args[0]) in self.placeholders:
+            return args[1]
+        if func in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
+            return self._lift(args[0], func(*args))
+        result = func(*args, **kwargs)
+        if func in _IDENTITIES:
+            if id(args[0]) not in self.placeholders:
+                self._aliases[id(result)] = result, self._alias(args[0])
+        elif torch.Tag.inplace_view in func.tags:
+            self._change_layout(func, args, kwargs)
+        else:
+            self._record(func, _bind(func, args, kwargs), result)
+        return result
+
+    def _record(self, func: OpOverload, bound: dict[str, Any], result: Any) -> None:
+        arguments = list(bound.values())
+        written = _written(func, bound)
+        results = tree_leaves(result) if func._schema.returns else []
+        tensors = [item for item in results if isinstance(item, torch.Tensor)]
+        if results and not tensors and func is not aten._local_scalar_dense.default:
+            return  # A question about sizes or strides, which the guards answer.
+        for tensor in tensors:
+            _check_supported(tensor)
+        if tensors and not written and self._is_view(arguments[0] if arguments else None, tensors):
+            self._record_view(func, arguments, results)
+            return
+        if func is aten.empty_like.default and self.nodes is self.graph.forward:
+            # The argument gives only a layout, so recomputation must not need it.
+            func = aten.empty_strided.default
+            arguments = [result.shape, result.stride(), result.dtype, None, result.device, None]
+
+        node = self.emit(str(func), arguments, written=written)
+        node.results = [self._result(item, written) for item in results]
+        node.random = torch.Tag.nondeterministic_seeded in func.tags
+        node.effect = not (results or written) or func.namespace.startswith(("c10d", "_c10d"))
+        if func._opname in _SELECTIONS:
+            self._bound_sizes(func, arguments, tensors)
+
+    def _result(self, item: Any, written: list[torch.Tensor]) -> Value | None:
+        if isinstance(item, torch.Tensor):
+            return None if any(item is tensor for tensor in written) else self.new_root(item)
+        return Value(item) if isinstance(item, SYMBOLIC) else None
+
+    def _is_view(self, first: Any, tensors: list[torch.Tensor]) -> bool:
+        if not isinstance(first, FakeTensor):
+            return False
+        return all(_storage_key(tensor) == _storage_key(first) for tensor in tensors)
+
+    def _record_view(self, func: OpOverload, arguments: list[Any], results: list[Any]) -> None:
+        parent = self._alias(arguments[0])
+        node = self.emit(str(func), arguments)
+        siblings: list[_Alias] = []
+        for tensor in results:
+            value = Value(tensor, root=parent.storage.current)
+            node.results.append(value)
+            siblings.append(_Alias(parent.storage, value, parent, node, siblings))
+            self._aliases[id(tensor)] = tensor, siblings[-1]
+
+    def _change_layout(self, func: OpOverload, args: Sequence[Any], kwargs: Any) -> None:
+        """squeeze_, transpose_ and their kind: the tensor becomes a view of what it was."""
+        name = func._opname.removesuffix("_")
+        if name not in ("squeeze", "unsqueeze", "transpose", "t", "as_strided"):
+            raise CaptureError(f"{func} changes a tensor's storage, which is not supported")
+        view = getattr(getattr(aten, name), func._overloadname)
+        self._record_view(view, list(_bind(view, args, kwargs).values()), [args[0]])
+
+    def _bound_sizes(self, func: OpOverload, arguments: list[Any], results: list[Any]) -> None:
+        sources = tree_leaves(arguments[1]) if func._opname == "index" else arguments[:1]
+        masks = [item for item in sources if item is not None]
+        if func._opname == "index":
+            masks = [item for item in masks if item.dtype in (torch.bool, torch.uint8)]
+        for size in (size for tensor in results for size in tensor.shape):
+            if masks and free_unbacked_symbols(size):
+                self.graph.symbols.limit(size, masks[0].numel())
+
+    def _lift(self, constant: torch.Tensor, fake: torch.Tensor) -> torch.Tensor:
+        """torch.tensor(...) in the model: each call gets a copy of its own."""
+        self.emit("aten.clone.default", [constant, None]).results = [self.new_root(fake)]
+        return fake
+
+    def _alias(self, tensor: torch.Tensor) -> _Alias:
+        if id(tensor) not in self._aliases:
+            self._adopt(tensor)
+        return self._aliases[id(tensor)][1]
+
+    def _adopt(self, tensor: torch.Tensor) -> None:
+        """A tensor that no recorded op made: a constant, or a twin such as `.data` gives."""
+        if isinstance(tensor, FakeTensor) and _storage_key(tensor) in self._storages:
+            for known, alias in list(self._aliases.values()):
+                if _storage_key(known) == _storage_key(tensor) and _layout(known) == _layout(tensor):
+                    self._aliases[id(tensor)] = tensor, alias
+                    return
+        constant = tensor.constant if isinstance(tensor, FakeTensor) else tensor
+        if constant is None:
+            raise CaptureError("the model uses a tensor that capture did not see being made")
+        with self.paused():
+            fake = torch.empty_strided(
+                constant.shape, constant.stride(), dtype=constant.dtype, device=constant.device
+            )
+        self.constants.append(constant)
+        self.add_input(fake, "buffer", f"constant{len(self.constants)}")
+        self._aliases[id(tensor)] = tensor, self._alias(fake)
+
+    def _current(self, alias: _Alias) -> Value:
+        root = alias.storage.current
+        if alias.value is None or alias.parent is None or alias.node is None:
+            return root
+        if alias.value.root is not root:
+            arguments = [self._current(alias.parent), *alias.node.arguments[1:]]
+            node = Node(alias.node.op, arguments, site=alias.node.site)
+            for sibling, before in zip(alias.siblings, alias.node.results, strict=True):
+                assert before is not None
+                sibling.value = Value(before.example, root=root)
+                sibling.value.shape, sibling.value.strides = before.shape, before.strides
+                node.results.append(sibling.value)
+            self.nodes.append(node)
+        return alias.value
+
+    def _current_site(self) -> Site:
+        if self.nodes is self.graph.forward:
+            return self.site
+        running = torch._C._current_autograd_node()
+        return self.backward_sites.get(running._sequence_nr(), Site()) if running else Site()
+
+
+def _layout(tensor: torch.Tensor) -> str:
+    return str((tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()))
+
+
+def _bind(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Every argument of the schema, by name and in its order."""
+    bound = {}
+    for index, declared in enumerate(func._schema.arguments):
+        if index < len(args):
+            bound[declared.name] = args[index]
+        else:
+            bound[declared.name] = kwargs.get(declared.name, declared.default_value)
+    return bound
+
+
+def _written(func: OpOverload, bound: dict[str, Any]) -> list[torch.Tensor]:
+    names = [a.name for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
+    if func in _BATCH_NORMS and bound["training"]:
+        names += ["running_mean", "running_var"]
+    return [item for item in tree_leaves([bound[name] for name in names]) if item is not None]

@@ -1,0 +1,44 @@
+"""The exceptions that Lowtide raises."""
+
+from __future__ import annotations
+
+
+class LowtideError(RuntimeError):
+    """The base of Lowtide's own errors."""
+
+
+class PlanError(LowtideError):
+    """A plan cannot be read or applied. `line` and `column` count from 1, and are 0 if unknown."""
+
+    def __init__(
+        self, message: str, file: str = "", line: int = 0, column: int = 0, cause: str = ""
+    ) -> None:
+        super().__init__(message)
+        self.file = file
+        self.line = line
+        self.column = column
+        self.cause = cause or message
+
+
+class BudgetError(LowtideError):
+    """No schedule fits the memory budget. A budget of `minimum_bytes` would work."""
+
+    def __init__(self, message: str, minimum_bytes: int = 0) -> None:
+        super().__init__(message)
+        self.minimum_bytes = minimum_bytes
+
+
+class CaptureError(LowtideError):
+    """The model cannot be captured, and the fallback policy does not allow eager PyTorch."""
+
+
+class UnsupportedDeviceError(CaptureError):
+    """The model uses a device that the runtime does not."""
+
+
+class UnsupportedDataError(CaptureError):
+    """The model uses a kind of tensor that the runtime does not."""
+
+
+class GraphMiss(LowtideError):  # noqa: N818
+    """A call left the path that its graph holds. Nothing has changed, and another graph is tried."""

@@ -1,0 +1,132 @@
+"""ORTModule: the model under another forward."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from lowtide._engine import Engine
+from lowtide._files import write_atomically
+from lowtide._options import DebugOptions, FallbackPolicy, Options, PlanSource, resolve_options
+from lowtide._report import MemoryReport
+
+
+class ORTModule(torch.nn.Module):
+    """Trains `module` in Lowtide's runtime, recomputing activations as a plan or level says.
+
+    The wrapper is an instance of the model's class and shares its attributes, so weights, hooks,
+    modes and checkpoints are the same for both. docs/api.md describes the arguments.
+    """
+
+    # The instance dictionary is the model's own, so the wrapper's state stands beside it.
+    __slots__ = ("_lowtide_engine", "_lowtide_forward", "_lowtide_model")
+    _lowtide_engine: Engine
+    _lowtide_forward: Callable[..., Any] | None
+    _lowtide_model: torch.nn.Module
+
+    def __new__(cls, module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(module, torch.nn.Module):
+            raise TypeError(f"ORTModule wraps a torch.nn.Module, not {type(module).__name__}")
+        if isinstance(module, torch.nn.DataParallel):
+            raise NotImplementedError("DataParallel is not supported; use DistributedDataParallel")
+        return object.__new__(_wrapper_class(cls, type(_unwrapped(module))))
+
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        debug_options: DebugOptions | None = None,
+        *,
+        plan: PlanSource | None = None,
+        memory_opt_level: int | None = None,
+        fallback_policy: FallbackPolicy | str | None = None,
+    ) -> None:
+        options = resolve_options(debug_options, plan, memory_opt_level, fallback_policy)
+        _attach(self, _unwrapped(module), options)
+
+    @property
+    def module(self) -> torch.nn.Module:
+        """The wrapped model. Calling it runs eager PyTorch."""
+        return self._lowtide_model
+
+    def memory_report(self) -> MemoryReport:
+        """The plan of the latest call with gradients enabled. It prints as a table."""
+        return self._lowtide_engine.report()
+
+    def save_plan(self, path: str | os.PathLike[str]) -> None:
+        """Writes a JSON plan that gives the latest call's schedule again."""
+        write_atomically(path, self._lowtide_engine.plan_json())
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.nn.Module]]:
+        return self._lowtide_model.named_modules(*args, **kwargs)  # type: ignore[no-any-return]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "forward":  # Accelerate, for one, puts autocast around the forward it finds.
+            object.__setattr__(self, "_lowtide_forward", value)
+        else:
+            setattr(self._lowtide_model, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if name == "forward":
+            object.__setattr__(self, "_lowtide_forward", None)
+        else:
+            delattr(self._lowtide_model, name)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy has the same options, and captures afresh."""
+        kind = type(self).__bases__[0]
+        return _rebuild, (kind, self._lowtide_model, self._lowtide_engine.options)
+
+
+def _unwrapped(module: torch.nn.Module) -> torch.nn.Module:
+    return module._lowtide_model if isinstance(module, ORTModule) else module
+
+
+def _attach(wrapper: ORTModule, model: torch.nn.Module, options: Options) -> None:
+    object.__setattr__(wrapper, "__dict__", vars(model))
+    object.__setattr__(wrapper, "_lowtide_model", model)
+    object.__setattr__(wrapper, "_lowtide_engine", Engine(options))
+    object.__setattr__(wrapper, "_lowtide_forward", None)
+
+
+def _rebuild(kind: type[ORTModule], model: torch.nn.Module, options: Options) -> ORTModule:
+    wrapper: ORTModule = kind.__new__(kind, model)
+    _attach(wrapper, model, options)
+    return wrapper
+
+
+class _Forward:
+    """`forward` of a wrapper's class. It wins over a `forward` in the shared dictionary."""
+
+    def __init__(self, model_forward: Callable[..., Any]) -> None:
+        @functools.wraps(model_forward)
+        def forward(self: ORTModule, /, *args: Any, **kwargs: Any) -> Any:
+            return self._lowtide_engine.call(self._lowtide_model, args, kwargs)
+
+        forward.__signature__ = inspect.signature(model_forward)  # type: ignore[attr-defined]
+        del forward.__wrapped__  # Whoever unwraps it must not get around the runtime.
+        self._function = forward
+
+    def __get__(self, wrapper: ORTModule | None, owner: type | None = None) -> Callable[..., Any]:
+        if wrapper is None:
+            return self._function
+        return wrapper._lowtide_forward or types.MethodType(self._function, wrapper)
+
+    def __set__(self, wrapper: ORTModule, forward: Callable[..., Any]) -> None:
+        wrapper.__setattr__("forward", forward)
+
+
+@functools.cache
+def _wrapper_class(kind: type[ORTModule], model_class: type[torch.nn.Module]) -> type[ORTModule]:
+    namespace = {
+        "forward": _Forward(model_class.forward),
+        "__module__": model_class.__module__,
+        "__qualname__": model_class.__qualname__,
+        "__doc__": model_class.__doc__,
+    }
+    return types.new_class(model_class.__name__, (kind, model_class), {}, lambda ns: ns.update(namespace))

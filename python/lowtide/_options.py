@@ -1,0 +1,169 @@
+"""The wrapper's settings: its arguments, and ONNX Runtime's environment variables."""
+
+from __future__ import annotations
+
+import enum
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from lowtide._errors import CaptureError, PlanError, UnsupportedDataError, UnsupportedDeviceError
+from lowtide._native import C
+
+PlanSource = str | os.PathLike[str] | list[Any] | tuple[Any, ...] | dict[str, Any]
+_Named = TypeVar("_Named", bound=enum.Enum)
+
+_MEANINGFUL_VARIABLES = {
+    "ORTMODULE_FALLBACK_POLICY",
+    "ORTMODULE_FALLBACK_RETRY",
+    "ORTMODULE_LOG_LEVEL",
+    "ORTMODULE_MEMORY_OPT_CONFIG",
+    "ORTMODULE_MEMORY_OPT_LEVEL",
+    "ORTMODULE_SAVE_ONNX_PATH",
+}
+
+
+class LogLevel(enum.IntEnum):
+    VERBOSE = 0
+    DEVINFO = 1
+    INFO = 2
+    WARNING = 3
+    ERROR = 4
+    FATAL = 5
+
+
+class FallbackPolicy(enum.IntFlag):
+    """Which failures of capture let the model run in eager PyTorch. Flags combine with `|`."""
+
+    FALLBACK_DISABLE = 1
+    FALLBACK_FORCE_TORCH_FORWARD = 2
+    FALLBACK_FORCE_TORCH_BACKWARD = 4
+    FALLBACK_UNSUPPORTED_DEVICE = 8
+    FALLBACK_UNSUPPORTED_DATA = 16
+    FALLBACK_UNSUPPORTED_TORCH_MODEL = 32
+    FALLBACK_UNSUPPORTED_ONNX_MODEL = 64
+    FALLBACK_BAD_INITIALIZATION = 128
+
+
+_DEFAULT_POLICY = FallbackPolicy(8 | 16 | 32 | 64)
+
+
+class DebugOptions:
+    """How much Lowtide logs, and whether it saves the graphs that it captures.
+
+    With `save_onnx`, each graph is written as text to `save_path`, in a file whose name starts with
+    `onnx_prefix`. ORTMODULE_LOG_LEVEL and ORTMODULE_SAVE_ONNX_PATH override the arguments. `config`
+    is unused, as in ONNX Runtime.
+    """
+
+    def __init__(
+        self,
+        log_level: LogLevel = LogLevel.WARNING,
+        save_onnx: bool = False,
+        onnx_prefix: str = "",
+        save_path: str | os.PathLike[str] = "",
+        config: Any = None,
+    ) -> None:
+        if not isinstance(log_level, LogLevel):
+            raise TypeError(f"log_level must be a LogLevel, not {log_level!r}")
+        named_level = _variable("ORTMODULE_LOG_LEVEL")
+        self.log_level = _member(LogLevel, named_level, "ORTMODULE_LOG_LEVEL") if named_level else log_level
+        self.save_onnx = save_onnx
+        self.onnx_prefix = onnx_prefix
+        self.save_path = _variable("ORTMODULE_SAVE_ONNX_PATH") or os.fspath(save_path) or "."
+        if not save_onnx:
+            return
+        if not (os.path.isdir(self.save_path) and os.access(self.save_path, os.W_OK)):
+            raise OSError(f"cannot save graphs in {self.save_path}: it is not a writable folder")
+        if not isinstance(onnx_prefix, str):
+            raise TypeError(f"onnx_prefix must be a string, not {onnx_prefix!r}")
+        if not onnx_prefix:
+            raise ValueError("save_onnx needs an onnx_prefix for the names of its files")
+
+
+@dataclass(frozen=True)
+class Options:
+    debug: DebugOptions
+    plan: C.Plan
+    level: int
+    policy: FallbackPolicy
+    retry: bool
+
+    def allows_fallback(self, error: CaptureError) -> bool:
+        flags = FallbackPolicy
+        covering = flags.FALLBACK_UNSUPPORTED_TORCH_MODEL | flags.FALLBACK_UNSUPPORTED_ONNX_MODEL
+        if isinstance(error, UnsupportedDeviceError):
+            covering = flags.FALLBACK_UNSUPPORTED_DEVICE
+        elif isinstance(error, UnsupportedDataError):
+            covering = flags.FALLBACK_UNSUPPORTED_DATA
+        covering |= flags.FALLBACK_FORCE_TORCH_FORWARD | flags.FALLBACK_FORCE_TORCH_BACKWARD
+        return flags.FALLBACK_DISABLE not in self.policy and bool(self.policy & covering)
+
+
+def resolve_options(
+    debug_options: DebugOptions | None,
+    plan: PlanSource | None,
+    memory_opt_level: int | None,
+    fallback_policy: FallbackPolicy | str | None,
+) -> Options:
+    """An argument that is given wins over its variable."""
+    if not isinstance(debug_options, (DebugOptions, type(None))):
+        raise TypeError(f"debug_options must be a DebugOptions, not {debug_options!r}")
+    return Options(
+        debug=debug_options or DebugOptions(),
+        plan=_read_plan(_variable("ORTMODULE_MEMORY_OPT_CONFIG") if plan is None else plan),
+        level=_level(memory_opt_level),
+        policy=_policy(fallback_policy),
+        retry=_variable("ORTMODULE_FALLBACK_RETRY").lower() in ("true", "1", "yes"),
+    )
+
+
+def ignored_variables() -> list[str]:
+    return sorted(
+        name for name in os.environ if name.startswith("ORTMODULE_") and name not in _MEANINGFUL_VARIABLES
+    )
+
+
+def _variable(name: str) -> str:
+    return os.environ.get(name, "").strip()
+
+
+def _member(kind: type[_Named], name: str, source: str) -> _Named:
+    members: Mapping[str, _Named] = kind.__members__
+    if name.strip().upper() not in members:
+        raise ValueError(f"{source} is {name!r}; choose from {', '.join(members)}")
+    return members[name.strip().upper()]
+
+
+def _read_plan(plan: PlanSource) -> C.Plan:
+    if isinstance(plan, str):
+        return C.load_plan(plan)
+    if isinstance(plan, os.PathLike):
+        return C.read_plan_file(os.fspath(plan))
+    if not isinstance(plan, (list, tuple, dict)):
+        raise TypeError(f"plan must be a path, a string, a list or a dict, not {type(plan).__name__}")
+    try:
+        text = json.dumps(plan, indent=1)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise PlanError(f"<plan>: not JSON data: {error}", "<plan>", cause=str(error)) from None
+    return C.parse_plan(text, "<plan>")
+
+
+def _level(given: int | None) -> int:
+    source = "memory_opt_level" if given is not None else "ORTMODULE_MEMORY_OPT_LEVEL"
+    level = given if given is not None else _variable(source) or "0"
+    if str(level) not in ("0", "1", "2"):
+        raise ValueError(f"{source} is {level!r}; choose 0, 1 or 2")
+    return int(level)
+
+
+def _policy(given: FallbackPolicy | str | None) -> FallbackPolicy:
+    source = "fallback_policy" if given is not None else "ORTMODULE_FALLBACK_POLICY"
+    policy = given if given is not None else _variable(source) or _DEFAULT_POLICY
+    if isinstance(policy, str):
+        return FallbackPolicy(sum({_member(FallbackPolicy, name, source) for name in policy.split("|")}))
+    if isinstance(policy, bool) or not isinstance(policy, int) or not 0 <= policy < 256:
+        raise TypeError(f"fallback_policy must be a FallbackPolicy or its name, not {policy!r}")
+    return FallbackPolicy(policy)

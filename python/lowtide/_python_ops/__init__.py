@@ -1,0 +1,1 @@
+"""PythonOps: autograd.Functions that stay opaque nodes of the graph."""

@@ -1,0 +1,92 @@
+"""Calls a Function's forward without autograd, with a ctx of our own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.autograd.function import FunctionCtx
+
+
+class Context(FunctionCtx):
+    """What a Function sees as `ctx`. Unlike autograd's, it keeps no edge to the inputs."""
+
+    to_save: Sequence[Any] = ()
+    dirty_tensors: Sequence[torch.Tensor] = ()
+    non_differentiable: Sequence[torch.Tensor] = ()
+    materialize_grads = True
+
+    def __init__(self, function: type, needs_input_grad: tuple[bool, ...]) -> None:
+        self._forward_cls = function
+        self.needs_input_grad = needs_input_grad
+
+    @property
+    def saved_tensors(self) -> tuple[Any, ...]:
+        return tuple(self.to_save)
+
+    def maybe_clear_saved_tensors(self) -> None:
+        self.to_save = ()
+
+    def tensors(self) -> dict[int | str, torch.Tensor]:
+        """Saved tensors by position, and tensor attributes by name."""
+        held: dict[int | str, Any] = {**dict(enumerate(self.to_save)), **vars(self)}
+        return {key: item for key, item in held.items() if isinstance(item, torch.Tensor)}
+
+    def replace(self, key: int | str, tensor: torch.Tensor | None) -> None:
+        if isinstance(key, int):
+            self.to_save = (*self.to_save[:key], tensor, *self.to_save[key + 1 :])
+        else:
+            setattr(self, key, tensor)
+
+
+@dataclass(frozen=True)
+class Operand:
+    """In a template of arguments: the graph's operand at this position goes here."""
+
+    position: int
+
+
+@dataclass(frozen=True)
+class Invocation:
+    function: Any
+    template: tuple[Any, ...]  # The arguments, with an Operand for each tensor and symbolic number.
+    requires_grad: tuple[bool, ...]  # By operand.
+
+    @property
+    def differentiable(self) -> dict[int, int]:
+        """For each argument that gets a gradient, the position of its operand."""
+        return {
+            index: item.position
+            for index, item in enumerate(self.template)
+            if isinstance(item, Operand) and self.requires_grad[item.position]
+        }
+
+    def run(self, operands: list[Any]) -> tuple[Context, Any]:
+        """Replaces `operands` by what the Function was given, and returns its ctx and result."""
+        for position, (item, wanted) in enumerate(zip(operands, self.requires_grad, strict=True)):
+            # flash-attn, for one, saves nothing unless an argument requires a gradient.
+            if isinstance(item, torch.Tensor) and item.requires_grad != wanted:
+                operands[position] = item.detach().requires_grad_(wanted)
+        arguments = _filled(self.template, operands)
+        differentiable = self.differentiable
+        context = Context(self.function, tuple(i in differentiable for i in range(len(arguments))))
+        with torch.no_grad():
+            if self.function.setup_context is torch.autograd.Function.setup_context:
+                return context, self.function.forward(context, *arguments)
+            result = self.function.forward(*arguments)
+            self.function.setup_context(context, arguments, result)
+        return context, result
+
+
+def as_tuple(result: Any) -> tuple[Any, ...]:
+    return result if isinstance(result, tuple) else (result,)
+
+
+def _filled(template: Any, operands: list[Any]) -> Any:
+    if isinstance(template, Operand):
+        return operands[template.position]
+    if type(template) in (tuple, list):
+        return type(template)(_filled(item, operands) for item in template)
+    return template

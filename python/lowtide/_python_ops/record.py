@@ -1,0 +1,178 @@
+"""Learns what a Function does by running it twice on copies of its real arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from lowtide._errors import CaptureError
+from lowtide._python_ops.invocation import Context, Invocation, as_tuple
+from lowtide._python_ops.sizes import features_of
+from lowtide._state import host_random_state, preserved_randomness
+
+
+@dataclass(frozen=True)
+class TensorKind:
+    dtype: torch.dtype
+    device: torch.device
+    order: tuple[int, ...]  # Dimensions, from the widest stride to the narrowest.
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> TensorKind:
+        order = range(tensor.dim())
+        if not tensor.is_contiguous() and 0 not in tensor.stride():
+            return TensorKind(
+                tensor.dtype, tensor.device, tuple(sorted(order, key=lambda d: -tensor.stride(d)))
+            )
+        return TensorKind(tensor.dtype, tensor.device, tuple(order))
+
+
+@dataclass
+class Record:
+    """Carriers are the operands and then the tensor results; they are the graph's values."""
+
+    is_tuple: bool
+    results: list[Any]  # A TensorKind for each tensor; anything else as it was returned.
+    non_differentiable: set[int]  # Among the tensor results.
+    dirty: dict[int, int]  # From a tensor result to the operand that it is.
+    written: list[int]  # Operands that change, declared or not.
+    lent: dict[int | str, int]  # From a key of Context.tensors() to the carrier that it shows.
+    owned: list[TensorKind]  # The ctx's other tensors.
+    owned_shapes: list[tuple[int, ...]]
+    owned_features: list[int]
+    repeats: bool = False
+    # Features and result shapes, one pair per run with new sizes. Records of one kind share it.
+    runs: list[tuple[list[int], list[tuple[int, ...]]]] = field(default_factory=list)
+
+    @property
+    def tensor_results(self) -> list[TensorKind]:
+        return [item for item in self.results if isinstance(item, TensorKind)]
+
+    def observe(self, operands: Sequence[Any], tensors: Sequence[torch.Tensor]) -> None:
+        run = features_of(operands), [tuple(tensor.shape) for tensor in tensors]
+        if run not in self.runs:
+            self.runs.append(run)
+
+
+def shows(saved: torch.Tensor, carrier: Any) -> bool:
+    """The two cover the same memory, so `saved` can be made again from a rebuilt `carrier`."""
+    return (
+        isinstance(carrier, torch.Tensor)
+        and saved.layout == torch.strided
+        and saved.numel() == carrier.numel() > 0
+        and (saved.dtype, saved.data_ptr()) == (carrier.dtype, carrier.data_ptr())
+        and _spans(saved) == _spans(carrier)
+    )
+
+
+def _spans(tensor: torch.Tensor) -> list[tuple[int, int]]:
+    """The elements that a tensor covers, as (stride, count) with adjoining runs merged."""
+    spans: list[tuple[int, int]] = []
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if spans and spans[-1][0] * spans[-1][1] == stride:
+            spans[-1] = spans[-1][0], spans[-1][1] * size
+        elif size > 1:
+            spans.append((stride, size))
+    return spans
+
+
+@dataclass
+class _Run:
+    operands: list[Any]
+    context: Context
+    result: Any
+    changed_state: bool
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [item for item in as_tuple(self.result) if isinstance(item, torch.Tensor)]
+
+
+def record(
+    invocation: Invocation,
+    operands: list[Any],
+    buffers: Sequence[torch.Tensor],
+    runs: list[Any],
+    check_repeat: bool,
+) -> Record:
+    """Leaves the operands, the buffers and every generator as they were."""
+    first = _run(invocation, operands, buffers)
+    context, tensors = first.context, first.tensors
+    if any(tensor.layout != torch.strided for tensor in tensors):
+        raise CaptureError(f"{invocation.function.__name__} returns a sparse tensor")
+    carriers = [*first.operands, *tensors]
+    dirty = {
+        index: _position(tensor, first.operands)
+        for index, tensor in enumerate(tensors)
+        if _position(tensor, context.dirty_tensors) >= 0
+    }
+    changed = [i for i, pair in enumerate(zip(operands, first.operands, strict=True)) if not _same(*pair)]
+    lent: dict[int | str, int] = {}
+    owned = []
+    for key, saved in context.tensors().items():
+        shown = [index for index, carrier in enumerate(carriers) if shows(saved, carrier)]
+        if shown:
+            lent[key] = shown[0]
+        else:
+            owned.append(saved)
+    made = Record(
+        is_tuple=isinstance(first.result, tuple),
+        results=[TensorKind.of(r) if torch.is_tensor(r) else r for r in as_tuple(first.result)],
+        non_differentiable={
+            i for i, t in enumerate(tensors) if _position(t, context.non_differentiable) >= 0
+        },
+        dirty=dirty,
+        written=sorted({*changed, *dirty.values()}),
+        lent=lent,
+        owned=[TensorKind.of(tensor) for tensor in owned],
+        owned_shapes=[tuple(tensor.shape) for tensor in owned],
+        owned_features=features_of(operands),
+        runs=runs,
+    )
+    made.observe(operands, tensors)
+    if check_repeat and not made.written and not first.changed_state:
+        second = _run(invocation, operands, buffers)
+        made.repeats = _same(first.result, second.result) and _same(
+            list(context.tensors().values()), list(second.context.tensors().values())
+        )
+    return made
+
+
+def _run(invocation: Invocation, operands: list[Any], buffers: Sequence[torch.Tensor]) -> _Run:
+    copies = [_copy(item) if isinstance(item, torch.Tensor) else item for item in operands]
+    backups = [buffer.clone() for buffer in buffers]
+    with preserved_randomness():
+        before = host_random_state()
+        try:
+            context, result = invocation.run(copies)
+        finally:
+            changed = [pair for pair in zip(buffers, backups, strict=True) if not _same(*pair)]
+            for buffer, backup in changed:
+                buffer.data.copy_(backup)
+        return _Run(copies, context, result, bool(changed) or host_random_state() != before)
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    if 0 in tensor.stride():  # Expanded, so it cannot be written to.
+        return tensor
+    copy = tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+    vars(copy).update(vars(tensor))
+    return copy
+
+
+def _position(tensor: torch.Tensor, items: Sequence[Any]) -> int:
+    return next((index for index, item in enumerate(items) if item is tensor), -1)
+
+
+def _same(a: Any, b: Any) -> bool:
+    """Equality in which a NaN equals itself."""
+    if isinstance(a, (tuple, list)) and isinstance(b, (tuple, list)):
+        return len(a) == len(b) and all(map(_same, a, b))
+    if not isinstance(a, torch.Tensor) or not isinstance(b, torch.Tensor):
+        return type(a) is type(b) and (a is b or bool(a == b))
+    if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
+        return False
+    return torch.equal(a, b) or bool(((a == b) | ((a != a) & (b != b))).all())  # noqa: PLR0124

@@ -1,0 +1,50 @@
+"""What memory_report() returns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from lowtide._native import C
+
+
+def format_bytes(count: int) -> str:
+    for unit, size in (("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10)):
+        if abs(count) >= size:
+            return f"{count / size:.2f} {unit}"
+    return f"{count} B"
+
+
+@dataclass(frozen=True, repr=False)
+class MemoryReport:
+    """The plan of the latest call with gradients enabled, and counts since wrapping."""
+
+    budget_bytes: int | None = None
+    predicted_peak_bytes: int = 0
+    unoptimized_peak_bytes: int = 0
+    recomputed_ops: int = 0
+    recomputed_python_ops: int = 0
+    offloaded_bytes: int = 0
+    chunked_regions: int = 0
+    fused_kernels: int = 0
+    captures: int = 0
+    native_calls: int = 0
+    fallbacks: list[str] = field(default_factory=list)
+    # The module path, op and originating call of each recomputed node, in forward order.
+    recomputed: list[tuple[str, str, str]] = field(default_factory=list)
+    plan_table: list[C.PlanRow] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        rows = {
+            "budget": "none" if self.budget_bytes is None else format_bytes(self.budget_bytes),
+            "predicted peak": format_bytes(self.predicted_peak_bytes),
+            "unoptimized peak": format_bytes(self.unoptimized_peak_bytes),
+            "recomputed ops": f"{self.recomputed_ops} ({self.recomputed_python_ops} PythonOps)",
+            "captures": self.captures,
+            "native calls": self.native_calls,
+            "fallbacks": len(self.fallbacks) or "none",
+        }
+        lines = [f"{name:<18}{value}" for name, value in rows.items()]
+        lines += [f"  {reason}" for reason in self.fallbacks]
+        if self.plan_table:
+            lines += ["", C.format_plan_table(self.plan_table).rstrip()]
+        return "\n".join(lines)

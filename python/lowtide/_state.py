@@ -1,0 +1,71 @@
+"""Ambient state that must be the same when something runs again: generators and autocast."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+_DEVICE_TYPES = ("cpu", "cuda")
+
+
+def host_random_state() -> Any:
+    """The state of Python's and NumPy's global generators, comparable with ==."""
+    numpy = sys.modules.get("numpy.random")
+    name, keys, *rest = numpy.get_state() if numpy else ("", None)
+    return random.getstate(), (name, None if keys is None else keys.tolist(), *rest)
+
+
+@contextlib.contextmanager
+def preserved_randomness() -> Iterator[None]:
+    python, numpy = host_random_state()
+    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []  # type: ignore[no-untyped-call]
+    try:
+        with torch.random.fork_rng(devices, device_type="cuda"):
+            yield
+    finally:
+        random.setstate(python)
+        if numpy[0]:
+            sys.modules["numpy.random"].set_state(numpy)
+
+
+@dataclass(frozen=True)
+class Precision:
+    """For each type of device: whether autocast is on, and its dtype."""
+
+    settings: tuple[tuple[bool, torch.dtype], ...]
+
+    @staticmethod
+    def current() -> Precision:
+        return Precision(
+            tuple((torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in _DEVICE_TYPES)
+        )
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """Autocast's cache is off inside: it would hold on to casts that have no history."""
+        outer, cached = Precision.current(), torch.is_autocast_cache_enabled()
+        depth = _autocast_depth()
+        self._set(cached=False)
+        try:
+            yield
+        finally:
+            outer._set(cached)
+            for _ in range(_autocast_depth() - depth):  # Blocks that were entered and not left.
+                torch.autocast_decrement_nesting()
+
+    def _set(self, cached: bool) -> None:
+        for device, (enabled, dtype) in zip(_DEVICE_TYPES, self.settings, strict=True):
+            torch.set_autocast_enabled(device, enabled)
+            torch.set_autocast_dtype(device, dtype)
+        torch.set_autocast_cache_enabled(cached)
+
+
+def _autocast_depth() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
