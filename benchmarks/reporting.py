@@ -3,10 +3,11 @@
 import argparse
 import platform
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import torch
 import transformers
+
+from lowtide._report import MemoryReport
 
 
 def make_parser(description: str | None) -> argparse.ArgumentParser:
@@ -64,7 +65,7 @@ class Verdicts:
         self._met.append(met)
         print(f"{'met   ' if met else 'MISSED'}  {target}", flush=True)
 
-    def add_ran_natively(self, reports: Collection[Any]) -> None:
+    def add_ran_natively(self, reports: Collection[MemoryReport]) -> None:
         """Eager PyTorch in the runtime's place would pass every check of the gradients."""
         fallbacks = sorted({reason for report in reports for reason in report.fallbacks})
         self.add(
