@@ -1,8 +1,10 @@
 #include "recompute/cluster_match.h"
 
 #include <algorithm>
+#include <map>
 #include <optional>
 #include <ranges>
+#include <utility>
 
 namespace lowtide {
 namespace {
@@ -35,21 +37,34 @@ class ClusterMatcher {
 
   [[nodiscard]] std::vector<Match> run(std::span<const Candidate> candidates,
                                        Strategy strategy) const {
-    std::vector<Match> matches;
+    // By the operation that the id ends in. Several copies of one result are one occurrence.
+    std::map<int, Match> by_end;
     for (const auto test :
          {&ClusterMatcher::same_id, &ClusterMatcher::same_meaning, &ClusterMatcher::same_end}) {
       for (const Candidate& candidate : candidates) {
         if (candidate.strategy != strategy) continue;
-        if (const Found found = (this->*test)(candidate)) {
-          matches.push_back({.nodes = stashing_nodes(*found), .narrow = candidate.narrow});
-        }
+        const Found found = (this->*test)(candidate);
+        if (!found) continue;
+        const bool exact = test == &ClusterMatcher::same_id;
+        Match& match = by_end[exact ? candidate.operations.back() : find_end(candidate)];
+        add_stashing_nodes(*found, match.nodes);
+        match.narrow.insert(match.narrow.end(), candidate.narrow.begin(), candidate.narrow.end());
       }
-      if (!matches.empty()) break;
+      if (!by_end.empty()) break;
     }
+    std::vector<Match> matches;
+    matches.reserve(by_end.size());
+    for (auto& [end, match] : by_end) matches.push_back(std::move(match));
     return matches;
   }
 
  private:
+  // A copy, or a cast where the id has none: one plan serves with autocast and without.
+  [[nodiscard]] bool is_incidental(const Operation& operation) const {
+    return operation.part.empty() ||
+           (operation.part == names::kCast && std::ranges::count(parts_, names::kCast) == 0);
+  }
+
   [[nodiscard]] Found same_id(const Candidate& candidate) const {
     if (candidate.id != id_) return std::nullopt;
     return std::vector{candidate.operations.back()};
@@ -59,7 +74,7 @@ class ClusterMatcher {
     if (find_end(candidate) == kNone) return std::nullopt;
     Parts wanted = parts_;
     for (const int o : candidate.operations) {
-      if (!operations_[o].part.empty() && !take(wanted, operations_[o].part)) return std::nullopt;
+      if (!is_incidental(operations_[o]) && !take(wanted, operations_[o].part)) return std::nullopt;
     }
     for (const int o : candidate.operations) take_extras(wanted, operations_[o]);
     if (!wanted.empty()) return std::nullopt;
@@ -67,7 +82,7 @@ class ClusterMatcher {
   }
 
   // Searches upstream, nearest first, for the rest of the id. The search goes through the ops that
-  // the id names, through copies, and through whatever the candidate recomputes anyway.
+  // the id names, through incidental ones, and through light ones that are recomputed anyway.
   [[nodiscard]] Found same_end(const Candidate& candidate) const {
     const int end = find_end(candidate);
     if (end == kNone) return std::nullopt;
@@ -85,23 +100,22 @@ class ClusterMatcher {
         const bool has_part = take(wanted, operation.part);
         const bool is_wanted = take_extras(wanted, operation) || has_part;
         if (is_wanted) named.push_back(o);
-        if (is_wanted || operation.part.empty() ||
-            std::ranges::binary_search(candidate.operations, o)) {
-          reached.push_back(o);
-        }
+        const bool is_passed = operation.kind != OpClass::kHeavy &&
+                               std::ranges::binary_search(candidate.operations, o);
+        if (is_wanted || is_passed || is_incidental(operation)) reached.push_back(o);
       }
     }
     if (!wanted.empty()) return std::nullopt;
     return named;
   }
 
-  // The candidate's last operation that is not a copy, if the id ends in it too. An id of nothing
-  // but views names the copies that views make necessary.
+  // The candidate's last operation that is not incidental, if the id ends in it too. An id of
+  // nothing but views names the copies that views make necessary.
   [[nodiscard]] int find_end(const Candidate& candidate) const {
     for (const int o : candidate.operations | std::views::reverse) {
       const Operation& operation = operations_[o];
       if (parts_.empty()) return operation.part.empty() ? o : kNone;
-      if (operation.part.empty()) continue;
+      if (is_incidental(operation)) continue;
       const bool ends_alike = operation.part == parts_.back() ||
                               std::ranges::count(operation.extras, parts_.back()) != 0;
       return ends_alike ? o : kNone;
@@ -120,15 +134,13 @@ class ClusterMatcher {
     return found;
   }
 
-  [[nodiscard]] std::vector<NodeId> stashing_nodes(const std::vector<int>& operations) const {
+  void add_stashing_nodes(const std::vector<int>& operations, std::vector<NodeId>& nodes) const {
     const auto stashed = [&](ValueId storage) { return activations_.stashed[storage]; };
-    std::vector<NodeId> nodes;
     for (const int o : operations) {
       for (const NodeId n : operations_[o].nodes) {
         if (std::ranges::any_of(activations_.flow.writes[n], stashed)) nodes.push_back(n);
       }
     }
-    return nodes;
   }
 
   const Activations& activations_;

@@ -19,7 +19,8 @@ struct Match {
 
 // The occurrences of a cluster id, in forward order. They are the first of these that is not empty:
 //  1. the candidates with this very id, so that a row of the plan table selects just that row;
-//  2. the candidates that mean the same, whatever their fusions, views and order of branches;
+//  2. the candidates that mean the same, whatever their fusions, views and order of branches, and
+//     their casts too if the id has none;
 //  3. the candidates that end in the id's last op and have its other ops upstream of that.
 // A compromise falls back on full recomputation if the id has no occurrence with a compromise.
 std::vector<Match> match_cluster(const Activations& activations,

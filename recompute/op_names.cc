@@ -20,8 +20,13 @@ struct Entry {
 
 using enum OpClass;
 
-// Pointwise ops whose two names differ only in case (add, tanh, where) need no entry.
+// The two names differ only in case, as "leaky_relu" and "LeakyRelu" do.
+constexpr std::string_view kSameName;
+
 constexpr Entry kEntries[] = {
+    {kSameName, kLight,
+     "abs add bitwise_and bitwise_not bitwise_or cos div elu erf exp hardsigmoid hardswish "
+     "leaky_relu log mish mul neg pow reciprocal relu rsqrt sigmoid sin softplus sqrt tanh"},
     {"AveragePool", kLight, "avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d"},
     {"BatchNormalization", kLight,
      "native_batch_norm cudnn_batch_norm miopen_batch_norm _batch_norm_no_update "
@@ -153,7 +158,8 @@ OpName ort_name(std::string_view op) {
   if (is_attention_kernel(op)) return {"PythonOp", kHeavy};
   const auto found = by_aten.find(base_name(op));
   if (found == by_aten.end()) return {camel_case(base_name(op)), kUnknown};
-  return {std::string(found->second->name), found->second->kind};
+  const auto& [name, kind, aten] = *found->second;
+  return {name == kSameName ? camel_case(found->first) : std::string(name), kind};
 }
 
 std::vector<std::string_view> parts_of(std::string_view id) {

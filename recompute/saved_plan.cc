@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "core/op_traits.h"
+#include "flash_attn/recompute_rules.h"
 #include "recompute/activations.h"
 #include "recompute/constraints.h"
 #include "recompute/pinned_schedule.h"
@@ -51,11 +52,11 @@ class RuleWriter {
 
   [[nodiscard]] Plan plan_from(int level) const {
     Plan plan{.layerwise = level};
-    // PythonOps come first: keeping one keeps its arguments too, which then need no rules.
-    for (const bool python : {true, false}) {
+    // Keeping a PythonOp or attention keeps its arguments too, which then need no rules.
+    for (const bool opaque : {true, false}) {
       const std::vector<Demand> base = resolve_constraints(activations_, {}, plan).demands;
-      Groups groups = find_groups(base, python, /*by_module=*/true);
-      if (groups.size() > kMaxGroups) groups = find_groups(base, python, /*by_module=*/false);
+      Groups groups = find_groups(base, opaque, /*by_module=*/true);
+      if (groups.size() > kMaxGroups) groups = find_groups(base, opaque, /*by_module=*/false);
       add_rules(groups, plan);
     }
     return plan;
@@ -83,8 +84,8 @@ class RuleWriter {
     }
   }
 
-  // The PythonOps, or else the other nodes, that `base` treats differently from the schedule.
-  [[nodiscard]] Groups find_groups(const std::vector<Demand>& base, bool python,
+  // The opaque nodes, or else the others, that `base` treats differently from the schedule.
+  [[nodiscard]] Groups find_groups(const std::vector<Demand>& base, bool opaque,
                                    bool by_module) const {
     const Graph& graph = activations_.graph;
     const auto lacks_keep = [&](ValueId v) {
@@ -97,7 +98,9 @@ class RuleWriter {
     Groups groups;
     for (const NodeId n : activations_.captured.runs) {
       const Node& node = graph.nodes[n];
-      if (!activations_.flow.repeatable[n] || python != (node.op == ops::kPython)) continue;
+      const bool python = node.op == ops::kPython;
+      if (!activations_.flow.repeatable[n] || opaque != (python || is_attention_kernel(node.op)))
+        continue;
       const std::vector<ValueId>& results = activations_.flow.writes[n];
       // A result that the node rebuilds along with a dropped one needs no rule of its own.
       const bool keep = std::ranges::any_of(results, lacks_keep);

@@ -65,6 +65,19 @@ TEST(Ids, BiasGeluNeedsABias) {
   EXPECT_THAT(recomputed(graph, "Gelu+:1:-1"), ElementsAre(" gelu"));
 }
 
+TEST(Ids, CastsOfOneResultAreOneOccurrence) {
+  ModelBuilder m;
+  std::string x = m.kInput;
+  for (const char* name : {"a", "b"}) {
+    const std::string h = m.linear(name, x);
+    const ModelBuilder::Names casts = {m.op("_to_copy", {h}), m.op("_to_copy", {h})};
+    x = m.op("bmm", casts, {.saves = casts});
+  }
+  const Graph graph = m.finish(x);
+  EXPECT_THAT(recomputed(graph, "FusedMatMul+Add+:1:1"),
+              ElementsAre("a addmm", " _to_copy", " _to_copy"));
+}
+
 TEST(Ids, AWrittenOutGeluIsOneFastGelu) {
   ModelBuilder m;
   const std::string h = m.linear("in", m.kInput);
