@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import weakref
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from lowtide._capture.region import Region, Runner
 from lowtide._capture.tracer import Trace
 from lowtide._errors import CaptureError, LowtideError
 from lowtide._files import write_atomically
+from lowtide._kv_cache import CACHE_NOTICE, returns_unwanted_cache
 from lowtide._log import Log
 from lowtide._native import C
 from lowtide._options import LogLevel, Options, ignored_variables
@@ -35,7 +35,14 @@ class Engine:
     def call(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not torch.is_grad_enabled():  # Nothing is stashed, so there is nothing to plan.
             return module.forward(*args, **kwargs)
-        kwargs = self._without_cache(module, args, kwargs)
+        if not returns_unwanted_cache(module, args, kwargs):
+            return self._train(module, args, kwargs)
+        result = self._train(module, args, {**kwargs, "use_cache": False})
+        if hasattr(result, "past_key_values") or isinstance(result, tuple):
+            self._log.say(LogLevel.WARNING, CACHE_NOTICE)
+        return result
+
+    def _train(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._fallbacks and not self.options.retry:
             return module.forward(*args, **kwargs)
         try:
@@ -95,24 +102,3 @@ class Engine:
         for warning in session.take_warnings():
             self._log.say(LogLevel.WARNING, warning)
         return outputs
-
-    def _without_cache(
-        self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> dict[str, Any]:
-        """Hugging Face decoders return every layer's keys and values unless told not to."""
-        if getattr(getattr(module, "config", None), "use_cache", None) is not True or not module.training:
-            return kwargs
-        parameters = inspect.signature(module.forward).parameters
-        given = {**dict(zip(parameters, args, strict=False)), **kwargs}
-        if given.get("use_cache") is not None or given.get("past_key_values") is not None:
-            return kwargs
-        if "use_cache" in given.keys() - kwargs.keys() or not (
-            "use_cache" in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-        ):
-            return kwargs
-        self._log.say(
-            LogLevel.WARNING,
-            "use_cache is off in training, since a cache holds every layer's keys and values. "
-            "Pass use_cache=True to get one.",
-        )
-        return {**kwargs, "use_cache": False}

@@ -102,7 +102,7 @@ def test_matches_eager_as_sizes_change(body, plan, device):
     for rows in (6, 6, 9, 16):
         twins.step(torch.randn(rows, 16, device=device, requires_grad=True))
     assert twins.report.captures == 2
-    assert plan is not None or twins.report.recomputed_ops == 0
+    assert (twins.report.recomputed_ops > 0) == (plan is not None)
 
 
 @pytest.mark.parametrize("level", [0, 1, 2])

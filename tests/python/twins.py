@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 from lowtide import ORTModule
 
 # Recomputes whatever can be recomputed.
-EVERYTHING = {"version": 1, "rules": [{"action": "recompute"}]}
+EVERYTHING = {"version": 1, "rules": [{"action": "recompute", "module": "*"}]}
 
 
 def assert_same(actual, expected, what=""):

@@ -47,7 +47,8 @@ class Translation:
     _guards: Any
 
     def accepts(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        return bool(self._guards.check({"module": module, "args": args, "kwargs": kwargs}))
+        with _without_modes():
+            return bool(self._guards.check({"module": module, "args": args, "kwargs": kwargs}))
 
 
 class Translator:
@@ -84,12 +85,18 @@ class Translator:
         return Translation(types.FunctionType(translated.code, scope), translated.guard_manager)
 
 
+def _without_modes() -> contextlib.AbstractContextManager[Any]:
+    """A dispatch mode, such as a FLOP counter, sees the runtime's ops and has no part in capture."""
+    is_active = torch._C._len_torch_dispatch_stack() > 0
+    return _disable_current_modes() if is_active else contextlib.nullcontext()
+
+
 @contextlib.contextmanager
 def _capturing() -> Iterator[None]:
     # An outer checkpoint or save_on_cpu must not see the fake tensors.
     hooks_were_off = torch._C._autograd._saved_tensors_hooks_set_tracing(True)
     try:
-        with config.patch(_SETTINGS), _disable_current_modes():
+        with config.patch(_SETTINGS), _without_modes():
             yield
     finally:
         torch._C._autograd._saved_tensors_hooks_set_tracing(hooks_were_off)
