@@ -63,6 +63,7 @@ class Intercepts:
 
             replace(misc.AutogradFunctionVariable, "call_apply", self._apply_function)
             replace(misc.LoggingLoggerVariable, "call_method", self._log)
+            replace(misc.DebuggingVariable, "call_function", _print_after_the_graph)
             replace(variables.UserFunctionVariable, "call_function", self._call_function)
             base = symbolic_convert.InstructionTranslatorBase
             for translator in base.__subclasses__():
@@ -172,6 +173,11 @@ class _NoCollectives(TorchDispatchMode):
         if "c10d" in func.namespace:
             raise _refusal(self._tx, f"{self._name} communicates with other processes")
         return func(*args, **(kwargs or {}))
+
+
+def _print_after_the_graph(original: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """Dynamo repeats print() and warnings.warn() only for the outermost frame."""
+    return original(function, tx.output.root_tx, args, kwargs)
 
 
 def _refusal(tx: Any, reason: str) -> CaptureError:

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <vector>
+
+#include "core/expr.h"
+
+namespace lowtide {
+
+// What each node of a graph costs at one set of sizes. Both vectors are by node.
+struct CostTable {
+  std::vector<double> seconds;
+  std::vector<Bytes> scratch;  // Taken on the planned device while the node runs, beside its results.
+};
+
+}  // namespace lowtide
