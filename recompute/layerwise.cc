@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/program.h"
 #include "recompute/layers.h"
 
 namespace lowtide {
@@ -40,6 +41,20 @@ void checkpoint_layers(const Activations& activations, const std::vector<int>& l
   }
 }
 
+// The runtime copies each small input that only recomputation reads, such as an embedding table.
+bool copies_outweigh_results(const Activations& activations, NodeId n) {
+  Bytes balance = 0;
+  for (const ValueId storage : activations.flow.reads[n]) {
+    const Bytes bytes = activations.captured_bytes[storage];
+    const bool exposed = activations.graph.is_input(storage) && !activations.stashed[storage];
+    if (exposed && bytes <= kSnapshotLimit) balance += bytes;
+  }
+  for (const ValueId storage : activations.flow.writes[n]) {
+    balance -= activations.captured_bytes[storage];
+  }
+  return balance > 0;
+}
+
 void rebuild_light_ops(const Activations& activations, const std::vector<int>& layer_of,
                        std::vector<Demand>& demands) {
   const Graph& graph = activations.graph;
@@ -53,7 +68,8 @@ void rebuild_light_ops(const Activations& activations, const std::vector<int>& l
     const NodeId n = activations.captured.runs[at];
     const bool has_arguments = std::ranges::all_of(
         activations.flow.reads[n], [&](ValueId storage) -> bool { return at_hand[storage]; });
-    const bool rebuilds = activations.flow.repeatable[n] && is_light(activations.operation(n));
+    const bool rebuilds = activations.flow.repeatable[n] && is_light(activations.operation(n)) &&
+                          !copies_outweigh_results(activations, n);
     if (layer_of[n] != kNone || !has_arguments ||
         !(rebuilds || graph.nodes[n].op == ops::kSnapshot)) {
       continue;

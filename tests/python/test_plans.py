@@ -22,13 +22,6 @@ PUBLISHED = json.loads((SAMPLES / "plan_ort_ids.json").read_text())
 LAYERS = 3
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def device(request):
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
-    return request.param
-
-
 class Case:
     """A tiny model with dropout, and one batch. `name` is like "bert-eager-autocast"."""
 
@@ -38,11 +31,11 @@ class Case:
         torch.manual_seed(0)
         size = {"vocab_size": 64, "hidden_size": 32, "num_attention_heads": 2}
         size |= {"num_hidden_layers": LAYERS, "attn_implementation": attention}
-        ids = torch.randint(64, (2, 12), device=device)
+        ids = torch.randint(64, (4, 48), device=device)
         self.batch = {"input_ids": ids, "labels": ids}
         if family == "bert":
             model = hf.BertForMaskedLM(hf.BertConfig(intermediate_size=64, **size))
-            self.batch["attention_mask"] = torch.ones_like(ids).tril(10)
+            self.batch["attention_mask"] = torch.ones_like(ids).tril(44)
         else:
             config = hf.GPT2Config(use_cache=False, bos_token_id=0, eos_token_id=0, **size)
             model = hf.GPT2LMHeadModel(config)

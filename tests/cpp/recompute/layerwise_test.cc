@@ -135,6 +135,17 @@ TEST(Levels, OutsideLayersOnlyLightOpsAreRecomputed) {
               ElementsAre(" native_layer_norm"));
 }
 
+TEST(Levels, ALookupIsKeptIfTheCopyOfItsTableWouldBeLarger) {
+  ModelBuilder m;
+  const std::string sum = m.op("sin", {m.op("embedding", {"%w"})}, {.saves_result = true});
+  const std::string x = m.op("cos", {sum}, {.saves = {sum}});
+  Graph graph = m.finish(unit(m, "layers.1", unit(m, "layers.0", x)));
+  const auto names = [&] { return recomputed(graph, apply_plan(graph, "", 1).schedule); };
+  EXPECT_THAT(names(), Contains(" embedding"));
+  graph.values[graph.inputs.back().value].bytes = 2 * kKiB;
+  EXPECT_THAT(names(), Not(Contains(" embedding")));
+}
+
 TEST(Levels, Level2CompromisesUnlessThatRaisesThePeak) {
   const Graph small = with_widened_head(2);
   EXPECT_EQ(at_level(small, 2).peak, at_level(small, 1).peak - kKiB);
