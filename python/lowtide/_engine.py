@@ -80,7 +80,9 @@ class Engine:
 
     def plan_json(self) -> str:
         if self._latest is None:
-            raise LowtideError("there is no plan yet: the runtime must first run a call with gradients")
+            raise LowtideError(
+                "there is no plan yet: the runtime must first run a call with gradients"
+            )
         return self._latest.plan().to_json()
 
     def _compile(self, trace: Trace) -> Runner:

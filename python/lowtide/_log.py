@@ -30,7 +30,9 @@ class Log:
         self._said: set[str] = set()
 
     def shows(self, level: LogLevel) -> bool:
-        return level >= self._level and (level > LogLevel.INFO or self._level < LogLevel.INFO or _rank() == 0)
+        return level >= self._level and (
+            level > LogLevel.INFO or self._level < LogLevel.INFO or _rank() == 0
+        )
 
     def say(self, level: LogLevel, message: str) -> None:
         if self.shows(level) and message not in self._said:

@@ -129,4 +129,6 @@ def _wrapper_class(kind: type[ORTModule], model_class: type[torch.nn.Module]) ->
         "__qualname__": model_class.__qualname__,
         "__doc__": model_class.__doc__,
     }
-    return types.new_class(model_class.__name__, (kind, model_class), {}, lambda ns: ns.update(namespace))
+    return types.new_class(
+        model_class.__name__, (kind, model_class), {}, lambda ns: ns.update(namespace)
+    )

@@ -69,7 +69,9 @@ class DebugOptions:
         if not isinstance(log_level, LogLevel):
             raise TypeError(f"log_level must be a LogLevel, not {log_level!r}")
         named_level = _variable("ORTMODULE_LOG_LEVEL")
-        self.log_level = _member(LogLevel, named_level, "ORTMODULE_LOG_LEVEL") if named_level else log_level
+        self.log_level = (
+            _member(LogLevel, named_level, "ORTMODULE_LOG_LEVEL") if named_level else log_level
+        )
         self.save_onnx = save_onnx
         self.onnx_prefix = onnx_prefix
         self.save_path = _variable("ORTMODULE_SAVE_ONNX_PATH") or os.fspath(save_path) or "."
@@ -122,7 +124,9 @@ def resolve_options(
 
 def ignored_variables() -> list[str]:
     return sorted(
-        name for name in os.environ if name.startswith("ORTMODULE_") and name not in _MEANINGFUL_VARIABLES
+        name
+        for name in os.environ
+        if name.startswith("ORTMODULE_") and name not in _MEANINGFUL_VARIABLES
     )
 
 
@@ -143,7 +147,9 @@ def _read_plan(plan: PlanSource) -> C.Plan:
     if isinstance(plan, os.PathLike):
         return C.read_plan_file(os.fspath(plan))
     if not isinstance(plan, (list, tuple, dict)):
-        raise TypeError(f"plan must be a path, a string, a list or a dict, not {type(plan).__name__}")
+        raise TypeError(
+            f"plan must be a path, a string, a list or a dict, not {type(plan).__name__}"
+        )
     try:
         text = json.dumps(plan, indent=1)
     except (TypeError, ValueError, RecursionError) as error:
@@ -163,7 +169,9 @@ def _policy(given: FallbackPolicy | str | None) -> FallbackPolicy:
     source = "fallback_policy" if given is not None else "ORTMODULE_FALLBACK_POLICY"
     policy = given if given is not None else _variable(source) or _DEFAULT_POLICY
     if isinstance(policy, str):
-        return FallbackPolicy(sum({_member(FallbackPolicy, name, source) for name in policy.split("|")}))
+        return FallbackPolicy(
+            sum({_member(FallbackPolicy, name, source) for name in policy.split("|")})
+        )
     if isinstance(policy, bool) or not isinstance(policy, int) or not 0 <= policy < 256:
         raise TypeError(f"fallback_policy must be a FallbackPolicy or its name, not {policy!r}")
     return FallbackPolicy(policy)

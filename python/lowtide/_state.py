@@ -43,7 +43,9 @@ class Precision:
     @staticmethod
     def current() -> Precision:
         return Precision(
-            tuple((torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in _DEVICE_TYPES)
+            tuple(
+                (torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in _DEVICE_TYPES
+            )
         )
 
     @contextlib.contextmanager

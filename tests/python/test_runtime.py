@@ -114,7 +114,9 @@ def test_batch_norm_moves_its_statistics_once(level, device):
     model = nn.Sequential(*blocks).to(device, memory_format=torch.channels_last)
     twins = Twins(model, memory_opt_level=level)
     for _ in range(3):
-        twins.step(torch.randn(2, 4, 8, 8, device=device).contiguous(memory_format=torch.channels_last))
+        twins.step(
+            torch.randn(2, 4, 8, 8, device=device).contiguous(memory_format=torch.channels_last)
+        )
     assert (twins.report.recomputed_ops > 0) == (level > 0)
 
 
@@ -152,7 +154,9 @@ def test_runs_no_python_per_op():
 
 
 def test_each_gradient_is_handed_over_when_it_is_finished(device):
-    model = ORTModule(nn.Sequential(*[nn.Linear(512, 512, bias=False) for _ in range(8)]).to(device))
+    model = ORTModule(
+        nn.Sequential(*[nn.Linear(512, 512, bias=False) for _ in range(8)]).to(device)
+    )
     x = torch.randn(2, 512, device=device)
     model(x).sum().backward()
     order = []

@@ -73,7 +73,8 @@ def test_a_fallback_is_reported_once_with_the_users_line(caplog):
 
 
 @pytest.mark.parametrize(
-    "policy", ["FALLBACK_DISABLE", FallbackPolicy.FALLBACK_UNSUPPORTED_DEVICE, FallbackPolicy(1 | 32)]
+    "policy",
+    ["FALLBACK_DISABLE", FallbackPolicy.FALLBACK_UNSUPPORTED_DEVICE, FallbackPolicy(1 | 32)],
 )
 def test_a_policy_can_refuse_the_fallback(policy):
     wrapped = ORTModule(Net(untraceable, a=nn.Linear(2, 2)), fallback_policy=policy)
@@ -105,7 +106,11 @@ def test_ort_variables_apply_unless_an_argument_is_given(monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "choices"),
-    [("MEMORY_OPT_LEVEL", "0, 1 or 2"), ("LOG_LEVEL", "DEVINFO"), ("FALLBACK_POLICY", "FALLBACK_DISABLE")],
+    [
+        ("MEMORY_OPT_LEVEL", "0, 1 or 2"),
+        ("LOG_LEVEL", "DEVINFO"),
+        ("FALLBACK_POLICY", "FALLBACK_DISABLE"),
+    ],
 )
 def test_a_bad_variable_is_named_with_its_choices(name, choices, monkeypatch):
     monkeypatch.setenv(f"ORTMODULE_{name}", "7")

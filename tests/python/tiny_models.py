@@ -4,14 +4,23 @@ import torch
 import transformers as hf
 
 VOCABULARY = 97
-_ENCODER = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 64}
+_ENCODER = {
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "intermediate_size": 64,
+}
 
 
 def build(name, device="cpu"):
     if name == "llama":
-        model = hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=VOCABULARY, num_key_value_heads=2, **_ENCODER))
+        model = hf.LlamaForCausalLM(
+            hf.LlamaConfig(vocab_size=VOCABULARY, num_key_value_heads=2, **_ENCODER)
+        )
     elif name == "gpt2":
-        config = hf.GPT2Config(vocab_size=VOCABULARY, n_embd=32, n_layer=2, n_head=4, bos_token_id=0, eos_token_id=0)
+        config = hf.GPT2Config(
+            vocab_size=VOCABULARY, n_embd=32, n_layer=2, n_head=4, bos_token_id=0, eos_token_id=0
+        )
         model = hf.GPT2LMHeadModel(config)
     elif name == "bert":
         model = hf.BertForMaskedLM(hf.BertConfig(vocab_size=VOCABULARY, **_ENCODER))

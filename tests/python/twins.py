@@ -24,7 +24,12 @@ def assert_same(actual, expected, what=""):
         low = b.element_size() < 4 or torch.is_autocast_enabled("cuda")
         tolerance = (2e-2 if low else 1e-4) if b.is_cuda and b.is_floating_point() else 0
         torch.testing.assert_close(
-            a, b, rtol=tolerance, atol=tolerance, equal_nan=True, msg=lambda m, i=index: f"{what} {i}: {m}"
+            a,
+            b,
+            rtol=tolerance,
+            atol=tolerance,
+            equal_nan=True,
+            msg=lambda m, i=index: f"{what} {i}: {m}",
         )
 
 

@@ -28,7 +28,9 @@ def record_backward(
     with torch._C._DisableAutocast(), torch.autograd.set_multithreading_enabled(False):
         torch.autograd.grad(list(outputs.values()), list(leaves.values()), seeds, allow_unused=True)
     # The caller's gradients exist before any backward op runs.
-    recorder.nodes.sort(key=lambda node: node.op != "lowtide.tangent" or node.arguments[1] is not None)
+    recorder.nodes.sort(
+        key=lambda node: node.op != "lowtide.tangent" or node.arguments[1] is not None
+    )
 
 
 def _tangent(recorder: Recorder, index: int, gradient: torch.Tensor) -> torch.Tensor:

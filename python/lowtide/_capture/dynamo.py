@@ -46,7 +46,9 @@ class Translation:
     run: Callable[[torch.nn.Module, tuple[Any, ...], dict[str, Any]], Any]
     _guards: Any
 
-    def accepts(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    def accepts(
+        self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> bool:
         with _without_modes():
             return bool(self._guards.check({"module": module, "args": args, "kwargs": kwargs}))
 

@@ -67,7 +67,9 @@ class FunctionSite:
             self._histories.append(history)
         return self._histories.index(history)
 
-    def fake_results(self, operands: Sequence[Any], recorder: Recorder | None) -> list[torch.Tensor]:
+    def fake_results(
+        self, operands: Sequence[Any], recorder: Recorder | None
+    ) -> list[torch.Tensor]:
         fake_mode: Any = detect_fake_mode(operands)
         unknown = [fake_mode.shape_env.create_unbacked_symint() for _ in self._histories]
         for size, history in zip(unknown, self._histories, strict=True):
@@ -81,7 +83,9 @@ class FunctionSite:
                 results.append(operands[self.record.dirty[index]])
                 continue
             sizes = [unknown[r] if isinstance(r, int) else r(features) for r in self.shapes[index]]
-            results.append(torch.empty_permuted(sizes, kind.order, dtype=kind.dtype, device=kind.device))
+            results.append(
+                torch.empty_permuted(sizes, kind.order, dtype=kind.dtype, device=kind.device)
+            )
         return results
 
     def context_value(self, operands: Sequence[Any]) -> Value:
@@ -93,7 +97,9 @@ class FunctionSite:
         preferred = _preferred(operands, 0, -1)
 
         def size_now(size: int) -> Any:
-            return (fit([(record.owned_features, size)], preferred) or Formula(scale=size))(features)
+            return (fit([(record.owned_features, size)], preferred) or Formula(scale=size))(
+                features
+            )
 
         nbytes = sum(
             kind.dtype.itemsize * math.prod(map(size_now, shape))
@@ -148,7 +154,9 @@ class _Emitter:
 
     def backward(self, saved: Sequence[Any], given: Sequence[Any], made: Sequence[Any]) -> None:
         arguments = [self._handle, [self._context, *saved, *given]]
-        self.recorder.emit("lowtide.python_backward", arguments, [*map(self.recorder.new_root, made)])
+        self.recorder.emit(
+            "lowtide.python_backward", arguments, [*map(self.recorder.new_root, made)]
+        )
 
 
 class _StandIn(torch.autograd.Function):

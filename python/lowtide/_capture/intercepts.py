@@ -140,7 +140,9 @@ class Intercepts:
         ]
         return variables.TupleVariable(results) if made.is_tuple else results[0]
 
-    def _record(self, tx: Any, invocation: Invocation, nodes: list[Any], fakes: list[Any]) -> Record:
+    def _record(
+        self, tx: Any, invocation: Invocation, nodes: list[Any], fakes: list[Any]
+    ) -> Record:
         """Runs the Function once for each kind of call, so usually in the first layer alone."""
         name = qualified_name(invocation.function)
         self.verdicts[name] = verdict(name)
@@ -211,13 +213,19 @@ def _template(tx: Any, argument: Any, operands: list[Any]) -> Any:
         return argument.python_type()(_template(tx, item, operands) for item in argument.items)
     if isinstance(argument, variables.lists.SizeVariable) and not argument.is_python_constant():
         return tuple(_template(tx, item, operands) for item in argument.items)
-    if argument.is_python_constant() and not isinstance(argument, variables.UserDefinedObjectVariable):
+    if argument.is_python_constant() and not isinstance(
+        argument, variables.UserDefinedObjectVariable
+    ):
         constant = argument.as_python_constant()
         if type(constant) is not int:
             return constant
         operands.append(constant)  # A result's size may follow it.
         return Operand(len(operands) - 1)
-    if argument.source and hasattr(argument, "value") and not tx.output.side_effects.is_modified(argument):
+    if (
+        argument.source
+        and hasattr(argument, "value")
+        and not tx.output.side_effects.is_modified(argument)
+    ):
         install_guard(argument.source.make_guard(GuardBuilder.ID_MATCH))
         return argument.value
     raise _refusal(tx, "an autograd.Function takes an object that this call has made or changed")

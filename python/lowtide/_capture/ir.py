@@ -94,7 +94,9 @@ class _Printer:
         lines += ["forward", *map(self._node, graph.forward)]
         lines += ["backward", *map(self._node, graph.backward)]
         for value, updates in graph.outputs:
-            lines.append(f"output %{value.name}" + ("" if updates is None else f" updates {updates}"))
+            lines.append(
+                f"output %{value.name}" + ("" if updates is None else f" updates {updates}")
+            )
         symbols = [f"symbol {line} label {_quoted(label)}" for line, label in self._symbols.lines()]
         return "\n".join(["lowtide 1", *symbols, *lines, ""])
 

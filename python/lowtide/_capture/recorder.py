@@ -227,7 +227,9 @@ class Recorder(TorchDispatchMode):
         """A tensor that no recorded op made: a constant, or a twin such as `.data` gives."""
         if isinstance(tensor, FakeTensor) and _storage_key(tensor) in self._storages:
             for known, alias in list(self._aliases.values()):
-                if _storage_key(known) == _storage_key(tensor) and _layout(known) == _layout(tensor):
+                if _storage_key(known) == _storage_key(tensor) and _layout(known) == _layout(
+                    tensor
+                ):
                     self._aliases[id(tensor)] = tensor, alias
                     return
         constant = tensor.constant if isinstance(tensor, FakeTensor) else tensor

@@ -33,7 +33,9 @@ class _Capture:
     translation: Translation
     verdicts: dict[str, bool | None]
 
-    def accepts(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    def accepts(
+        self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> bool:
         return self.translation.accepts(module, args, kwargs) and all(
             verdict(name) == then for name, then in self.verdicts.items()
         )
@@ -103,7 +105,9 @@ class Region:
 class _GraphCall:
     """What Dynamo's code calls in place of its graph."""
 
-    def __init__(self, runner: Runner, constants: list[torch.Tensor], results: list[Result]) -> None:
+    def __init__(
+        self, runner: Runner, constants: list[torch.Tensor], results: list[Result]
+    ) -> None:
         self._runner, self._constants, self._results = runner, constants, results
 
     def __call__(self, *inputs: Any) -> tuple[Any, ...]:

@@ -17,7 +17,9 @@ _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
 
 def user_location(frames: Iterable[tuple[str, Any]]) -> str:
     """The innermost file and line that is neither PyTorch's nor Lowtide's."""
-    own = [f"{file}:{line}" for file, line in frames if not file.startswith((*_LIBRARIES, "<lowtide"))]
+    own = [
+        f"{file}:{line}" for file, line in frames if not file.startswith((*_LIBRARIES, "<lowtide"))
+    ]
     return own[-1] if own else ""
 
 
@@ -38,7 +40,10 @@ class Names:
         with contextlib.suppress(TypeError, ValueError):
             bound = inspect.signature(module.forward).bind_partial(*args).arguments
             self._inputs |= {id(item): ("", name) for name, item in bound.items()}
-        for kind, named in (("buffer", module.named_buffers), ("parameter", module.named_parameters)):
+        for kind, named in (
+            ("buffer", module.named_buffers),
+            ("parameter", module.named_parameters),
+        ):
             self._inputs |= {id(item): (kind, path) for path, item in named(prefix=prefix)}
 
     def of_module(self, key: str, source: str) -> str:

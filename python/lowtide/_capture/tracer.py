@@ -227,7 +227,9 @@ class _Tracer:
                 path = self._names.of_module(key, source)
                 self._graph.scopes.append((path, getattr(kind, "__name__", str(kind)), parent))
         target = node.target
-        name = target.name if isinstance(target, FunctionSite) else getattr(target, "__name__", target)
+        name = (
+            target.name if isinstance(target, FunctionSite) else getattr(target, "__name__", target)
+        )
         self._calls += 1
         return ir.Site(self._scopes[chain], str(name), self._calls, location_of(node))
 

@@ -109,7 +109,9 @@ def record(
         for index, tensor in enumerate(tensors)
         if _position(tensor, context.dirty_tensors) >= 0
     }
-    changed = [i for i, pair in enumerate(zip(operands, first.operands, strict=True)) if not _same(*pair)]
+    changed = [
+        i for i, pair in enumerate(zip(operands, first.operands, strict=True)) if not _same(*pair)
+    ]
     lent: dict[int | str, int] = {}
     owned = []
     for key, saved in context.tensors().items():

@@ -84,7 +84,9 @@ class PythonOp:
                 gradient = torch.zeros(result[0], dtype=result[1], device=result[2])
             gradients.append(gradient)
         function = self.invocation.function
-        backward = function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
+        backward = (
+            function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
+        )
         returned = as_tuple(backward(context, *gradients))
 
         expected = len(self.invocation.template)
@@ -109,7 +111,9 @@ class PythonOp:
         unknown: dict[int, int] = {}
         for tensor, shape in zip(tensors, self.shapes, strict=True):
             for size, rule in zip(tensor.shape, shape, strict=True):
-                if size != (unknown.setdefault(rule, size) if isinstance(rule, int) else rule(features)):
+                if size != (
+                    unknown.setdefault(rule, size) if isinstance(rule, int) else rule(features)
+                ):
                     self.record.observe(operands, tensors)
                     raise StaleSizes(f"{name} returned sizes that its earlier runs did not suggest")
 
@@ -133,7 +137,9 @@ def _layout(tensor: torch.Tensor) -> _Layout:
 
 
 def _rebuilt(carrier: torch.Tensor, layout: _Layout, carrier_layout: _Layout) -> torch.Tensor:
-    if layout == carrier_layout == _layout(carrier) or (layout == carrier_layout and 0 in layout[1]):
+    if layout == carrier_layout == _layout(carrier) or (
+        layout == carrier_layout and 0 in layout[1]
+    ):
         return carrier
     if _layout(carrier) != carrier_layout:
         carrier = carrier.new_empty_strided(*carrier_layout).copy_(carrier)

@@ -52,7 +52,9 @@ def _candidates(
     features, size = runs[-1]
     order = list(dict.fromkeys([*preferred, *range(len(features))]))
     singles = [(i,) for i in order]
-    pairs = [pair for pair in itertools.combinations(order, 2) if all(features[i] > 1 for i in pair)]
+    pairs = [
+        pair for pair in itertools.combinations(order, 2) if all(features[i] > 1 for i in pair)
+    ]
     if size > 1:
         yield from map(Formula, [*singles, *pairs])
     yield Formula(scale=size)
