@@ -1,7 +1,8 @@
 file(GLOB bindings CONFIGURE_DEPENDS bindings/*.cc)
 Python_add_library(lowtide_python MODULE WITH_SOABI ${bindings})
 set_target_properties(lowtide_python PROPERTIES OUTPUT_NAME _C)
-target_link_libraries(lowtide_python PRIVATE lowtide_session lowtide_profiler lowtide_torch_python)
+target_link_libraries(lowtide_python PRIVATE
+  lowtide_budget lowtide_session lowtide_profiler lowtide_torch_python)
 target_compile_definitions(lowtide_python PRIVATE LOWTIDE_TORCH_VERSION="${LOWTIDE_TORCH_VERSION}")
 
 # lowtide/_native.py reads this before it loads the library.

@@ -1,0 +1,20 @@
+lowtide_library(lowtide_budget
+  SOURCES
+    # Tasks and buffers, and the memory that an order of them takes.
+    level_tree.cc
+    problem.cc
+    timeline.cc
+    # The search.
+    edits.cc
+    exact_search.cc
+    frontier.cc
+    min_cut.cc
+    polish.cc
+    priced_cuts.cc
+    reorder.cc
+    repair.cc
+    # Graphs and traces.
+    budget_planner.cc
+    graph_problem.cc
+    trace.cc
+  USES lowtide_recompute)

@@ -1,0 +1,193 @@
+#include "recompute/budget/budget_planner.h"
+
+#include <algorithm>
+#include <array>
+#include <iomanip>
+#include <optional>
+#include <utility>
+
+#include "core/program.h"
+#include "recompute/budget/frontier.h"
+#include "recompute/budget/graph_problem.h"
+
+namespace lowtide {
+namespace {
+
+constexpr std::size_t kTensorsNamed = 5;
+
+std::string size_text(Bytes bytes) {
+  if (bytes < 1024) return concat(bytes, " bytes");
+  constexpr std::array kUnits = {"KiB", "MiB", "GiB", "TiB"};
+  double size = static_cast<double>(bytes) / 1024;
+  std::size_t unit = 0;
+  for (; size >= 1024 && unit + 1 < kUnits.size(); ++unit) size /= 1024;
+  return concat(std::fixed, std::setprecision(2), size, ' ', kUnits[unit]);
+}
+
+// "aten.mm.default in lm_head, backward (model.py:41)"
+std::string origin_text(const Graph& graph, NodeId n) {
+  const Node& node = graph.nodes[n];
+  std::string text =
+      node.op == ops::kPython || node.op == ops::kPythonBackward ? node.origin : node.op;
+  if (!graph.module_path(n).empty()) text += " in " + graph.module_path(n);
+  if (node.phase == Phase::kBackward) text += ", backward";
+  if (!node.location.empty()) text += concat(" (", node.location, ')');
+  return text;
+}
+
+std::string type_text(const Value& value, const Bindings& sizes) {
+  if (value.kind == ValueKind::kContext) return "saved tensors";
+  std::string text;
+  for (const Expr& size : value.shape) {
+    text += concat(text.empty() ? "" : ", ", size.evaluate_integer(sizes));
+  }
+  return concat(value.dtype, '[', text, ']');
+}
+
+}  // namespace
+
+class BudgetPlanner::State {
+ public:
+  State(const Graph& graph, Bindings sizes, Usage usage, CostTable costs,
+        std::vector<Demand> demands, std::function<void()> poll)
+      : graph_(graph),
+        sizes_(std::move(sizes)),
+        usage_(std::move(usage)),
+        costs_(std::move(costs)),
+        demands_(std::move(demands)),
+        poll_(std::move(poll)) {
+    const std::size_t nodes = graph.nodes.size();
+    if (costs_.seconds.size() != nodes ||
+        (!costs_.scratch.empty() && costs_.scratch.size() != nodes) ||
+        (!demands_.empty() && demands_.size() != graph.values.size()) ||
+        usage_.seeded.size() != graph.outputs.size() ||
+        usage_.held.size() != graph.outputs.size()) {
+      throw Error("cannot plan: the costs, demands or usage are for another graph");
+    }
+  }
+
+  const BudgetPlan& fastest() {
+    if (fastest_) return *fastest_;
+    if (std::ranges::count(demands_, Demand::kRecompute) > 0) {
+      return fastest_.emplace(to_plan(frontier().fastest()));
+    }
+    BudgetPlan plan{.schedule = captured_schedule(graph_), .peak = forecast(captured()).peak};
+    const std::vector<bool> running = budget::running_nodes(
+        graph_, captured(), select_backward(graph_, captured(), usage_.seeded));
+    for (const NodeId n : plan.schedule.runs) plan.seconds += running[n] ? costs_.seconds[n] : 0;
+    return fastest_.emplace(std::move(plan));
+  }
+
+  BudgetPlan smallest() { return to_plan(frontier().smallest()); }
+
+  BudgetPlan plan(Bytes budget) {
+    if (fastest().peak <= budget) return fastest();
+    if (const budget::Solution* solution = frontier().fit(budget)) return to_plan(*solution);
+    const BudgetPlan floor = smallest();
+    throw BudgetError(
+        concat("a memory budget of ", size_text(budget), " is too small: this step needs at least ",
+               size_text(floor.peak), " (", floor.peak, " bytes).", describe_peak(floor.schedule)),
+        floor.peak);
+  }
+
+ private:
+  const Program& captured() {
+    if (!captured_) captured_ = lower(graph_, captured_schedule(graph_));
+    return *captured_;
+  }
+
+  budget::Frontier& frontier() {
+    if (frontier_) return *frontier_;
+    problem_.emplace(graph_, captured(), sizes_, usage_, costs_, demands_);
+    const auto measure = [this](const budget::Sequence& sequence) {
+      if (poll_) poll_();
+      return forecast(lower(graph_, problem_->schedule(sequence))).peak;
+    };
+    return frontier_.emplace(problem_->problem(), measure, poll_);
+  }
+
+  [[nodiscard]] MemoryForecast forecast(const Program& program) const {
+    return simulate(graph_, program, sizes_, usage_, costs_.scratch);
+  }
+
+  [[nodiscard]] BudgetPlan to_plan(const budget::Solution& solution) const {
+    return {problem_->schedule(solution.sequence), solution.peak, solution.seconds};
+  }
+
+  [[nodiscard]] std::string describe_peak(const Schedule& schedule) const {
+    const Program program = lower(graph_, schedule);
+    const MemoryForecast memory = forecast(program);
+    const std::vector<Bytes> bytes = storage_bytes(graph_, sizes_);
+    std::string text;
+    const auto add_row = [&](Bytes size, const std::string& what) {
+      text += concat('\n', std::setw(12), size_text(size), "  ", what);
+    };
+    Bytes rest = 0;
+    for (std::size_t i = 0; i < memory.live_at_peak.size(); ++i) {
+      const ValueId id = memory.live_at_peak[i];
+      if (i >= kTensorsNamed) {
+        rest += bytes[id];
+        continue;
+      }
+      const Value& value = graph_.values[id];
+      add_row(bytes[id],
+              concat(type_text(value, sizes_), " from ", origin_text(graph_, value.producer)));
+    }
+    if (rest > 0) {
+      const std::size_t count = memory.live_at_peak.size() - kTensorsNamed;
+      add_row(rest, concat(count, count == 1 ? " other tensor" : " other tensors"));
+    }
+    if (memory.peak_step >= 0 && !costs_.scratch.empty()) {
+      const NodeId n = program.steps[memory.peak_step].node;
+      if (costs_.scratch[n] > 0)
+        add_row(costs_.scratch[n], "workspace of " + origin_text(graph_, n));
+    }
+    return text.empty() ? text : " At that peak it holds:" + text;
+  }
+
+  const Graph& graph_;
+  Bindings sizes_;
+  Usage usage_;
+  CostTable costs_;
+  std::vector<Demand> demands_;
+  std::function<void()> poll_;
+  // Each is made when first needed.
+  std::optional<Program> captured_;
+  std::optional<BudgetPlan> fastest_;
+  std::optional<budget::GraphProblem> problem_;
+  std::optional<budget::Frontier> frontier_;
+};
+
+BudgetPlanner::BudgetPlanner(const Graph& graph, Bindings sizes, Usage usage, CostTable costs,
+                             std::vector<Demand> demands, std::function<void()> poll)
+    : state_(std::make_unique<State>(graph, std::move(sizes), std::move(usage), std::move(costs),
+                                     std::move(demands), std::move(poll))) {}
+
+BudgetPlanner::BudgetPlanner(BudgetPlanner&&) noexcept = default;
+BudgetPlanner& BudgetPlanner::operator=(BudgetPlanner&&) noexcept = default;
+BudgetPlanner::~BudgetPlanner() = default;
+
+BudgetPlan BudgetPlanner::plan(Bytes budget) {
+  return state_->plan(budget);
+}
+
+BudgetPlan BudgetPlanner::smallest() {
+  return state_->smallest();
+}
+
+std::vector<BudgetPlan> BudgetPlanner::curve(int points) {
+  if (points < 1) throw Error(concat("a curve needs at least one point, not ", points));
+  std::vector<BudgetPlan> plans = {smallest()};
+  const Bytes low = plans.front().peak;
+  const Bytes range = state_->fastest().peak - low;
+  const Bytes gaps = points - 1;
+  for (Bytes i = 1; i <= gaps; ++i) {
+    BudgetPlan next = plan(low + range / gaps * i + range % gaps * i / gaps);
+    if (next.peak > plans.back().peak && next.seconds < plans.back().seconds) {
+      plans.push_back(std::move(next));
+    }
+  }
+  return plans;
+}
+
+}  // namespace lowtide

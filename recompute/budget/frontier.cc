@@ -1,0 +1,223 @@
+#include "recompute/budget/frontier.h"
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "recompute/budget/edits.h"
+#include "recompute/budget/exact_search.h"
+#include "recompute/budget/polish.h"
+#include "recompute/budget/reorder.h"
+#include "recompute/budget/repair.h"
+
+namespace lowtide::budget {
+namespace {
+
+// A rung aims this far below the one above. Near the floor the steps shrink, down to the last.
+constexpr double kRungStep = 0.2;
+constexpr double kLastStep = 0.004;
+// Halving ends once two neighbours are this close, as a share of their time or of their peak.
+constexpr double kTimeResolution = 1.0 / 4096;
+constexpr double kPeakResolution = 1.0 / 2048;
+constexpr int kMaxReorders = 64;
+
+// The steps of search that one stage of one solution may take.
+std::int64_t step_limit(const Model& model, int per_task) {
+  return std::int64_t{per_task} * (model.end + 2000);
+}
+
+Bytes lowered(Bytes peak, double share) {
+  return peak - std::max<Bytes>(1, std::llround(static_cast<double>(peak) * share));
+}
+
+// Rebuilds each buffer that must be recomputed, from what is nearest to it.
+void meet_demands(Timeline& timeline) {
+  const Model& model = timeline.model();
+  Rebuilder rebuilder(timeline);
+  for (TaskId t = model.turn - 1; t >= 0 && !timeline.meets_demands(); --t) {
+    for (const BufferId b : model.tasks[t].writes) {
+      if (model.buffers[b].recomputed &&
+          timeline.around(b, timeline.next(model.turn)).later.reads) {
+        apply(timeline, rebuilder.through(b, model.turn, [](TaskId) { return false; }));
+      }
+    }
+  }
+}
+
+}  // namespace
+
+Frontier::Frontier(const Problem& problem, Measure measure, std::function<void()> poll)
+    : model_(problem), measure_(std::move(measure)), effort_(std::move(poll)) {}
+
+Solution Frontier::finish(Timeline& timeline) const {
+  Solution solution{.sequence = timeline.sequence()};
+  solution.peak = measure_ ? measure_(solution.sequence) : timeline.peak();
+  solution.seconds = model_.seconds_of(solution.sequence);
+  return solution;
+}
+
+const Solution& Frontier::fastest() {
+  if (rungs_.empty()) {
+    Timeline timeline(model_, model_.given_order(), effort_);
+    meet_demands(timeline);
+    rungs_.push_back(finish(timeline));
+  }
+  return rungs_.front();
+}
+
+const Solution& Frontier::smallest() {
+  fastest();
+  while (!complete_) add_rungs();
+  return rungs_.back();
+}
+
+const Solution* Frontier::fit(Bytes budget) {
+  if (fastest().peak <= budget) return &fastest();
+  while (rungs_.back().peak > budget && !complete_) add_rungs();
+  const auto below =
+      std::ranges::find_if(rungs_, [&](const Solution& rung) { return rung.peak <= budget; });
+  if (below == rungs_.end()) return nullptr;
+  return exact_ ? &*below : &refine(budget, *below, *std::prev(below));
+}
+
+bool Frontier::is_worthwhile(const Solution& from, const Solution& to) const {
+  const auto ticks = [&](const Solution& s) {
+    return static_cast<double>(model_.ticks_of(s.sequence));
+  };
+  const double shrink =
+      static_cast<double>(from.peak) / static_cast<double>(std::max<Bytes>(to.peak, 1));
+  return to.peak < from.peak && ticks(to) <= kMaxSlowdown * ticks(rungs_.front()) &&
+         std::log(ticks(to) / ticks(from)) <= kMaxExchangeRate * std::log(shrink);
+}
+
+void Frontier::add_rungs() {
+  if (!cuts_) {
+    if (add_exact_rungs()) return;
+    Timeline timeline(model_, fastest().sequence, effort_);
+    for (int i = 0; i < kMaxReorders && reorder_at_peak(timeline);) ++i;
+    Solution reordered = finish(timeline);
+    reordered_ = reordered.sequence;
+    cuts_.emplace(timeline);
+    if (reordered.peak < fastest().peak) rungs_.push_back(std::move(reordered));
+    return;
+  }
+  const Solution& above = rungs_.back();
+  const Bytes target = lowered(above.peak, kRungStep);
+  Solution next = solve(target, above, nullptr, model_.ticks_of(above.sequence));
+  if (next.peak <= target && next.seconds >= above.seconds && is_worthwhile(above, next)) {
+    rungs_.push_back(std::move(next));
+  } else {
+    add_last_rungs(std::move(next));
+  }
+}
+
+bool Frontier::add_exact_rungs() {
+  const std::optional<std::vector<Sequence>> front = search_exactly(model_, effort_);
+  if (!front) return false;
+  std::vector<Solution> found;
+  for (const Sequence& sequence : *front) {
+    Timeline timeline(model_, sequence, effort_);
+    found.push_back(finish(timeline));
+  }
+  std::size_t count = rungs_.size();
+  for (Solution& next : found) {
+    if (next.peak >= rungs_.back().peak || next.seconds < rungs_.back().seconds) continue;
+    rungs_.push_back(std::move(next));
+    if (is_worthwhile(rungs_[count - 1], rungs_.back())) count = rungs_.size();
+  }
+  rungs_.resize(count);
+  return complete_ = exact_ = true;
+}
+
+// Near the floor a later solution may beat an earlier one in both ways, so these come all at once.
+void Frontier::add_last_rungs(Solution first) {
+  const Solution& above = rungs_.back();
+  const Ticks min_ticks = model_.ticks_of(above.sequence);
+  std::vector<Solution> found;
+  const auto admit = [&](Solution next) {
+    if (next.seconds < above.seconds ||
+        !is_worthwhile(found.empty() ? above : found.back(), next)) {
+      return false;
+    }
+    while (!found.empty() && found.back().seconds >= next.seconds) found.pop_back();
+    found.push_back(std::move(next));
+    return true;
+  };
+  admit(std::move(first));
+  for (double step = kRungStep / 2; step >= kLastStep;) {
+    const Solution& lowest = found.empty() ? above : found.back();
+    const Bytes target = lowered(lowest.peak, step);
+    if (!admit(solve(target, lowest, nullptr, min_ticks)) || found.back().peak > target) step /= 4;
+  }
+  std::ranges::move(found, std::back_inserter(rungs_));
+  complete_ = true;
+}
+
+const Solution& Frontier::refine(Bytes budget, const Solution& below, const Solution& above) {
+  const Solution* low = &below;
+  const Solution* high = &above;
+  Bytes first = low->peak;  // The budgets that are still together: [first, last).
+  Bytes last = high->peak;
+  while (first < lowered(last, kPeakResolution) &&
+         low->seconds > high->seconds * (1 + kTimeResolution)) {
+    const Bytes target = first + (last - first) / 2;
+    auto entry = middles_.find({first, last});
+    if (entry == middles_.end()) {
+      std::optional<Solution> found = solve(target, *high, low, model_.ticks_of(high->sequence));
+      if (found->peak < low->peak || found->peak > target || found->seconds < high->seconds ||
+          found->seconds >= low->seconds) {
+        found.reset();
+      }
+      entry = middles_.emplace(std::pair(first, last), std::move(found)).first;
+    }
+    const Solution& middle = entry->second ? *entry->second : *low;
+    if (budget >= target) {
+      low = &middle;
+      first = target;
+    } else if (budget >= middle.peak) {
+      return middle;
+    } else {
+      high = &middle;
+      last = middle.peak;
+    }
+  }
+  return *low;
+}
+
+Solution Frontier::solve(Bytes target, const Solution& above, const Solution* below,
+                         Ticks min_ticks) {
+  const Ticks max_ticks = below != nullptr ? 2 * model_.ticks_of(below->sequence)
+                                           : kMaxSlowdown * model_.ticks_of(fastest().sequence);
+  std::optional<Timeline> best;
+  Bytes aim = target;
+  const auto rank = [&](Timeline& timeline) {
+    return std::pair(std::max(timeline.peak(), aim), timeline.ticks());
+  };
+  const auto consider = [&](Timeline timeline) {
+    Repair(timeline, aim).run(max_ticks, step_limit(model_, 200));
+    relax(timeline, std::max(timeline.peak(), aim), min_ticks);
+    if (!best || (timeline.ticks() >= min_ticks && rank(timeline) < rank(*best))) {
+      best.emplace(std::move(timeline));
+    }
+  };
+
+  Timeline from_above(model_, above.sequence, effort_);
+  // Where the model is off, it is likely to be off by as much as for the neighbour.
+  aim -= above.peak - from_above.peak();
+  consider(std::move(from_above));
+  if (below != nullptr) consider(Timeline(model_, below->sequence, effort_));
+  Timeline seeded(model_, reordered_, effort_);
+  cuts_->seed(seeded, aim);
+  consider(std::move(seeded));
+  polish(*best, std::max(best->peak(), aim), min_ticks, step_limit(model_, 30));
+
+  Solution solution = finish(*best);
+  for (int i = 0; i < 3 && best->peak() <= aim && solution.peak > target; ++i) {
+    aim = best->peak() - (solution.peak - target);
+    Repair(*best, aim).run(max_ticks, step_limit(model_, 200));
+    solution = finish(*best);
+  }
+  return solution;
+}
+
+}  // namespace lowtide::budget

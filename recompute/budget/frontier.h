@@ -1,0 +1,61 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <optional>
+#include <utility>
+
+#include "recompute/budget/priced_cuts.h"
+#include "recompute/budget/problem.h"
+
+namespace lowtide::budget {
+
+struct Solution {
+  Sequence sequence;
+  Bytes peak = 0;
+  double seconds = 0;
+};
+
+// A family of solutions to one problem, in which time rises as the peak falls. The family does not
+// depend on any budget, so answers are monotone; but only the part that a budget needs is computed.
+//
+// Its coarse members form a ladder, on which each rung starts from the one above. The space between
+// two rungs is halved again and again, and each new member must lie between its two neighbours.
+class Frontier {
+ public:
+  // The true peak of a sequence, for a problem that only approximates it.
+  using Measure = std::function<Bytes(const Sequence&)>;
+
+  // `problem` must outlive the frontier. An exception from `poll` leaves it usable.
+  explicit Frontier(const Problem& problem, Measure measure = {}, std::function<void()> poll = {});
+
+  // The given order, with only the repeats that the problem demands.
+  const Solution& fastest();
+  const Solution& smallest();
+  // The fastest member that fits. Null if the budget is below the peak of smallest().
+  const Solution* fit(Bytes budget);
+
+ private:
+  [[nodiscard]] Solution finish(Timeline& timeline) const;
+  void add_rungs();
+  bool add_exact_rungs();
+  void add_last_rungs(Solution first);
+  [[nodiscard]] bool is_worthwhile(const Solution& from, const Solution& to) const;
+  const Solution& refine(Bytes budget, const Solution& below, const Solution& above);
+  // Aims at `target`, and comes as near as it can. `below`, if given, fits it already.
+  Solution solve(Bytes target, const Solution& above, const Solution* below, Ticks min_ticks);
+
+  Model model_;
+  Measure measure_;
+  Effort effort_;
+  std::deque<Solution> rungs_;  // From the fastest down.
+  bool complete_ = false;       // The last rung is the smallest.
+  bool exact_ = false;          // Nothing lies between the rungs.
+  Sequence reordered_;          // What the cuts are for.
+  std::optional<PricedCuts> cuts_;
+  // By range of budgets, the member found for its middle.
+  std::map<std::pair<Bytes, Bytes>, std::optional<Solution>> middles_;
+};
+
+}  // namespace lowtide::budget

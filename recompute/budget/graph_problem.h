@@ -1,0 +1,40 @@
+#pragma once
+
+#include <vector>
+
+#include "core/graph.h"
+#include "core/program.h"
+#include "core/schedule.h"
+#include "core/simulate.h"
+#include "recompute/budget/problem.h"
+#include "recompute/constraints.h"
+#include "recompute/cost_table.h"
+
+namespace lowtide::budget {
+
+// A graph's step as a problem whose peaks follow simulate(), and the way back to schedules.
+class GraphProblem {
+ public:
+  // `graph` must outlive this. `captured` is its captured schedule, lowered.
+  GraphProblem(const Graph& graph, const Program& captured, const Bindings& sizes,
+               const Usage& usage, const CostTable& costs, const std::vector<Demand>& demands);
+
+  [[nodiscard]] const Problem& problem() const { return problem_; }
+  [[nodiscard]] Schedule schedule(const Sequence& sequence) const;
+
+ private:
+  class Builder;
+
+  const Graph& graph_;
+  Problem problem_;
+  std::vector<NodeId> nodes_;    // By task; kNone for a marker.
+  std::vector<TaskId> writers_;  // By buffer.
+  // By task that this usage skips: the storages that it would read, and that must be recomputed.
+  std::vector<std::vector<BufferId>> unread_;
+};
+
+// By node: it runs in the captured schedule, under this usage.
+std::vector<bool> running_nodes(const Graph& graph, const Program& captured,
+                                const BackwardSelection& selection);
+
+}  // namespace lowtide::budget
