@@ -14,20 +14,36 @@ namespace lowtide::budget {
 namespace {
 
 // A rung aims this far below the one above. Near the floor the steps shrink, down to the last.
-constexpr double kRungStep = 0.2;
-constexpr double kLastStep = 0.004;
+constexpr double kRungStep = 0.3;
+constexpr double kLastStep = 0.005;
 // Halving ends once two neighbours are this close, as a share of their time or of their peak.
 constexpr double kTimeResolution = 1.0 / 4096;
 constexpr double kPeakResolution = 1.0 / 2048;
 constexpr int kMaxReorders = 64;
 
 // The steps of search that one stage of one solution may take.
-std::int64_t step_limit(const Model& model, int per_task) {
-  return std::int64_t{per_task} * (model.end + 2000);
+std::int64_t repair_steps(const Model& model) {
+  return 400'000 + std::int64_t{40} * model.end;
+}
+
+std::int64_t polish_steps(const Model& model) {
+  return 50'000 + std::int64_t{6} * model.end;
 }
 
 Bytes lowered(Bytes peak, double share) {
   return peak - std::max<Bytes>(1, std::llround(static_cast<double>(peak) * share));
+}
+
+// Lowers the peak to `aim`, or as far as it goes. Aiming too low leaves many needless repeats, so
+// a miss is tried again with the peak that it reached.
+Timeline approach(Timeline timeline, Bytes aim, Ticks max_ticks) {
+  const std::int64_t steps = repair_steps(timeline.model());
+  const std::size_t mark = timeline.mark();
+  if (Repair(timeline, aim).run(max_ticks, steps)) return timeline;
+  Timeline missed = timeline;
+  timeline.undo(mark);
+  if (Repair(timeline, missed.peak()).run(missed.ticks(), steps)) return timeline;
+  return missed;
 }
 
 // Rebuilds each buffer that must be recomputed, from what is nearest to it.
@@ -144,13 +160,23 @@ void Frontier::add_last_rungs(Solution first) {
     return true;
   };
   admit(std::move(first));
-  for (double step = kRungStep / 2; step >= kLastStep;) {
+  for (double step = kRungStep / 3; step >= kLastStep;) {
     const Solution& lowest = found.empty() ? above : found.back();
     const Bytes target = lowered(lowest.peak, step);
-    if (!admit(solve(target, lowest, nullptr, min_ticks)) || found.back().peak > target) step /= 4;
+    Solution next = solve(target, lowest, nullptr, min_ticks);
+    if (next.peak >= lowest.peak) break;
+    if (!admit(std::move(next)) || found.back().peak > target) step /= 4;
   }
   std::ranges::move(found, std::back_inserter(rungs_));
   complete_ = true;
+}
+
+// The more time goes into repeats, the less a small difference matters, and the more it costs to
+// find.
+bool Frontier::are_alike(const Solution& slower, const Solution& faster) const {
+  if (slower.seconds <= faster.seconds * (1 + kTimeResolution)) return true;
+  const double overhead = faster.seconds / rungs_.front().seconds - 1;
+  return slower.seconds <= faster.seconds * (1 + overhead * overhead / 64);
 }
 
 const Solution& Frontier::refine(Bytes budget, const Solution& below, const Solution& above) {
@@ -158,8 +184,7 @@ const Solution& Frontier::refine(Bytes budget, const Solution& below, const Solu
   const Solution* high = &above;
   Bytes first = low->peak;  // The budgets that are still together: [first, last).
   Bytes last = high->peak;
-  while (first < lowered(last, kPeakResolution) &&
-         low->seconds > high->seconds * (1 + kTimeResolution)) {
+  while (first < lowered(last, kPeakResolution) && !are_alike(*low, *high)) {
     const Bytes target = first + (last - first) / 2;
     auto entry = middles_.find({first, last});
     if (entry == middles_.end()) {
@@ -193,8 +218,8 @@ Solution Frontier::solve(Bytes target, const Solution& above, const Solution* be
   const auto rank = [&](Timeline& timeline) {
     return std::pair(std::max(timeline.peak(), aim), timeline.ticks());
   };
-  const auto consider = [&](Timeline timeline) {
-    Repair(timeline, aim).run(max_ticks, step_limit(model_, 200));
+  const auto consider = [&](Timeline start) {
+    Timeline timeline = approach(std::move(start), aim, max_ticks);
     relax(timeline, std::max(timeline.peak(), aim), min_ticks);
     if (!best || (timeline.ticks() >= min_ticks && rank(timeline) < rank(*best))) {
       best.emplace(std::move(timeline));
@@ -206,17 +231,22 @@ Solution Frontier::solve(Bytes target, const Solution& above, const Solution* be
   aim -= above.peak - from_above.peak();
   consider(std::move(from_above));
   if (below != nullptr) consider(Timeline(model_, below->sequence, effort_));
-  Timeline seeded(model_, reordered_, effort_);
-  cuts_->seed(seeded, aim);
-  consider(std::move(seeded));
-  polish(*best, std::max(best->peak(), aim), min_ticks, step_limit(model_, 30));
+  bool seeds_compete = above.seeds_compete;
+  if (seeds_compete) {
+    Timeline seeded(model_, reordered_, effort_);
+    cuts_->seed(seeded, aim);
+    seeds_compete = seeded.peak() < aim + aim / 2;
+    consider(std::move(seeded));
+  }
+  polish(*best, std::max(best->peak(), aim), min_ticks, polish_steps(model_));
 
   Solution solution = finish(*best);
   for (int i = 0; i < 3 && best->peak() <= aim && solution.peak > target; ++i) {
     aim = best->peak() - (solution.peak - target);
-    Repair(*best, aim).run(max_ticks, step_limit(model_, 200));
+    Repair(*best, aim).run(max_ticks, repair_steps(model_));
     solution = finish(*best);
   }
+  solution.seeds_compete = seeds_compete;
   return solution;
 }
 

@@ -15,6 +15,7 @@ struct Solution {
   Sequence sequence;
   Bytes peak = 0;
   double seconds = 0;
+  bool seeds_compete = true;  // The priced cuts are still of use this far down.
 };
 
 // A family of solutions to one problem, in which time rises as the peak falls. The family does not
@@ -42,6 +43,7 @@ class Frontier {
   bool add_exact_rungs();
   void add_last_rungs(Solution first);
   [[nodiscard]] bool is_worthwhile(const Solution& from, const Solution& to) const;
+  [[nodiscard]] bool are_alike(const Solution& slower, const Solution& faster) const;
   const Solution& refine(Bytes budget, const Solution& below, const Solution& above);
   // Aims at `target`, and comes as near as it can. `below`, if given, fits it already.
   Solution solve(Bytes target, const Solution& above, const Solution* below, Ticks min_ticks);

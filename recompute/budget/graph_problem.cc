@@ -34,11 +34,15 @@ class GraphProblem::Builder {
         bytes_(storage_bytes(graph_, sizes)),
         selection_(select_backward(graph_, captured, usage.seeded)),
         running_(running_nodes(graph_, captured, selection_)),
+        weights_(graph_.values.size()),
         task_of_(graph_.nodes.size(), kAbsent),
         buffer_of_(graph_.values.size(), kAbsent),
         snapshot_of_(graph_.values.size(), kAbsent) {}
 
   void run() {
+    for (const Input& input : graph_.inputs) {
+      weights_[input.value] = input.kind == InputKind::kParameter;
+    }
     const Schedule order = captured_schedule(graph_);
     for (std::size_t at = 0; at < order.backward_begin; ++at) add_node(order.runs[at]);
     problem_.turn = add_task({}, kNone);
@@ -160,7 +164,8 @@ class GraphProblem::Builder {
   // What the runtime copies at the turn if this node runs again in backward.
   void add_snapshots(NodeId n, Task& task) {
     for (const ValueId storage : flow_.reads[n]) {
-      const bool exposed = graph_.is_input(storage) || flow_.returned[storage];
+      const bool exposed =
+          (graph_.is_input(storage) || flow_.returned[storage]) && !weights_[storage];
       const bool saved = graph_.nodes[flow_.readers[storage].back()].phase == Phase::kBackward;
       if (!exposed || saved || bytes_[storage] == 0 || bytes_[storage] > kSnapshotLimit) continue;
       if (snapshot_of_[storage] == kAbsent) {
@@ -181,6 +186,7 @@ class GraphProblem::Builder {
   const std::vector<Bytes> bytes_;
   const BackwardSelection selection_;
   const std::vector<bool> running_;
+  std::vector<bool> weights_;                      // By value.
   std::vector<TaskId> task_of_;                    // By node.
   std::vector<BufferId> buffer_of_, snapshot_of_;  // By value.
   TaskId last_ordered_ = kAbsent;

@@ -11,7 +11,9 @@ namespace {
 
 // Prices rise by grades, from 0 to kTopGrade.
 constexpr int kGradesPerDoubling = 8;
-constexpr int kTopGrade = 127;
+constexpr int kTopGrade = 111;
+constexpr int kMaxGradeStep = 4;
+constexpr int kStepsPerTask = 24;
 // More than all tasks take, so such an edge is never cut.
 constexpr double kNeverCut = 0x1p40;
 
@@ -109,16 +111,17 @@ void PricedCuts::seed(Timeline& timeline, Bytes target) {
   const Bytes excess = timeline.level(at) - target;
   int enough = *std::ranges::partition_point(std::views::iota(0, kTopGrade),
                                              [&](int grade) { return cut(grade).saved < excess; });
-  if (enough > 0) follow(timeline, at, cut(enough - 1), target, true);
-  for (int step = 1; enough <= kTopGrade && timeline.level(at) > target; enough += step++) {
-    follow(timeline, at, cut(enough), target, false);
+  steps_left_ = kStepsPerTask * std::ssize(model_.tasks);
+  if (enough > 0 && !follow(timeline, at, cut(enough - 1), target, true)) return;
+  // Beyond a few more grades, what is lacking is room for the rebuilds rather than a higher price.
+  for (int step = 1; step <= kMaxGradeStep && enough <= kTopGrade; enough += step++) {
+    if (timeline.level(at) <= target || !follow(timeline, at, cut(enough), target, false)) return;
   }
 }
 
 // Identical layers all change at one price, so a cut may free far more than is needed. Then the
 // earliest layers follow it, since they are held the longest.
-void PricedCuts::follow(Timeline& timeline, RunId at, const Cut& cut, Bytes target,
-                        bool wholly) const {
+bool PricedCuts::follow(Timeline& timeline, RunId at, const Cut& cut, Bytes target, bool wholly) {
   Rebuilder rebuilder(timeline);
   const std::function<bool(TaskId)> redo = [&](TaskId t) { return cut.redo[t]; };
   std::vector<BufferId> batch;
@@ -135,9 +138,13 @@ void PricedCuts::follow(Timeline& timeline, RunId at, const Cut& cut, Bytes targ
     }
     for (const BufferId b : batch | std::views::reverse) {
       if (!timeline.crosses(b, at) || timeline.stays(b, at)) continue;
+      const std::int64_t spent = effort_.spent();
       try_drop(timeline, at, rebuilder.through(b, at, redo), target);
+      steps_left_ -= effort_.spent() - spent;
+      if (steps_left_ < 0) return false;
     }
   }
+  return true;
 }
 
 }  // namespace lowtide::budget

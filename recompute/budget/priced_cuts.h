@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <map>
 #include <vector>
 
@@ -32,8 +33,9 @@ class PricedCuts {
   };
 
   const Cut& cut(int grade);
-  // Follows the cut for the earliest buffers, until they should have freed `wanted` bytes.
-  void follow(Timeline& timeline, RunId at, const Cut& cut, Bytes target, bool wholly) const;
+  // Drops what the cut drops: `wholly`, or as much as the target calls for. Returns false once too
+  // many steps are spent.
+  bool follow(Timeline& timeline, RunId at, const Cut& cut, Bytes target, bool wholly);
 
   const Model& model_;
   Effort& effort_;
@@ -43,6 +45,7 @@ class PricedCuts {
   std::vector<int> task_vertex_, sources_;
   std::vector<Crossing> crossings_;
   Bytes live_bytes_ = 0;
+  std::int64_t steps_left_ = 0;  // For the current seed.
   std::map<int, Cut> cuts_;
 };
 

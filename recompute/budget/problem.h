@@ -19,7 +19,7 @@ using Ticks = std::int64_t;
 // No plan takes more than this many times as long as the fastest one.
 inline constexpr int kMaxSlowdown = 4;
 // The last 1% of memory that a plan saves costs at most about this many percent of time.
-inline constexpr int kMaxExchangeRate = 20;
+inline constexpr int kMaxExchangeRate = 10;
 
 // One storage. It lives from each run of its writer to the last read before the next such run.
 struct Buffer {
