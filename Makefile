@@ -50,6 +50,7 @@ format: $(VENV)/.installed ## Format all code
 benchmark: build ## Run the benchmarks at their small sizes
 	$(BIN)/python benchmarks/levels.py
 	$(BIN)/python benchmarks/flash_attention.py
+	$(BIN)/python benchmarks/budgets.py
 
 gpu: export PYTHONPATH := $(CURDIR)/build/gpu/site
 gpu: ## With this machine's own PyTorch and no network: build, CUDA tests, full-size benchmarks
@@ -59,6 +60,7 @@ gpu: ## With this machine's own PyTorch and no network: build, CUDA tests, full-
 	$(PYTHON) -m pytest -m cuda
 	$(PYTHON) benchmarks/levels.py --full
 	$(PYTHON) benchmarks/flash_attention.py --full
+	$(PYTHON) benchmarks/budgets.py --full
 
 offline-deps: ## Copy Debian's nlohmann_json into .deps, to take to a machine with no network
 	sh scripts/install-system-packages.sh

@@ -1,6 +1,5 @@
 """Compares ORTModule's three memory levels with eager PyTorch and per-layer checkpointing."""
 
-import statistics
 import sys
 from dataclasses import dataclass
 from functools import partial
@@ -58,7 +57,7 @@ def compare(name: str, device: str, full: bool, rounds: int, verdicts: reporting
                 row,
                 f"{memory[row].measured / MIB:,.1f}",
                 "" if predicted is None else f"{predicted / MIB:,.1f}",
-                f"{statistics.median(seconds[row]) * 1e3:,.1f}",
+                f"{measure.median_ms(seconds[row]):,.1f}",
                 f"{ratios[row]:.3f}",
                 f"{differences[row]:.1e}",
             ]
@@ -93,14 +92,9 @@ def is_well_predicted(memory: Memory, allowance: int) -> bool:
 
 
 def main() -> int:
-    parser = reporting.make_parser(__doc__)
-    choices = ", ".join(workloads.NAMES)
-    parser.add_argument("names", nargs="*", metavar="workload", help=f"default: {choices}")
-    options = reporting.start(parser)
-    if unknown := set(options.names) - set(workloads.NAMES):
-        parser.error(f"no workload is named {min(unknown)}; choose from {choices}")
+    options = reporting.start(reporting.make_parser(__doc__), workloads.NAMES)
     verdicts = reporting.Verdicts()
-    for name in options.names or workloads.NAMES:
+    for name in options.names:
         compare(name, options.device, options.full, options.rounds, verdicts)
     return verdicts.finish()
 

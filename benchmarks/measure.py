@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import gc
+import itertools
 import multiprocessing
 import os
 import re
@@ -11,7 +12,7 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 from unittest import mock
 
 import torch
@@ -44,28 +45,34 @@ def in_memory_process(function: Callable[_P, _R], *args: _P.args, **kwargs: _P.k
         return pool.submit(function, *args, **kwargs).result()
 
 
-def prepare(workload: Workload, contender: Callable[[nn.Module], _M]) -> _M:
+def prepare(
+    workload: Workload, contender: Callable[[nn.Module], _M], warm_up_steps: int = _WARM_UP_STEPS
+) -> _M:
     """The contender on its own copy of the model, warmed up and with no gradients."""
     module = contender(copy.deepcopy(workload.model))
-    for _ in range(_WARM_UP_STEPS):
+    for _ in range(warm_up_steps):
         workload.step(module)
         module.zero_grad()
     return module
 
 
-def step_memory(workload: Workload, contender: Contender) -> tuple[int, nn.Module]:
+def step_memory(
+    workload: Workload, contender: Contender, warm_up_steps: int = _WARM_UP_STEPS
+) -> tuple[int, nn.Module]:
     """The peak bytes that one step adds, new gradients included, and the module that ran it.
 
     On a GPU, what the contender holds between steps counts too. For the CPU, call this through
     `in_memory_process`.
     """
     measure = _gpu_step_memory if workload.device.type == "cuda" else _cpu_step_memory
-    peak, module = measure(workload, contender)
+    peak, module = measure(workload, contender, warm_up_steps)
     module.zero_grad()
     return peak, module
 
 
-def _gpu_step_memory(workload: Workload, contender: Contender) -> tuple[int, nn.Module]:
+def _gpu_step_memory(
+    workload: Workload, contender: Contender, warm_up_steps: int
+) -> tuple[int, nn.Module]:
     workload.step(workload.model)  # cuBLAS keeps a workspace from its first use on.
     workload.model.zero_grad()
     before = 0
@@ -76,23 +83,44 @@ def _gpu_step_memory(workload: Workload, contender: Contender) -> tuple[int, nn.
         before = torch.cuda.memory_allocated()
         return contender(model)
 
-    module = prepare(workload, after_baseline)
+    module = prepare(workload, after_baseline, warm_up_steps)
     gc.collect()
     torch.cuda.reset_peak_memory_stats()
     workload.step(module)
     return torch.cuda.max_memory_allocated() - before, module
 
 
-def _cpu_step_memory(workload: Workload, contender: Contender) -> tuple[int, nn.Module]:
+def _cpu_step_memory(
+    workload: Workload, contender: Contender, warm_up_steps: int
+) -> tuple[int, nn.Module]:
     if not _MALLOC_SETTINGS.items() <= os.environ.items():
         raise RuntimeError("CPU step memory must be measured through in_memory_process().")
-    module = prepare(workload, contender)
+    module = prepare(workload, contender, warm_up_steps)
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # Resets VmHWM.
     before = _process_bytes("VmRSS")
     workload.step(module)
     return _process_bytes("VmHWM") - before, module
+
+
+def allocated_peak(workload: Workload, module: nn.Module) -> int:
+    """The peak of one step by PyTorch's own count, which capture's host memory does not blur."""
+    module.zero_grad()
+    if workload.device.type == "cuda":
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        workload.step(module)
+        peak = torch.cuda.max_memory_allocated() - before
+    else:
+        with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+            workload.step(module)
+        results: Any = profile.kineto_results
+        changes = [event for event in results.events() if event.name() == "[memory]"]
+        changes.sort(key=lambda event: event.start_ns())
+        peak = max(itertools.accumulate(event.nbytes() for event in changes))
+    module.zero_grad()
+    return peak
 
 
 def _process_bytes(field: str) -> int:
@@ -114,6 +142,10 @@ def step_times(
             seconds[name].append(_clock(workload.device) - start)
             modules[name].zero_grad()
     return seconds
+
+
+def median_ms(seconds: list[float]) -> float:
+    return statistics.median(seconds) * 1e3
 
 
 def time_ratio(seconds: list[float], baseline: list[float]) -> float:

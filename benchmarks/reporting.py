@@ -29,9 +29,19 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def start(parser: argparse.ArgumentParser) -> argparse.Namespace:
-    """Reads the command line, and prints what the benchmark runs on."""
+def start(parser: argparse.ArgumentParser, workloads: Sequence[str] = ()) -> argparse.Namespace:
+    """Reads the command line, and prints what the benchmark runs on.
+
+    With `workloads`, the result's `names` holds those that were chosen.
+    """
+    choices = ", ".join(workloads)
+    if workloads:
+        parser.add_argument("names", nargs="*", metavar="workload", help=f"default: {choices}")
     options = parser.parse_args()
+    if workloads:
+        options.names = options.names or workloads
+        if unknown := set(options.names) - set(workloads):
+            parser.error(f"no workload is named {min(unknown)}; choose from {choices}")
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("PyTorch sees no GPU")
     if options.full and options.device != "cuda":

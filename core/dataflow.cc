@@ -15,6 +15,12 @@ void add_once(std::vector<int>& ids, int id) {
   if (std::ranges::find(ids, id) == ids.end()) ids.push_back(id);
 }
 
+void collect_symbols(const Value& value, std::set<std::string>& names) {
+  for (const Expr& size : value.shape) size.collect_symbols(names);
+  for (const Expr& stride : value.strides) stride.collect_symbols(names);
+  value.bytes.collect_symbols(names);
+}
+
 }  // namespace
 
 std::set<std::string> used_symbols(const Graph& graph, const Node& node) {
@@ -22,12 +28,14 @@ std::set<std::string> used_symbols(const Graph& graph, const Node& node) {
   for_each_leaf(node.arguments, [&](const Argument& argument) {
     if (const auto* expr = std::get_if<Expr>(&argument.data)) expr->collect_symbols(names);
   });
-  for (const ValueId id : defined_values(node)) {
-    const Value& value = graph.values[id];
-    for (const Expr& size : value.shape) size.collect_symbols(names);
-    for (const Expr& stride : value.strides) stride.collect_symbols(names);
-    value.bytes.collect_symbols(names);
-  }
+  for (const ValueId id : defined_values(node)) collect_symbols(graph.values[id], names);
+  node.scratch.collect_symbols(names);
+  return names;
+}
+
+std::set<std::string> size_symbols(const Graph& graph) {
+  std::set<std::string> names;
+  for (const Value& value : graph.values) collect_symbols(value, names);
   return names;
 }
 

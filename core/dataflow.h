@@ -31,6 +31,9 @@ struct Dataflow {
 // The symbols in a node's arguments and in the types of its results.
 std::set<std::string> used_symbols(const Graph& graph, const Node& node);
 
+// The symbols that the type of some value depends on.
+std::set<std::string> size_symbols(const Graph& graph);
+
 // The data-dependent symbols that each node binds.
 std::vector<std::vector<std::string>> bound_symbols(const Graph& graph);
 

@@ -105,6 +105,7 @@ struct Node {
   std::string origin;
   int call = kNone;
   std::string location;    // "file.py:41"
+  Expr scratch;            // For an opaque op: the workspace to assume until it has been measured.
   bool random = false;     // Draws from a generator.
   bool pointwise = false;  // May put its result over a dead argument of the same layout.
   bool effect = false;     // Runs even if nothing reads its results, and exactly once.

@@ -130,6 +130,8 @@ class Parser {
       (name == "scope" ? node.scope : node.call) = in_.index();
     } else if (has_value && (name == "origin" || name == "at")) {
       (name == "origin" ? node.origin : node.location) = in_.quoted();
+    } else if (has_value && name == "scratch") {
+      node.scratch = in_.expression();
     } else if (!has_value && name == "random") {
       node.random = true;
     } else if (!has_value && name == "pointwise") {

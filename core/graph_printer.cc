@@ -34,9 +34,11 @@ std::string definition(const Graph& graph, ValueId id) {
   const std::string device = value.device == "cpu" ? "" : " on " + quote(value.device);
   std::string text = reference(graph, id) + ": ";
   if (value.kind == ValueKind::kScalar) return text + "scalar";
-  if (value.kind == ValueKind::kContext) return concat(text, "context", device, " bytes ", value.bytes);
+  if (value.kind == ValueKind::kContext)
+    return concat(text, "context", device, " bytes ", value.bytes);
   text += value.dtype + sizes_text(value.shape);
-  if (value.strides != contiguous_strides(value.shape)) text += " strides" + sizes_text(value.strides);
+  if (value.strides != contiguous_strides(value.shape))
+    text += " strides" + sizes_text(value.strides);
   text += device;
   if (value.root != id) return text + " view " + reference(graph, value.root);
   if (value.bytes != product(value.shape) * element_bytes(value.dtype)) {
@@ -62,7 +64,8 @@ std::string arguments_text(const Graph& graph, const std::vector<Argument>& argu
 void print_node(std::ostream& out, const Graph& graph, const Node& node) {
   std::vector<std::string> results;
   results.reserve(node.results.size() + node.writes.size());
-  for (const ValueId id : node.results) results.push_back(id == kNone ? "_" : definition(graph, id));
+  for (const ValueId id : node.results)
+    results.push_back(id == kNone ? "_" : definition(graph, id));
   for (const Write& write : node.writes) {
     results.push_back(reference(graph, write.target) + " => " + definition(graph, write.result));
   }
@@ -74,6 +77,7 @@ void print_node(std::ostream& out, const Graph& graph, const Node& node) {
   if (!node.origin.empty()) attributes.push_back("origin=" + quote(node.origin));
   if (node.call != kNone) attributes.push_back(concat("call=", node.call));
   if (!node.location.empty()) attributes.push_back("at=" + quote(node.location));
+  if (node.scratch != 0) attributes.push_back(concat("scratch=", node.scratch));
   if (node.random) attributes.emplace_back("random");
   if (node.pointwise) attributes.emplace_back("pointwise");
   if (node.effect) attributes.emplace_back("effect");

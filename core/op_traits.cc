@@ -52,9 +52,24 @@ std::string_view overwriting_overload(std::string_view op) {
       {"aten.silu_backward.default", "aten.silu_backward.grad_input"},
       {"aten.gelu_backward.default", "aten.gelu_backward.grad_input"},
       {"aten.threshold_backward.default", "aten.threshold_backward.grad_input"},
+      // These read a whole row before they write any of it.
+      {"aten._softmax.default", "aten._softmax.out"},
+      {"aten._log_softmax.default", "aten._log_softmax.out"},
+      {"aten._softmax_backward_data.default", "aten._softmax_backward_data.out"},
+      {"aten._log_softmax_backward_data.default", "aten._log_softmax_backward_data.out"},
   };
   const auto found = overloads.find(op);
   return found == overloads.end() ? std::string_view() : found->second;
+}
+
+bool accepts_zero_indices(std::string_view op) {
+  static constexpr auto kPrefixes = std::to_array<std::string_view>(
+      {"aten.embedding.", "aten.embedding_dense_backward.", "aten.nll_loss", "aten.gather.",
+       "aten.scatter", "aten.index", "aten._unsafe_index", "aten.max_pool",
+       "aten.adaptive_max_pool", "aten._scaled_dot_product", "aten.cudnn_batch_norm",
+       "aten._cudnn_rnn", "aten.mkldnn_rnn", "aten._to_copy.", "aten.cumsum.", "aten.sum.",
+       "aten.sort.", "aten.mul.", "aten.add."});
+  return std::ranges::any_of(kPrefixes, [&](auto prefix) { return op.starts_with(prefix); });
 }
 
 }  // namespace lowtide

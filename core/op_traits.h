@@ -14,8 +14,12 @@ bool is_discrete_choice(std::string_view op);
 // The op talks to other processes: it runs once, and in the captured order.
 bool is_collective(std::string_view op);
 
-// The overload of a pointwise op that takes an `out` tensor, where that may be one of its operands
-// and the bits are the same. Empty for every other op.
+// The overload of a pointwise or row-wise op that takes an `out` tensor, where that may be one of
+// its operands and the bits are the same. Empty for every other op.
 std::string_view overwriting_overload(std::string_view op);
+
+// The op is safe on indices that are all zero. Most other ops that take integers are not known to
+// be, and on a GPU a bad index ends the process.
+bool accepts_zero_indices(std::string_view op);
 
 }  // namespace lowtide

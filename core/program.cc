@@ -68,7 +68,8 @@ class Lowering {
     for (const Write& write : node.writes) step.reads.push_back(slot_of(graph_.root(write.target)));
 
     const auto index = static_cast<int>(program_.steps.size());
-    for (const ValueId v : node.results) step.fills.push_back(v == kNone ? kNone : add_slot(v, index));
+    for (const ValueId v : node.results)
+      step.fills.push_back(v == kNone ? kNone : add_slot(v, index));
     for (const Write& write : node.writes) step.fills.push_back(add_slot(write.result, index));
     if (first_step_[n] == kNone) {
       first_step_[n] = index;
@@ -82,8 +83,12 @@ class Lowering {
 
   void find_exposed() {
     std::vector<bool> read(program_.slots.size());
+    std::vector<bool> reread(program_.slots.size());
     for (std::size_t s = program_.backward_begin; s < program_.steps.size(); ++s) {
-      for (const SlotId slot : program_.steps[s].reads) read[slot] = true;
+      for (const SlotId slot : program_.steps[s].reads) {
+        read[slot] = true;
+        if (program_.steps[s].repeat) reread[program_.slots[slot].storage] = true;
+      }
     }
     std::set<SlotId> reachable;
     for (SlotId slot = 0; std::cmp_less(slot, graph_.inputs.size()); ++slot) reachable.insert(slot);
@@ -92,7 +97,9 @@ class Lowering {
       if (!read[slot]) continue;
       const std::vector<NodeId>& readers = flow_.readers[program_.slots[slot].value];
       const bool saved = !readers.empty() && graph_.nodes[readers.back()].phase == Phase::kBackward;
-      program_.exposed.push_back({slot, saved});
+      const bool is_weight = std::cmp_less(slot, graph_.inputs.size()) &&
+                             graph_.inputs[slot].kind == InputKind::kParameter;
+      program_.exposed.push_back({slot, saved, !saved && !is_weight, reread[slot]});
     }
   }
 
@@ -142,7 +149,9 @@ std::vector<int> reusable_operands(const Graph& graph, const Node& node) {
   const std::vector<ValueId> read = operands(node);
   for (int i = 0; std::cmp_less(i, read.size()); ++i) {
     const ValueId root = graph.root(read[i]);
-    const auto overlaps = [&](ValueId other) { return other != read[i] && graph.root(other) == root; };
+    const auto overlaps = [&](ValueId other) {
+      return other != read[i] && graph.root(other) == root;
+    };
     if (!graph.is_input(root) && same_layout(graph.values[read[i]], result) &&
         graph.values[root].bytes == result.bytes && std::ranges::none_of(read, overlaps)) {
       positions.push_back(i);

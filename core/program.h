@@ -38,6 +38,9 @@ struct Exposed {
   SlotId slot = kNone;
   // Eager reads it in backward too, so changing it before then is an error there as well.
   bool saved_by_eager = false;
+  // Only recomputation reads it, and it is not a parameter: see kSnapshotLimit.
+  bool copied_if_small = false;
+  bool feeds_recomputation = false;
 };
 
 // A schedule made explicit: what the runtime executes and the simulation measures.
@@ -50,9 +53,8 @@ struct Program {
   std::vector<Exposed> exposed;
 };
 
-// An exposed storage that only recomputation reads is copied after the forward pass, if it is no
-// larger than this, so that the caller may change it as eager allows. A change to a larger one is
-// detected and refused.
+// Up to this size, a storage is copied after the forward pass, so that the caller may change it as
+// eager allows. A change to any other exposed storage is detected and refused.
 inline constexpr Bytes kSnapshotLimit = Bytes{256} << 10;
 
 // The positions among a node's operands whose storage its result may take over, once dead.

@@ -50,7 +50,8 @@ void verify(const Graph& graph, const Schedule& schedule) {
       require(graph.is_input(storage) || ran[graph.values[storage].producer], n,
               "runs before one of its arguments");
     }
-    for (const NodeId binder : flow.after[n]) require(ran[binder], n, "runs before its size is known");
+    for (const NodeId binder : flow.after[n])
+      require(ran[binder], n, "runs before its size is known");
     if (keeps_its_order(node)) {
       require(n > last_ordered, n, "runs out of its captured order");
       last_ordered = n;

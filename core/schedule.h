@@ -8,9 +8,9 @@
 namespace lowtide {
 
 // The order in which nodes run. View nodes are left out: lowering makes each view where it is read.
-// A node that appears again is recomputed, and a read sees the latest run of its producer. A storage
-// lives from the run that makes it to the last read of that run's result, so dropping an activation
-// needs no entry of its own.
+// A node that appears again is recomputed, and a read sees the latest run of its producer. A
+// storage lives from the run that makes it to the last read of that run's result, so dropping an
+// activation needs no entry of its own.
 struct Schedule {
   std::vector<NodeId> runs;
   std::size_t backward_begin = 0;  // runs[0, backward_begin) happen in the forward call.

@@ -9,6 +9,15 @@ namespace {
 
 constexpr int kForever = std::numeric_limits<int>::max();
 
+// PyTorch's CUDA allocator rounds up to 512 bytes. It also leaves a remainder of up to 1 MiB on a
+// block that is larger than that, for which 1% is allowed.
+Bytes cuda_block_bytes(Bytes exact) {
+  constexpr Bytes kUnit = 512;
+  constexpr Bytes kLarge = Bytes{1} << 20;
+  const Bytes slack = exact > kLarge ? std::min(kLarge, exact / 100) : 0;
+  return (std::max<Bytes>(exact, 0) + slack + kUnit - 1) / kUnit * kUnit;
+}
+
 // Time is counted in steps, with one extra moment between forward and backward, when the forward
 // call returns.
 class Simulation {
@@ -36,8 +45,9 @@ class Simulation {
     for (SlotId slot = 0; std::cmp_less(slot, born_.size()); ++slot) {
       if (born_[slot] != kForever) occupy(born_[slot], dies_[slot], size(slot));
     }
-    for (const auto& [slot, saved_by_eager] : program_.exposed) {
-      if (!saved_by_eager && size(slot) <= kSnapshotLimit) occupy(turn_, kForever, size(slot));
+    for (const Exposed& exposed : program_.exposed) {
+      const Bytes bytes = size(exposed.slot);
+      if (exposed.copied_if_small && bytes <= kSnapshotLimit) occupy(turn_, kForever, bytes);
     }
     return summarize();
   }
@@ -162,13 +172,11 @@ std::string planned_device(const Graph& graph) {
 
 std::vector<Bytes> storage_bytes(const Graph& graph, const Bindings& sizes) {
   const std::string device = planned_device(graph);
-  // PyTorch's CUDA allocator rounds every block up to 512 bytes.
-  const Bytes unit = device == "cpu" ? 1 : 512;
   std::vector<Bytes> bytes;
   bytes.reserve(graph.values.size());
   for (const Value& value : graph.values) {
     const Bytes exact = value.device == device ? value.bytes.evaluate_integer(sizes) : 0;
-    bytes.push_back((std::max<Bytes>(exact, 0) + unit - 1) / unit * unit);
+    bytes.push_back(device == "cpu" ? std::max<Bytes>(exact, 0) : cuda_block_bytes(exact));
   }
   return bytes;
 }

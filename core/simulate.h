@@ -29,7 +29,7 @@ std::vector<Bytes> storage_bytes(const Graph& graph, const Bindings& sizes);
 struct MemoryForecast {
   Bytes peak = 0;  // Step memory: inputs cost nothing, and gradients stay to the end.
   int peak_step = kNone;
-  Bytes stashed = 0;                 // Held between the forward call and backward.
+  Bytes stashed = 0;                  // Held between the forward call and backward.
   std::vector<ValueId> live_at_peak;  // Roots, largest first.
 };
 

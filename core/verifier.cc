@@ -81,7 +81,8 @@ class Verifier {
 
   void define(ValueId id, NodeId producer) {
     const Value& value = graph_.values[id];
-    require(!defined_[id] && names_.insert(value.name).second, "%", value.name, " is defined twice");
+    require(!defined_[id] && names_.insert(value.name).second, "%", value.name,
+            " is defined twice");
     require(value.producer == producer, "%", value.name, " names the wrong producer");
     require(value.shape.size() == value.strides.size(), "%", value.name,
             " needs one stride per size");

@@ -108,14 +108,15 @@ class Junction {
       if (!run) run = start(running);
       action(*run);
       if (--run->visits_left > 0) return;
-      if (observer_) observer_(std::move(run->seeded), std::move(run->held));
+      observer_({false, std::move(run->seeded), std::move(run->held), call_->take_measurements()});
       runs_.erase(task);
     } catch (const Error& error) {
       runs_.erase(task);
       if (call_->executable().host) call_->executable().host->raise(error);
       throw;
-    } catch (...) {
+    } catch (const std::exception& error) {
       runs_.erase(task);
+      if (is_out_of_memory(error)) observer_({.out_of_memory = true});
       throw;
     }
   }
@@ -184,7 +185,8 @@ std::vector<at::Tensor> attach_to_autograd(std::unique_ptr<Call> call,
 
   // The engine prefers later nodes, so making them backwards gives the schedule's order.
   std::vector<autograd::edge_list> edges(outputs.size());
-  for (auto s = static_cast<int>(program.steps.size()); std::cmp_greater(s--, program.backward_begin);) {
+  for (auto s = static_cast<int>(program.steps.size());
+       std::cmp_greater(s--, program.backward_begin);) {
     const Step& step = program.steps[s];
     const Executable::Op& op = executable.ops[step.node];
     if (op.kind != Kind::kTangent && op.kind != Kind::kGradient) continue;

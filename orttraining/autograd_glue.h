@@ -10,8 +10,14 @@
 
 namespace lowtide {
 
-// Told, after a backward, which outputs got a gradient and which the caller still held.
-using BackwardObserver = std::function<void(std::vector<bool> seeded, std::vector<bool> held)>;
+// How a backward over one call went.
+struct BackwardOutcome {
+  bool out_of_memory = false;      // If set, nothing else is.
+  std::vector<bool> seeded, held;  // By output: it got a gradient; the caller still held it.
+  Measurements measurements;
+};
+
+using BackwardObserver = std::function<void(BackwardOutcome)>;
 
 // Gives the call's outputs their autograd history, copies updates into their inputs, and returns
 // the other outputs.

@@ -58,11 +58,19 @@ Bindings bind_inputs(const Graph& graph, const std::vector<c10::IValue>& inputs)
   return symbols;
 }
 
+bool is_out_of_memory(const std::exception& error) {
+  if (dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr) return true;
+  if (dynamic_cast<const std::bad_alloc*>(&error) != nullptr) return true;
+  // The CPU allocator has no class of its own for it, and Python's classes show only in the text.
+  const std::string_view text = error.what();
+  const std::string_view first_line = text.substr(0, text.find('\n'));
+  return first_line.find("can't allocate memory") != std::string_view::npos ||
+         first_line.find("MemoryError") != std::string_view::npos;
+}
+
 Call::Call(std::shared_ptr<const Executable> executable, std::shared_ptr<const Program> program,
-           std::vector<c10::IValue> inputs, Bindings symbols)
-    : executable_(std::move(executable)),
-      program_(std::move(program)),
-      state_{.symbols = std::move(symbols)} {
+           std::vector<c10::IValue> inputs, CallState state)
+    : executable_(std::move(executable)), program_(std::move(program)), state_(std::move(state)) {
   const RandomState before(executable_->devices);
   try {
     run_forward(std::move(inputs));
@@ -109,19 +117,23 @@ void Call::run_forward(std::vector<c10::IValue> inputs) {
 
 void Call::protect_exposed() {
   const c10::AutoGradMode no_grad(false);
-  for (const auto& [slot, saved_by_eager] : program_->exposed) {
+  std::vector<at::Tensor> sources;
+  for (const auto& [slot, saved_by_eager, copied_if_small, feeds_recomputation] :
+       program_->exposed) {
     c10::IValue& stashed = stash_.at(slot);
     const at::Tensor tensor = stashed.toTensor();
     const Value& value = executable_->graph.values[program_->slots[slot].value];
-    if (!saved_by_eager && value.bytes.evaluate_integer(state_.symbols) <= kSnapshotLimit) {
+    if (copied_if_small && value.bytes.evaluate_integer(state_.symbols) <= kSnapshotLimit) {
       stashed = tensor.storage().nbytes() <= kSnapshotLimit
                     ? copy_with_storage(tensor)
                     : copy_with_strides(tensor, value, state_.symbols);
     } else if (!tensor.is_inference()) {
       const c10::VariableVersion& counter = tensor.unsafeGetTensorImpl()->version_counter();
       watches_.emplace(slot, Watch{counter, counter.current_version(), saved_by_eager});
+      if (feeds_recomputation) sources.push_back(tensor);
     }
   }
+  if (!sources.empty()) sources_.emplace(std::move(sources));
 }
 
 void Call::check_unchanged(SlotId storage) const {
@@ -137,17 +149,19 @@ void Call::check_unchanged(SlotId storage) const {
   throw Error(concat(
       "one of the variables needed for gradient computation has been modified by an inplace "
       "operation: ",
-      name, " is at version ", watch.counter.current_version(), "; expected version ", watch.version,
-      " instead.",
-      watch.saved_by_eager ? "" : " Recomputation reads it: change it after backward, or a clone."));
+      name, " is at version ", watch.counter.current_version(), "; expected version ",
+      watch.version, " instead.",
+      watch.saved_by_eager ? ""
+                           : " Recomputation reads it: change it after backward, or a clone."));
 }
 
 std::vector<bool> Call::held_outputs() const {
   std::vector<bool> held;
   for (std::size_t k = 0; k < output_storages_.size(); ++k) {
     const auto stashed = stash_.find(program_->slots[program_->outputs[k]].storage);
-    const bool ours = stashed != stash_.end() && stashed->second.toTensor().storage().unsafeGetStorageImpl() ==
-                                                     output_storages_[k]._unsafe_get_target();
+    const bool ours =
+        stashed != stash_.end() && stashed->second.toTensor().storage().unsafeGetStorageImpl() ==
+                                       output_storages_[k]._unsafe_get_target();
     held.push_back(output_storages_[k].use_count() > (ours ? 1U : 0U));
   }
   return held;
@@ -175,8 +189,15 @@ BackwardPass::BackwardPass(Call& call, BackwardSelection selection, bool retain)
       call.check_unchanged(slot);
     }
   }
+  if (call.sources_ && call.sources_->differs()) {
+    throw Error(
+        "one of the variables needed for gradient computation has been modified by an inplace "
+        "operation: a weight or input that recomputation reads has changed since the forward pass, "
+        "as by a fused optimizer or through .data. Change it after backward.");
+  }
   for (const auto& [slot, value] : call.stash_) frame_.fill(slot, value);
   if (!retain) {
+    call.sources_.reset();
     std::erase_if(call.stash_, [&](const auto& entry) { return !selection_.spared[entry.first]; });
   }
 }

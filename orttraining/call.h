@@ -5,9 +5,11 @@
 #include <memory>
 #include <optional>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "core/program.h"
+#include "orttraining/content_sample.h"
 #include "orttraining/executable.h"
 #include "orttraining/frame.h"
 
@@ -18,7 +20,7 @@ class Call {
  public:
   // Runs the forward pass. If it throws, no input and no generator has changed.
   Call(std::shared_ptr<const Executable> executable, std::shared_ptr<const Program> program,
-       std::vector<c10::IValue> inputs, Bindings symbols);
+       std::vector<c10::IValue> inputs, CallState state);
 
   // Tensors without history that nothing in the runtime refers to. Can be taken once.
   std::vector<at::Tensor> take_outputs() { return std::move(outputs_); }
@@ -28,6 +30,7 @@ class Call {
   [[nodiscard]] const Executable& executable() const { return *executable_; }
   [[nodiscard]] const Program& program() const { return *program_; }
   [[nodiscard]] const Bindings& symbols() const { return state_.symbols; }
+  Measurements take_measurements() { return std::exchange(state_.measurements, {}); }
 
  private:
   friend class BackwardPass;
@@ -48,6 +51,7 @@ class Call {
   CallState state_;
   std::unordered_map<SlotId, c10::IValue> stash_;
   std::unordered_map<SlotId, Watch> watches_;
+  std::optional<ContentSample> sources_;  // Of the watched storages that recomputation reads.
   std::vector<at::Tensor> outputs_;
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> output_storages_;
 };
@@ -79,5 +83,8 @@ class BackwardPass {
 
 // The symbols that the inputs give values to. Throws Error if an input does not fit the graph.
 Bindings bind_inputs(const Graph& graph, const std::vector<c10::IValue>& inputs);
+
+// Whether a kernel or a PythonOp failed for want of memory, on any device.
+bool is_out_of_memory(const std::exception& error);
 
 }  // namespace lowtide

@@ -5,6 +5,10 @@
 #include <set>
 #include <utility>
 
+#include "core/dataflow.h"
+#include "core/op_traits.h"
+#include "core/simulate.h"
+
 namespace lowtide {
 namespace {
 
@@ -26,6 +30,12 @@ bool is_plain_sum(const Graph& graph, const Node& node) {
   return terms.size() == 2 && alpha != nullptr && *alpha == 1 &&
          graph.values[terms[0]].shape == graph.values[terms[1]].shape &&
          graph.values[terms[0]].dtype == graph.values[terms[1]].dtype;
+}
+
+bool reads_integers(const Graph& graph, const Node& node) {
+  return std::ranges::any_of(operands(node), [&](ValueId id) {
+    return graph.values[id].dtype.find("int") != std::string::npos;
+  });
 }
 
 void trace_tangents(const Graph& graph, std::vector<Executable::Op>& ops) {
@@ -55,11 +65,20 @@ void trace_tangents(const Graph& graph, std::vector<Executable::Op>& ops) {
 }  // namespace
 
 Executable::Executable(Graph graph_to_run, std::shared_ptr<Host> embedding_host)
-    : graph(std::move(graph_to_run)), host(std::move(embedding_host)), devices{c10::kCPU} {
+    : graph(std::move(graph_to_run)),
+      host(std::move(embedding_host)),
+      devices{c10::kCPU},
+      planned(planned_device(graph)) {
+  const std::vector<std::vector<std::string>> bound = bound_symbols(graph);
   for (NodeId n = 0; std::cmp_less(n, graph.nodes.size()); ++n) {
     const Node& node = graph.nodes[n];
     Op op{.kind = kind_of(node.op), .view = graph.is_view(n)};
     op.accumulates = node.phase == Phase::kBackward && is_plain_sum(graph, node);
+    const bool is_aten = node.op.starts_with("aten.");
+    op.opaque =
+        !is_aten && !op.view && (op.kind == Kind::kAten || node.op.starts_with(ops::kPython));
+    op.can_run_alone = is_aten && !op.view && !node.effect && bound[n].empty() &&
+                       (accepts_zero_indices(node.op) || !reads_integers(graph, node));
     try {
       if (op.kind == Kind::kAten) op.kernel.emplace(node);
       if (op.kind == Kind::kPython && !host) throw GraphError("it needs Python");

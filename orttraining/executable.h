@@ -28,6 +28,11 @@ struct Executable {
     bool view = false;
     // A sum of two gradients of one type: if one is absent, the result is the other.
     bool accumulates = false;
+    // It may be measured on invented data: it is one of PyTorch's own ops, has no effect, and takes
+    // no integers but harmless ones.
+    bool can_run_alone = false;
+    // A PythonOp or a custom op, which only a real step can measure.
+    bool opaque = false;
     // For a tangent or gradient: the outputs whose tangents reach it through no other output.
     std::vector<int> fed_by;
   };
@@ -39,6 +44,7 @@ struct Executable {
   std::shared_ptr<Host> host;
   std::vector<Op> ops;               // By node.
   std::vector<c10::Device> devices;  // The CPU, then every other device in the graph.
+  c10::Device planned;               // The one whose memory is planned.
 };
 
 }  // namespace lowtide

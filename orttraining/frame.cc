@@ -1,15 +1,15 @@
 #include "orttraining/frame.h"
 
-#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/Tensor.h>
-#include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <optional>
 #include <utility>
 
+#include "orttraining/kernel_scope.h"
 #include "orttraining/profiler/phase.h"
+#include "orttraining/stopwatch.h"
 #include "orttraining/tensors.h"
 
 namespace lowtide {
@@ -17,14 +17,6 @@ namespace {
 
 using c10::IValue;
 using Kind = Executable::Kind;
-
-// The graph already holds autocast's casts and autograd's backward. Grad mode stays on, since some
-// kernels (oneDNN's RNN) read it to decide whether to return what backward needs.
-class KernelScope {
-  at::AutoDispatchBelowADInplaceOrView below_autograd_;
-  c10::impl::ExcludeDispatchKeyGuard no_autocast_{c10::autocast_dispatch_keyset};
-  c10::AutoGradMode grad_mode_{true};
-};
 
 bool is_absent(const IValue& value) {
   return value.isNone() || (value.isTensor() && !value.toTensor().defined());
@@ -89,7 +81,11 @@ void Frame::run(const Step& step) {
   if (step.saves_random) state_.random.emplace(step.node, RandomState(executable_.devices));
   if (step.repeat && node.random) replay.emplace(state_.random.at(step.node));
   try {
-    dispatch(step);
+    if (state_.measures && executable_.ops[step.node].opaque) {
+      dispatch_and_measure(step);
+    } else {
+      dispatch(step);
+    }
     store_results(step);
   } catch (c10::Error& error) {
     error.add_context(concat("while Lowtide ran ", executable_.graph.describe(step.node)));
@@ -177,6 +173,19 @@ void Frame::dispatch(const Step& step) {
     }
   }
   call_host(step);
+}
+
+void Frame::dispatch_and_measure(const Step& step) {
+  const Stopwatch watch(executable_.planned);
+  dispatch(step);
+  const auto [seconds, peak] = watch.read();
+  Bytes declared = 0;
+  for (std::size_t i = 0; i < std::min(results_.size(), step.fills.size()); ++i) {
+    if (step.fills[i] == kNone || !results_[i].isTensor() || is_absent(results_[i])) continue;
+    const at::Tensor& result = results_[i].toTensor();
+    if (result.device() == executable_.planned) declared += static_cast<Bytes>(result.nbytes());
+  }
+  state_.measurements[step.node] = {seconds, std::max<Bytes>(peak - declared, 0)};
 }
 
 void Frame::call_host(const Step& step) {

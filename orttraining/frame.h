@@ -5,6 +5,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "core/measurement.h"
 #include "core/program.h"
 #include "orttraining/executable.h"
 #include "orttraining/random_state.h"
@@ -15,6 +16,8 @@ namespace lowtide {
 struct CallState {
   Bindings symbols;
   std::unordered_map<NodeId, RandomState> random;  // Before each node that is replayed.
+  bool measures = false;                           // Each opaque op is measured as it runs.
+  Measurements measurements;
 };
 
 // The slots of one pass over a program, and the running of single steps. A slot is emptied by its
@@ -37,6 +40,7 @@ class Frame {
 
  private:
   void dispatch(const Step& step);
+  void dispatch_and_measure(const Step& step);
   bool skip_if_absent(const Step& step);
   void prepare_storages(const Step& step);
   [[nodiscard]] at::Tensor reusable_operand(const Step& step);

@@ -20,6 +20,8 @@ class Host {
   virtual std::vector<c10::IValue> forward(int handle, std::vector<c10::IValue> arguments) = 0;
   // Takes the context, the saved values and the gradients. Returns one gradient or None per result.
   virtual std::vector<c10::IValue> backward(int handle, std::vector<c10::IValue> arguments) = 0;
+  // Called now and then during long work. Throws to abandon it, as for Ctrl-C.
+  virtual void poll() = 0;
   // Throws `error` in a form that keeps its type on the way through autograd's engine.
   [[noreturn]] virtual void raise(const Error& error) = 0;
 };

@@ -1,6 +1,7 @@
 #include "orttraining/random_state.h"
 
 #include <ATen/Context.h>
+#include <ATen/ops/from_blob.h>
 
 #include <mutex>
 
@@ -12,14 +13,15 @@ RandomState::RandomState(std::span<const c10::Device> devices) {
 
 void RandomState::save(at::Generator generator) {
   const std::scoped_lock lock(generator.mutex());
-  states_.emplace_back(generator, generator.get_state());
+  const at::Tensor state = generator.get_state();
+  const auto* bytes = state.const_data_ptr<std::uint8_t>();
+  states_.emplace_back(generator, std::vector<std::uint8_t>(bytes, bytes + state.numel()));
 }
 
 void RandomState::restore() const {
-  for (const auto& [shared, state] : states_) {
-    at::Generator generator = shared;
+  for (auto [generator, state] : states_) {
     const std::scoped_lock lock(generator.mutex());
-    generator.set_state(state);
+    generator.set_state(at::from_blob(state.data(), {std::ssize(state)}, at::kByte));
   }
 }
 

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <ATen/core/Generator.h>
-#include <ATen/core/Tensor.h>
 
+#include <cstdint>
 #include <span>
 #include <utility>
 #include <vector>
@@ -22,7 +22,8 @@ class RandomState {
   RandomState() = default;
   void save(at::Generator generator);
 
-  std::vector<std::pair<at::Generator, at::Tensor>> states_;
+  // Not tensors, which on a CPU would add to the memory that is planned.
+  std::vector<std::pair<at::Generator, std::vector<std::uint8_t>>> states_;
 };
 
 // While it lives, the generators repeat what they drew after `state`; then they go on as before.

@@ -1,15 +1,23 @@
 #include "orttraining/session.h"
 
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
+#include <chrono>
 #include <utility>
 
 #include "core/simplify.h"
 #include "core/verifier.h"
 #include "orttraining/autograd_glue.h"
 #include "orttraining/call.h"
+#include "orttraining/op_timer.h"
+#include "recompute/budget/budget_planner.h"
 #include "recompute/saved_plan.h"
 
 namespace lowtide {
 namespace {
+
+using BudgetKind = MemoryBudget::Kind;
 
 struct Pass {
   const char* name;
@@ -29,54 +37,209 @@ Graph simplified(Graph graph) {
   return graph;
 }
 
+// The few small tensors of a step that are not in its graph: the gradient that starts backward, the
+// content sample and its second reading, and on a CPU the kernels' scalar arguments.
+Bytes overhead_of(const Executable& executable) {
+  const Bytes samples = 32 * std::ssize(executable.graph.inputs);
+  return samples + (executable.planned.is_cpu() ? 64 + (2 * std::ssize(executable.ops)) : 2048);
+}
+
+std::function<void()> poller(const Executable& executable) {
+  return [host = executable.host.get()] {
+    if (host != nullptr) host->poll();
+  };
+}
+
+PlanCache make_plan_cache(const Executable& executable, const CostModel& costs,
+                          const RecomputeOptions& options, std::vector<std::string>& warnings) {
+  RecomputeResult asked = optimize_memory(executable.graph, options, {});
+  warnings = std::move(asked.warnings);
+  return {executable.graph, costs, std::move(asked.schedule), std::move(asked.demands),
+          poller(executable)};
+}
+
 bool parameters_have_gradients(const Graph& graph, const std::vector<c10::IValue>& inputs) {
-  for (std::size_t i = 0; i < inputs.size(); ++i) {
-    if (graph.inputs[i].kind != InputKind::kParameter) continue;
-    const at::Tensor& weight = inputs[i].toTensor();
-    if (weight.requires_grad() && (!weight.is_leaf() || !weight.grad().defined())) return false;
+  for (const Node& node : graph.nodes) {
+    if (node.op != ops::kGradient) continue;
+    const int index = index_argument(node);
+    const at::Tensor& input = inputs[index].toTensor();
+    if (graph.inputs[index].kind != InputKind::kParameter) continue;
+    if (!input.is_leaf() || !input.grad().defined()) return false;
   }
   return true;
 }
 
-}  // namespace
-
-Session::Session(Graph graph, RecomputeOptions options, std::shared_ptr<Host> host)
-    : executable_(std::make_shared<Executable>(simplified(std::move(graph)), std::move(host))),
-      options_(std::move(options)),
-      sizes_(complete_bindings(executable_->graph)),
-      usage_(default_usage(executable_->graph)) {
-  RecomputeResult result = optimize_memory(executable_->graph, options_, sizes_);
-  schedule_ = std::move(result.schedule);
-  warnings_ = std::move(result.warnings);
-  program_ = std::make_shared<Program>(lower(executable_->graph, schedule_));
+// A forward pass that failed may have run such a node, which must not run twice.
+bool has_outside_effects(const Graph& graph) {
+  return std::ranges::any_of(graph.nodes, [](const Node& node) {
+    return node.phase == Phase::kForward && node.effect && !node.op.starts_with("aten.");
+  });
 }
 
+}  // namespace
+
+Session::Session(Graph graph, const RecomputeOptions& options, std::shared_ptr<BudgetState> budget,
+                 std::shared_ptr<Host> host)
+    : executable_(std::make_shared<Executable>(simplified(std::move(graph)), std::move(host))),
+      budget_(std::move(budget)),
+      costs_(executable_->graph, overhead_of(*executable_)),
+      plans_(make_plan_cache(*executable_, costs_, options, warnings_)),
+      planned_sizes_(complete_bindings(executable_->graph)),
+      actual_sizes_(planned_sizes_),
+      usage_(default_usage(executable_->graph)) {}
+
 std::vector<at::Tensor> Session::forward(const std::vector<c10::IValue>& inputs) {
-  auto call = std::make_unique<Call>(executable_, program_, inputs, bind_inputs(graph(), inputs));
-  {
-    const std::scoped_lock lock(mutex_);
-    sizes_ = call->symbols();
-    usage_.accumulating = parameters_have_gradients(graph(), inputs);
+  const Bindings given = bind_inputs(graph(), inputs);
+  Prepared prepared = prepare(given, inputs);
+  std::unique_ptr<Call> call;
+  while (!call) {
+    const Choice failing = prepared.choice;
+    try {
+      const std::shared_ptr<const Program> program(failing.plan, &failing.plan->program);
+      call = std::make_unique<Call>(
+          executable_, program, inputs,
+          CallState{.symbols = given, .measures = prepared.measure_opaque_ops});
+    } catch (const std::exception& error) {
+      if (!is_out_of_memory(error) || !tighten(failing.peak) || has_outside_effects(graph())) throw;
+      prepared = prepare(given, inputs);
+      if (prepared.choice.peak >= failing.peak) throw;
+    }
   }
-  const auto observe = [weak = weak_from_this()](std::vector<bool> seeded, std::vector<bool> held) {
-    const std::shared_ptr<Session> session = weak.lock();
-    if (!session) return;
-    const std::scoped_lock lock(session->mutex_);
-    session->usage_.seeded = std::move(seeded);
-    session->usage_.held = std::move(held);
+
+  const std::scoped_lock lock(mutex_);
+  actual_sizes_ = complete_bindings(graph(), call->symbols());
+  for (const Symbol& symbol : graph().symbols) {
+    if (!symbol.data_dependent || symbol.upper_bound) continue;
+    const Number seen = actual_sizes_.at(symbol.name);
+    Number& largest = largest_.try_emplace(symbol.name, seen).first->second;
+    largest = std::max(largest, seen);
+  }
+  auto observe = [weak = weak_from_this(), choice = prepared.choice,
+                  sizes = actual_sizes_](BackwardOutcome outcome) {
+    if (const auto session = weak.lock())
+      session->after_backward(std::move(outcome), choice, sizes);
   };
-  return attach_to_autograd(std::move(call), inputs, observe);
+  return attach_to_autograd(std::move(call), inputs, std::move(observe));
+}
+
+Session::Prepared Session::prepare(const Bindings& given, const std::vector<c10::IValue>& inputs) {
+  const std::scoped_lock lock(mutex_);
+  const auto timer = c10::make_scope_exit([&, start = std::chrono::steady_clock::now()] {
+    planning_seconds_ +=
+        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  });
+  Bindings known = given;
+  known.insert(largest_.begin(), largest_.end());
+  actual_sizes_ = planned_sizes_ = complete_bindings(graph(), std::move(known));
+  usage_.accumulating = parameters_have_gradients(graph(), inputs);
+  choice_ = {};
+
+  // Far below the limit, a rough workspace at other sizes does no harm.
+  const bool is_new = !plans_.knows(planned_sizes_, usage_) && !costs_.covers(planned_sizes_);
+  const auto is_roomy = [&] {
+    const Bytes peak = plans_.unoptimized_peak(planned_sizes_, usage_);
+    return peak < budget_->limit(0).bytes / 2;
+  };
+  const bool measures = is_new && (!costs_.has_samples() || !is_roomy());
+  if (measures) measure(inputs);
+  try {
+    choice_ = choose();
+  } catch (const BudgetError&) {
+    if (measures) throw;
+    measure(inputs);  // Workspaces that were scaled from other sizes err on the high side.
+    choice_ = choose();
+  }
+  return {choice_, measures};
+}
+
+void Session::measure(const std::vector<c10::IValue>& inputs) {
+  costs_.add(planned_sizes_,
+             measure_ops(*executable_, planned_sizes_, inputs, poller(*executable_)));
+  plans_.forget_costs();
+}
+
+Choice Session::choose() {
+  limit_ = budget_->limit(plans_.unoptimized_peak(planned_sizes_, usage_));
+  if (!has_seen_backward_ && limit_.bytes > 0) {
+    Usage cautious = usage_;
+    cautious.held.assign(cautious.held.size(), true);
+    Choice choice = plans_.choose(planned_sizes_, cautious, {.bytes = limit_.bytes});
+    if (choice.peak <= limit_.bytes) return choice;
+  }
+  Choice choice = plans_.choose(planned_sizes_, usage_, {.bytes = limit_.bytes});
+  if (choice.peak > limit_.hard) {
+    // The minimum is that of a step with new gradients and no output held but the loss, so that it
+    // serves every step. What a caller holds beyond that is reported, and does not end the run.
+    plans_.choose(planned_sizes_, default_usage(graph()), limit_);
+    warnings_.push_back(concat("the outputs that are held or differentiated take a step to ",
+                               choice.peak, " bytes, which is more than its budget"));
+  }
+  if (budget_->kind() == BudgetKind::kAuto && choice.peak > limit_.bytes) {
+    warnings_.emplace_back("even the smallest schedule may not fit the memory that is free");
+  }
+  return choice;
+}
+
+bool Session::tighten(Bytes failed_peak) {
+  const std::scoped_lock lock(mutex_);
+  if (budget_->kind() == BudgetKind::kNone || budget_->kind() == BudgetKind::kMin) return false;
+  budget_->note_out_of_memory(failed_peak);
+  warnings_.push_back(concat("memory ran out in a step that was planned for ", failed_peak,
+                             " bytes; planning for ", budget_->limit(0).bytes, " from now on"));
+  return true;
+}
+
+void Session::after_backward(BackwardOutcome outcome, const Choice& choice, const Bindings& sizes) {
+  if (outcome.out_of_memory) {
+    tighten(choice.peak);
+    return;
+  }
+  const std::scoped_lock lock(mutex_);
+  const bool is_surprise = outcome.seeded != usage_.seeded || outcome.held != usage_.held ||
+                           !outcome.measurements.empty() || sizes != planned_sizes_;
+  has_seen_backward_ = true;
+  usage_.seeded = std::move(outcome.seeded);
+  usage_.held = std::move(outcome.held);
+  if (!outcome.measurements.empty()) {
+    costs_.add(sizes, std::move(outcome.measurements));
+    plans_.forget_costs();
+  }
+  if (!is_surprise || limit_.hard == Limit::kUnlimited) return;
+  const Bytes peak =
+      simulate(graph(), choice.plan->program, sizes, usage_, costs_.at(sizes).scratch).peak;
+  if (peak > limit_.hard) {
+    warnings_.push_back(concat("a step took about ", peak - limit_.hard,
+                               " bytes more than its budget: it held or differentiated other "
+                               "outputs than expected, or an opaque op or a size that depends on "
+                               "data was larger. Later calls plan for that."));
+  }
+}
+
+Bytes Session::stash_bytes(const std::vector<c10::IValue>& inputs) const {
+  const Bindings sizes = complete_bindings(graph(), bind_inputs(graph(), inputs));
+  return simulate(graph(), plans_.preferred().program, sizes, default_usage(graph())).stashed;
 }
 
 SessionReport Session::report() const {
   const std::scoped_lock lock(mutex_);
-  const Bindings sizes = complete_bindings(graph(), sizes_);
-  const Program captured = lower(graph(), captured_schedule(graph()));
-  SessionReport report{.predicted_peak = simulate(graph(), *program_, sizes, usage_).peak,
-                       .unoptimized_peak = simulate(graph(), captured, sizes, usage_).peak,
-                       .table = plan_table(graph(), schedule_, sizes)};
+  const CostTable costs = costs_.at(actual_sizes_);
+  const auto peak_of = [&](const Program& program) {
+    return simulate(graph(), program, actual_sizes_, usage_, costs.scratch).peak;
+  };
+  SessionReport report{.unoptimized_peak = peak_of(lower(graph(), captured_schedule(graph())))};
+  if (budget_->kind() != BudgetKind::kNone) {
+    report.budget = budget_->kind() == BudgetKind::kMin ? choice_.peak : limit_.bytes;
+  }
+  if (!choice_.plan) return report;
+
+  const Schedule& schedule = choice_.plan->schedule;
+  report.predicted_peak = peak_of(choice_.plan->program);
+  report.table = plan_table(graph(), schedule, actual_sizes_);
   std::vector<int> runs(graph().nodes.size());
-  for (const NodeId node : schedule_.runs) ++runs[node];
+  for (const NodeId node : schedule.runs) {
+    ++runs[node];
+    report.predicted_seconds += costs.seconds[node];
+  }
   for (NodeId n = 0; std::cmp_less(n, runs.size()); ++n) {
     if (runs[n] < 2) continue;
     const Node& node = graph().nodes[n];
@@ -87,13 +250,28 @@ SessionReport Session::report() const {
   return report;
 }
 
+std::vector<std::pair<Bytes, double>> Session::curve(int points) const {
+  const std::scoped_lock lock(mutex_);
+  BudgetPlanner planner(graph(), planned_sizes_, usage_, costs_.at(planned_sizes_),
+                        plans_.demands(), poller(*executable_));
+  std::vector<std::pair<Bytes, double>> curve;
+  for (const BudgetPlan& plan : planner.curve(points)) curve.emplace_back(plan.peak, plan.seconds);
+  return curve;
+}
+
 Plan Session::plan() const {
   const std::scoped_lock lock(mutex_);
-  return plan_for(graph(), schedule_);
+  if (!choice_.plan) throw Error("there is no plan: none fitted the latest call");
+  return plan_for(graph(), choice_.plan->schedule);
 }
 
 const Graph& Session::graph() const {
   return executable_->graph;
+}
+
+double Session::planning_seconds() const {
+  const std::scoped_lock lock(mutex_);
+  return planning_seconds_;
 }
 
 std::vector<std::string> Session::take_warnings() {

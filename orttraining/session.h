@@ -4,17 +4,20 @@
 
 #include <memory>
 #include <mutex>
+#include <optional>
+#include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
-#include "core/program.h"
-#include "core/simulate.h"
 #include "orttraining/host.h"
+#include "orttraining/plan_cache.h"
 #include "recompute/memory_optimizer.h"
 
 namespace lowtide {
 
 struct Executable;
+struct BackwardOutcome;
 
 struct RecomputedNode {
   std::string module, op, origin;
@@ -22,38 +25,65 @@ struct RecomputedNode {
 
 // About the plan of the latest call.
 struct SessionReport {
+  std::optional<Bytes> budget;
   Bytes predicted_peak = 0;
   Bytes unoptimized_peak = 0;
+  double predicted_seconds = 0;
   int recomputed_ops = 0;  // Runs, so a node that is rebuilt twice counts twice.
   int recomputed_python_ops = 0;
   std::vector<RecomputedNode> recomputed;  // In forward order.
   std::vector<PlanRow> table;
 };
 
-// Takes one captured graph through the pipeline, and runs its calls.
+// Takes one captured graph through the pipeline, and plans and runs its calls.
 class Session : public std::enable_shared_from_this<Session> {
  public:
-  Session(Graph graph, RecomputeOptions options, std::shared_ptr<Host> host);
+  Session(Graph graph, const RecomputeOptions& options, std::shared_ptr<BudgetState> budget,
+          std::shared_ptr<Host> host);
 
-  // The outputs carry autograd history; their backward runs in the runtime too.
+  // The outputs carry autograd history; their backward runs in the runtime too. Throws BudgetError
+  // before anything has run. If memory runs out, it plans tighter and tries again where it can.
   std::vector<at::Tensor> forward(const std::vector<c10::IValue>& inputs);
 
+  // What such a call would hold between forward and backward under the plan alone.
+  [[nodiscard]] Bytes stash_bytes(const std::vector<c10::IValue>& inputs) const;
   [[nodiscard]] SessionReport report() const;
+  // Peak bytes and seconds at the latest call's sizes, from the smallest feasible budget up.
+  [[nodiscard]] std::vector<std::pair<Bytes, double>> curve(int points) const;
   [[nodiscard]] Plan plan() const;
   [[nodiscard]] const Graph& graph() const;
+  // Spent on measuring ops and choosing schedules.
+  [[nodiscard]] double planning_seconds() const;
   // What planning had to say since this was last asked.
   std::vector<std::string> take_warnings();
 
  private:
-  std::shared_ptr<const Executable> executable_;
-  RecomputeOptions options_;
+  struct Prepared {
+    Choice choice;
+    bool measure_opaque_ops = false;
+  };
 
-  mutable std::mutex mutex_;  // Backward reports its usage from the engine's threads.
-  Schedule schedule_;
-  std::shared_ptr<const Program> program_;
-  Bindings sizes_;
-  Usage usage_;
+  Prepared prepare(const Bindings& given, const std::vector<c10::IValue>& inputs);
+  Choice choose();
+  void measure(const std::vector<c10::IValue>& inputs);
+  bool tighten(Bytes failed_peak);
+  void after_backward(BackwardOutcome outcome, const Choice& choice, const Bindings& sizes);
+
+  std::shared_ptr<const Executable> executable_;
+  std::shared_ptr<BudgetState> budget_;
+
+  mutable std::mutex mutex_;  // Backward reports from the engine's threads.
   std::vector<std::string> warnings_;
+  CostModel costs_;
+  PlanCache plans_;
+  Bindings largest_;  // Of each data-dependent symbol that has no bound, so far.
+  bool has_seen_backward_ = false;
+  double planning_seconds_ = 0;
+  // Of the latest call: the sizes it was planned for, and those that its data gave.
+  Bindings planned_sizes_, actual_sizes_;
+  Usage usage_;
+  Limit limit_;
+  Choice choice_;
 };
 
 }  // namespace lowtide

@@ -15,12 +15,6 @@ bool shares_storage(const c10::IValue& operand, const c10::StorageImpl* storage)
          operand.toTensor().storage().unsafeGetStorageImpl() == storage;
 }
 
-at::DimVector evaluate(const std::vector<Expr>& sizes, const Bindings& symbols) {
-  at::DimVector result;
-  for (const Expr& size : sizes) result.push_back(size.evaluate_integer(symbols));
-  return result;
-}
-
 at::Tensor on_storage(const at::Tensor& tensor, const c10::Storage& storage) {
   at::Tensor moved = at::empty({0}, tensor.options());
   moved.set_(storage, tensor.storage_offset(), tensor.sizes(), tensor.strides());
@@ -30,8 +24,8 @@ at::Tensor on_storage(const at::Tensor& tensor, const c10::Storage& storage) {
 }
 
 at::Tensor allocate(const Value& value, const Bindings& symbols, const at::TensorOptions& options) {
-  const at::DimVector sizes = evaluate(value.shape, symbols);
-  const at::DimVector strides = evaluate(value.strides, symbols);
+  const at::DimVector sizes = evaluate_sizes(value.shape, symbols);
+  const at::DimVector strides = evaluate_sizes(value.strides, symbols);
   for (std::size_t d = 0; d < sizes.size(); ++d) {
     if (strides[d] == 0 && sizes[d] > 1) return at::empty(sizes, options);
   }
@@ -39,6 +33,17 @@ at::Tensor allocate(const Value& value, const Bindings& symbols, const at::Tenso
 }
 
 }  // namespace
+
+at::DimVector evaluate_sizes(const std::vector<Expr>& sizes, const Bindings& symbols) {
+  at::DimVector result;
+  for (const Expr& size : sizes) result.push_back(size.evaluate_integer(symbols));
+  return result;
+}
+
+at::TensorOptions options_of(const Value& value) {
+  return at::TensorOptions(c10::Device(value.device))
+      .dtype(c10::getStringToDtypeMap().at(value.dtype));
+}
 
 bool only_held_by(std::span<const c10::IValue> operands, const at::Tensor& tensor) {
   // A storage that cannot be resized is borrowed, as from NumPy.
@@ -95,13 +100,11 @@ bool has_strides(const at::Tensor& tensor, const Value& value, const Bindings& s
 }
 
 at::Tensor zeros_of(const Value& value, const Bindings& symbols) {
-  const auto options = at::TensorOptions()
-                           .dtype(c10::getStringToDtypeMap().at(value.dtype))
-                           .device(c10::Device(value.device));
-  return allocate(value, symbols, options).zero_();
+  return allocate(value, symbols, options_of(value)).zero_();
 }
 
-at::Tensor copy_with_strides(const at::Tensor& tensor, const Value& value, const Bindings& symbols) {
+at::Tensor copy_with_strides(const at::Tensor& tensor, const Value& value,
+                             const Bindings& symbols) {
   return allocate(value, symbols, tensor.options()).copy_(tensor);
 }
 

@@ -9,6 +9,9 @@
 // Storages and layouts of tensors, below autograd.
 namespace lowtide {
 
+at::DimVector evaluate_sizes(const std::vector<Expr>& sizes, const Bindings& symbols);
+at::TensorOptions options_of(const Value& value);
+
 // Nothing but `operands` can reach the tensor's storage, so overwriting it harms nobody.
 bool only_held_by(std::span<const c10::IValue> operands, const at::Tensor& tensor);
 

@@ -20,6 +20,10 @@ lowtide_library(lowtide_recompute
     rule_match.cc
     scheduler.cc
     suggestions.cc
+    # What a budget planner is given.
+    cost_model.cc
+    memory_budget.cc
+    roofline.cc
     # From a schedule back to a plan.
     pinned_schedule.cc
     plan_table.cc

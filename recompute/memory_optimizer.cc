@@ -49,7 +49,8 @@ RecomputeResult follow(const Activations& activations, const std::vector<Candida
   if (plan.schedule) return {.schedule = unpin(activations, plan), .warnings = plan.warnings};
   const Constraints constraints = resolve_constraints(activations, candidates, plan);
   RecomputeResult result{.schedule = schedule_recomputation(activations, constraints.demands),
-                         .warnings = plan.warnings};
+                         .warnings = plan.warnings,
+                         .demands = constraints.demands};
   result.warnings.insert(result.warnings.end(), constraints.warnings.begin(),
                          constraints.warnings.end());
   return result;

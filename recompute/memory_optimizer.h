@@ -5,6 +5,7 @@
 
 #include "core/graph.h"
 #include "core/schedule.h"
+#include "recompute/constraints.h"
 #include "recompute/plan.h"
 #include "recompute/plan_table.h"
 
@@ -21,6 +22,7 @@ struct RecomputeResult {
   Schedule schedule;
   std::vector<PlanRow> table;
   std::vector<std::string> warnings;  // Each part of the plan that could not be followed.
+  std::vector<Demand> demands;  // By value: what binds a budget planner. Empty if nothing does.
 };
 
 // Recomputes exactly what `options` asks for. The graph is left as it is, so any pass that changes

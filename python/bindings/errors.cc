@@ -1,6 +1,7 @@
 #include <string>
 
 #include "python/bindings/bindings.h"
+#include "recompute/budget/budget_planner.h"
 #include "recompute/plan.h"
 
 namespace py = pybind11;
@@ -19,6 +20,9 @@ py::object to_python(const Error& error) {
   if (const auto* plan = dynamic_cast<const PlanError*>(&error)) {
     return errors.attr("PlanError")(message, lenient_text(plan->file()), plan->line(),
                                     plan->column(), lenient_text(plan->cause()));
+  }
+  if (const auto* budget = dynamic_cast<const BudgetError*>(&error)) {
+    return errors.attr("BudgetError")(message, budget->minimum_bytes());
   }
   if (dynamic_cast<const BranchMiss*>(&error) != nullptr) return errors.attr("GraphMiss")(message);
   if (dynamic_cast<const GraphError*>(&error) != nullptr) {

@@ -36,6 +36,11 @@ class Recording {
   MemoryReading last_;
 };
 
+// Charges what Python allocates inside a `with` block to recomputation.
+struct Recomputing {
+  std::optional<PhaseScope> scope;
+};
+
 py::dict peaks_by_name(const MemoryReading& reading) {
   py::dict peaks;
   for (size_t phase = 0; phase < kRunPhaseNames.size(); ++phase) {
@@ -52,6 +57,11 @@ void bind_profiler(py::module_& module) {
       .def_readonly("peak", &MemoryReading::peak)
       .def_readonly("net", &MemoryReading::net)
       .def_property_readonly("phase_peaks", &peaks_by_name);
+
+  py::class_<Recomputing>(module, "recomputing")
+      .def(py::init<>())
+      .def("__enter__", [](Recomputing& self) { self.scope.emplace(RunPhase::kRecompute); })
+      .def("__exit__", [](Recomputing& self, const py::args&) { self.scope.reset(); });
 
   py::class_<Recording>(module, "MemoryRecording")
       .def(py::init<const std::string&>(), py::arg("device"))

@@ -4,10 +4,12 @@
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/autograd/python_variable.h>
 
-
+#include <chrono>
 #include <utility>
 
 #include "core/graph_text.h"
+#include "core/op_traits.h"
+#include "orttraining/content_sample.h"
 #include "python/bindings/bindings.h"
 
 namespace py = pybind11;
@@ -40,11 +42,13 @@ IValue from_python(py::handle object) {
   if (object.is_none()) return {};
   if (py::isinstance<py::int_>(object)) return object.cast<std::int64_t>();
   if (py::isinstance<py::float_>(object)) return object.cast<double>();
-  return IValue::make_capsule(c10::make_intrusive<Held>(py::reinterpret_borrow<py::object>(object)));
+  return IValue::make_capsule(
+      c10::make_intrusive<Held>(py::reinterpret_borrow<py::object>(object)));
 }
 
 py::object to_python(const IValue& value) {
-  if (value.isTensor()) return py::reinterpret_steal<py::object>(THPVariable_Wrap(value.toTensor()));
+  if (value.isTensor())
+    return py::reinterpret_steal<py::object>(THPVariable_Wrap(value.toTensor()));
   if (value.isInt()) return py::int_(value.toInt());
   if (value.isDouble()) return py::float_(value.toDouble());
   if (value.isCapsule()) return dynamic_cast<const Held&>(*value.toCapsule()).get();
@@ -61,6 +65,14 @@ class PythonHost final : public Host {
   }
   std::vector<IValue> backward(int handle, std::vector<IValue> arguments) override {
     return call("backward", handle, arguments);
+  }
+  void poll() override {
+    // Taking the lock may have to wait for another thread's turn to end.
+    const auto now = std::chrono::steady_clock::now();
+    if (now - polled_ < std::chrono::milliseconds(100)) return;
+    polled_ = now;
+    const py::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
   }
   void raise(const Error& error) override {
     const py::gil_scoped_acquire gil;
@@ -83,19 +95,32 @@ class PythonHost final : public Host {
   }
 
   Held ops_;
+  std::chrono::steady_clock::time_point polled_;
 };
 
 std::shared_ptr<Session> make_session(const std::string& graph, const Plan& plan, int level,
-                                      py::list python_ops) {
+                                      std::shared_ptr<BudgetState> budget, py::list python_ops) {
   auto host = std::make_shared<PythonHost>(std::move(python_ops));
   const py::gil_scoped_release unlocked;
-  return std::make_shared<Session>(parse_graph(graph), RecomputeOptions{plan, level}, host);
+  return std::make_shared<Session>(parse_graph(graph), RecomputeOptions{plan, level},
+                                   std::move(budget), host);
 }
 
-py::list forward(Session& session, const py::sequence& arguments) {
+std::shared_ptr<BudgetState> make_budget(const std::optional<std::string>& text) {
+  const std::optional<MemoryBudget> budget = text ? parse_budget(*text) : MemoryBudget{};
+  if (!budget) throw py::value_error("not a budget");
+  return std::make_shared<BudgetState>(*budget);
+}
+
+std::vector<IValue> inputs_from(const py::sequence& arguments) {
   std::vector<IValue> inputs;
   inputs.reserve(arguments.size());
   for (const py::handle argument : arguments) inputs.push_back(from_python(argument));
+  return inputs;
+}
+
+py::list forward(Session& session, const py::sequence& arguments) {
+  const std::vector<IValue> inputs = inputs_from(arguments);
   std::vector<at::Tensor> outputs;
   try {
     const py::gil_scoped_release unlocked;
@@ -112,7 +137,30 @@ py::list forward(Session& session, const py::sequence& arguments) {
 }  // namespace
 
 void bind_session(py::module_& module) {
+  py::class_<BudgetState, std::shared_ptr<BudgetState>>(module, "Budget")
+      .def(py::init(&make_budget), py::arg("text"))
+      .def_property_readonly(
+          "is_auto", [](const BudgetState& b) { return b.kind() == MemoryBudget::Kind::kAuto; })
+      .def("set_free_memory", &BudgetState::set_free_memory)
+      .def("note_out_of_memory", &BudgetState::note_out_of_memory)
+      .def("limit", [](BudgetState& budget, Bytes unoptimized_peak) {
+        const Limit limit = budget.limit(unoptimized_peak);
+        return std::pair(limit.bytes, limit.hard);
+      });
+
+  py::class_<ContentSample>(module, "ContentSample")
+      .def(py::init([](const py::sequence& arguments) {
+        std::vector<at::Tensor> tensors;
+        for (const IValue& value : inputs_from(arguments)) tensors.push_back(value.toTensor());
+        return ContentSample(std::move(tensors));
+      }))
+      .def("differs", &ContentSample::differs);
+  module.def("is_discrete_choice", &is_discrete_choice, py::arg("op"));
+  module.attr("SNAPSHOT_LIMIT") = kSnapshotLimit;
+
   py::class_<SessionReport>(module, "SessionReport")
+      .def_readonly("budget", &SessionReport::budget)
+      .def_readonly("predicted_seconds", &SessionReport::predicted_seconds)
       .def_readonly("predicted_peak", &SessionReport::predicted_peak)
       .def_readonly("unoptimized_peak", &SessionReport::unoptimized_peak)
       .def_readonly("recomputed_ops", &SessionReport::recomputed_ops)
@@ -126,13 +174,21 @@ void bind_session(py::module_& module) {
         return nodes;
       });
 
+  // A thread that is planning holds the session's lock, and takes the GIL to look for Ctrl-C.
+  const py::call_guard<py::gil_scoped_release> unlocked;
   py::class_<Session, std::shared_ptr<Session>>(module, "Session")
       .def(py::init(&make_session), py::arg("graph"), py::arg("plan"), py::arg("level"),
-           py::arg("python_ops"))
+           py::arg("budget"), py::arg("python_ops"))
       .def("forward", &forward)
-      .def("report", &Session::report)
-      .def("plan", &Session::plan)
-      .def("take_warnings", &Session::take_warnings)
+      .def("stash_bytes",
+           [](const Session& session, const py::sequence& arguments) {
+             return session.stash_bytes(inputs_from(arguments));
+           })
+      .def("report", &Session::report, unlocked)
+      .def("curve", &Session::curve, unlocked)
+      .def("plan", &Session::plan, unlocked)
+      .def("planning_seconds", &Session::planning_seconds, unlocked)
+      .def("take_warnings", &Session::take_warnings, unlocked)
       .def("graph_text", [](const Session& session) { return to_text(session.graph()); });
 }
 

@@ -1,7 +1,7 @@
 """Lowtide: a training memory optimizer for PyTorch."""
 
 from lowtide._errors import BudgetError, CaptureError, LowtideError, PlanError
-from lowtide._module import ORTModule
+from lowtide._module import HierarchicalORTModule, ORTModule
 from lowtide._options import DebugOptions, FallbackPolicy, LogLevel
 from lowtide._profiler import profile_memory
 from lowtide._python_ops.registry import set_recomputable
@@ -11,6 +11,7 @@ __all__ = [
     "CaptureError",
     "DebugOptions",
     "FallbackPolicy",
+    "HierarchicalORTModule",
     "LogLevel",
     "LowtideError",
     "ORTModule",

@@ -28,6 +28,10 @@ class BudgetError(LowtideError):
         self.minimum_bytes = minimum_bytes
 
 
+class UnreadableBudgetError(LowtideError, ValueError):
+    """The value of `memory_budget` is not one of its spellings."""
+
+
 class CaptureError(LowtideError):
     """The model cannot be captured, and the fallback policy does not allow eager PyTorch."""
 
@@ -40,5 +44,5 @@ class UnsupportedDataError(CaptureError):
     """The model uses a kind of tensor that the runtime does not."""
 
 
-class GraphMiss(LowtideError):  # noqa: N818
-    """A call left the path that its graph holds. Nothing has changed, and another graph is tried."""
+class GraphMiss(LowtideError):
+    """A call left the path that its graph holds. Nothing has changed; another one is tried."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 CACHE_NOTICE = (
     "use_cache is off in training, since a cache holds every layer's keys and values. "
     "Pass use_cache=True to get one."
@@ -25,7 +26,7 @@ def returns_unwanted_cache(
     positional = dict(zip(parameters, args, strict=False))
     given = positional | kwargs
     if "use_cache" in positional or any(
-        given.get(name) is not None for name in ("use_cache", "past_key_values", "cache_params")
+        given.get(name) is not None for name in ("use_cache", *_CACHE_NAMES)
     ):
         return False
     # A model that is not Hugging Face's own may have a config and know nothing of the keyword.
@@ -33,3 +34,8 @@ def returns_unwanted_cache(
     return "use_cache" in parameters or (
         is_theirs and any(item.kind is item.VAR_KEYWORD for item in parameters.values())
     )
+
+
+def could_hold_cache(output: Any) -> bool:
+    fields = getattr(output, "__dataclass_fields__", None)
+    return fields is None or any(name in fields for name in _CACHE_NAMES)

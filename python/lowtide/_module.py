@@ -13,12 +13,22 @@ import torch
 
 from lowtide._engine import Engine
 from lowtide._files import write_atomically
-from lowtide._options import DebugOptions, FallbackPolicy, Options, PlanSource, resolve_options
-from lowtide._report import MemoryReport
+from lowtide._options import (
+    DEFAULT_BUDGET,
+    BudgetSource,
+    DebugOptions,
+    FallbackPolicy,
+    Options,
+    PlanSource,
+    resolve_options,
+)
+from lowtide._report import CurvePoint, MemoryReport
+
+_NO_DATA_PARALLEL = "DataParallel is not supported; use DistributedDataParallel"
 
 
 class ORTModule(torch.nn.Module):
-    """Trains `module` in Lowtide's runtime, recomputing activations as a plan or level says.
+    """Trains `module` in Lowtide's runtime, as fast as the memory budget allows.
 
     The wrapper is an instance of the model's class and shares its attributes, so weights, hooks,
     modes and checkpoints are the same for both. docs/api.md describes the arguments.
@@ -30,11 +40,16 @@ class ORTModule(torch.nn.Module):
     _lowtide_forward: Callable[..., Any] | None
     _lowtide_model: torch.nn.Module
 
-    def __new__(cls, module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+    _lowtide_by_layer = False
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        if (model_class := getattr(cls, "_lowtide_model_class", None)) is not None:
+            return model_class(*args, **kwargs)  # As in `type(self)(config)`, in the model's code.
+        module = args[0] if args else kwargs.get("module")
         if not isinstance(module, torch.nn.Module):
             raise TypeError(f"ORTModule wraps a torch.nn.Module, not {type(module).__name__}")
         if isinstance(module, torch.nn.DataParallel):
-            raise NotImplementedError("DataParallel is not supported; use DistributedDataParallel")
+            raise NotImplementedError(_NO_DATA_PARALLEL)
         return object.__new__(_wrapper_class(cls, type(_unwrapped(module))))
 
     def __init__(
@@ -42,21 +57,32 @@ class ORTModule(torch.nn.Module):
         module: torch.nn.Module,
         debug_options: DebugOptions | None = None,
         *,
+        memory_budget: BudgetSource | None = DEFAULT_BUDGET,
         plan: PlanSource | None = None,
         memory_opt_level: int | None = None,
+        exact: bool = False,
         fallback_policy: FallbackPolicy | str | None = None,
     ) -> None:
-        options = resolve_options(debug_options, plan, memory_opt_level, fallback_policy)
+        # No optimization changes rounding, so both values of `exact` give eager's bits.
+        if not isinstance(exact, bool):
+            raise TypeError(f"exact must be True or False, not {exact!r}")
+        options = resolve_options(
+            debug_options, memory_budget, plan, memory_opt_level, fallback_policy
+        )
         _attach(self, _unwrapped(module), options)
 
     @property
     def module(self) -> torch.nn.Module:
-        """The wrapped model. Calling it runs eager PyTorch."""
-        return self._lowtide_model
+        """The wrapped model. Calling it runs eager PyTorch. A model's own `module` comes first."""
+        return getattr(self._lowtide_model, "module", self._lowtide_model)
 
     def memory_report(self) -> MemoryReport:
         """The plan of the latest call with gradients enabled. It prints as a table."""
         return self._lowtide_engine.report()
+
+    def memory_curve(self, points: int = 10) -> list[CurvePoint]:
+        """Predicted peaks and times at the latest call's sizes, from the smallest budget up."""
+        return self._lowtide_engine.curve(points)
 
     def save_plan(self, path: str | os.PathLike[str]) -> None:
         """Writes a JSON plan that gives the latest call's schedule again."""
@@ -68,6 +94,8 @@ class ORTModule(torch.nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "forward":  # Accelerate, for one, puts autocast around the forward it finds.
             object.__setattr__(self, "_lowtide_forward", value)
+        elif name == "__class__":  # As FSDP does.
+            object.__setattr__(self, name, value)
         else:
             setattr(self._lowtide_model, name, value)
 
@@ -79,8 +107,18 @@ class ORTModule(torch.nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A copy has the same options, and captures afresh."""
-        kind = type(self).__bases__[0]
+        kind = next(c for c in type(self).__mro__ if "_lowtide_model_class" in vars(c)).__bases__[0]
         return _rebuild, (kind, self._lowtide_model, self._lowtide_engine.options)
+
+    def _replicate_for_data_parallel(self) -> Any:
+        raise NotImplementedError(_NO_DATA_PARALLEL)
+
+
+class HierarchicalORTModule(ORTModule):
+    """An ORTModule that captures each layer as a graph of its own, under the one budget."""
+
+    __slots__ = ()
+    _lowtide_by_layer = True
 
 
 def _unwrapped(module: torch.nn.Module) -> torch.nn.Module:
@@ -90,7 +128,7 @@ def _unwrapped(module: torch.nn.Module) -> torch.nn.Module:
 def _attach(wrapper: ORTModule, model: torch.nn.Module, options: Options) -> None:
     object.__setattr__(wrapper, "__dict__", vars(model))
     object.__setattr__(wrapper, "_lowtide_model", model)
-    object.__setattr__(wrapper, "_lowtide_engine", Engine(options))
+    object.__setattr__(wrapper, "_lowtide_engine", Engine(options, wrapper._lowtide_by_layer))
     object.__setattr__(wrapper, "_lowtide_forward", None)
 
 
@@ -125,6 +163,7 @@ class _Forward:
 def _wrapper_class(kind: type[ORTModule], model_class: type[torch.nn.Module]) -> type[ORTModule]:
     namespace = {
         "forward": _Forward(model_class.forward),
+        "_lowtide_model_class": model_class,
         "__module__": model_class.__module__,
         "__qualname__": model_class.__qualname__,
         "__doc__": model_class.__doc__,

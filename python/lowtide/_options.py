@@ -3,17 +3,34 @@
 from __future__ import annotations
 
 import enum
+import functools
 import json
+import numbers
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from lowtide._errors import CaptureError, PlanError, UnsupportedDataError, UnsupportedDeviceError
+from lowtide._errors import (
+    CaptureError,
+    PlanError,
+    UnreadableBudgetError,
+    UnsupportedDataError,
+    UnsupportedDeviceError,
+)
 from lowtide._native import C
 
 PlanSource = str | os.PathLike[str] | list[Any] | tuple[Any, ...] | dict[str, Any]
 _Named = TypeVar("_Named", bound=enum.Enum)
+
+BudgetSource = int | float | str
+
+
+class _Default(str):
+    """Tells the default budget from the same word given by the user."""
+
+
+DEFAULT_BUDGET = _Default("auto")
 
 _MEANINGFUL_VARIABLES = {
     "ORTMODULE_FALLBACK_POLICY",
@@ -88,10 +105,20 @@ class DebugOptions:
 @dataclass(frozen=True)
 class Options:
     debug: DebugOptions
+    budget: str | None  # None where the plan or the level decides alone.
     plan: C.Plan
     level: int
     policy: FallbackPolicy
     retry: bool
+
+    @property
+    def is_share(self) -> bool:
+        return self.budget is not None and self.budget.endswith("%")
+
+    @functools.cached_property
+    def is_layerwise(self) -> bool:
+        plan = json.loads(self.plan.to_json())
+        return bool(self.level or (isinstance(plan, dict) and plan.get("layerwise")))
 
     def allows_fallback(self, error: CaptureError) -> bool:
         flags = FallbackPolicy
@@ -106,6 +133,7 @@ class Options:
 
 def resolve_options(
     debug_options: DebugOptions | None,
+    memory_budget: BudgetSource | None,
     plan: PlanSource | None,
     memory_opt_level: int | None,
     fallback_policy: FallbackPolicy | str | None,
@@ -113,9 +141,19 @@ def resolve_options(
     """An argument that is given wins over its variable."""
     if not isinstance(debug_options, (DebugOptions, type(None))):
         raise TypeError(f"debug_options must be a DebugOptions, not {debug_options!r}")
+    source = _variable("ORTMODULE_MEMORY_OPT_CONFIG") if plan is None else plan
+    parsed = _read_plan(source)
+    is_prescribed = (
+        memory_opt_level is not None
+        or _variable("ORTMODULE_MEMORY_OPT_LEVEL") != ""
+        or isinstance(source, (list, tuple))
+        or parsed.to_json().startswith("[")
+    )
+    is_default = memory_budget is None or memory_budget is DEFAULT_BUDGET
     return Options(
+        budget=None if is_default and is_prescribed else _budget(memory_budget),
         debug=debug_options or DebugOptions(),
-        plan=_read_plan(_variable("ORTMODULE_MEMORY_OPT_CONFIG") if plan is None else plan),
+        plan=parsed,
         level=_level(memory_opt_level),
         policy=_policy(fallback_policy),
         retry=_variable("ORTMODULE_FALLBACK_RETRY").lower() in ("true", "1", "yes"),
@@ -155,6 +193,20 @@ def _read_plan(plan: PlanSource) -> C.Plan:
     except (TypeError, ValueError, RecursionError) as error:
         raise PlanError(f"<plan>: not JSON data: {error}", "<plan>", cause=str(error)) from None
     return C.parse_plan(text, "<plan>")
+
+
+def _budget(given: BudgetSource | None) -> str:
+    is_spelled = isinstance(given, (str, numbers.Real)) and not isinstance(given, bool)
+    text = "auto" if given is None else " ".join(str(given).split())  # No-break spaces too.
+    try:
+        C.Budget(text.encode(errors="replace").decode() if is_spelled or given is None else "")
+    except ValueError:
+        raise UnreadableBudgetError(
+            f"memory_budget={given!r} is not a budget. Give a positive number of bytes (12e9), a "
+            'size ("12GiB", "12 GB", "1.5G"), a share of the unoptimized peak ("40%"), "min" or '
+            '"auto".'
+        ) from None
+    return text
 
 
 def _level(given: int | None) -> int:

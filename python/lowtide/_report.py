@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from lowtide._native import C
 
@@ -14,6 +15,11 @@ def format_bytes(count: int) -> str:
     return f"{count} B"
 
 
+class CurvePoint(NamedTuple):
+    peak_bytes: int  # A budget that gives this schedule.
+    seconds: float
+
+
 @dataclass(frozen=True, repr=False)
 class MemoryReport:
     """The plan of the latest call with gradients enabled, and counts since wrapping."""
@@ -21,6 +27,7 @@ class MemoryReport:
     budget_bytes: int | None = None
     predicted_peak_bytes: int = 0
     unoptimized_peak_bytes: int = 0
+    predicted_seconds: float = 0
     recomputed_ops: int = 0
     recomputed_python_ops: int = 0
     offloaded_bytes: int = 0
@@ -28,6 +35,7 @@ class MemoryReport:
     fused_kernels: int = 0
     captures: int = 0
     native_calls: int = 0
+    planning_seconds: float = 0
     fallbacks: list[str] = field(default_factory=list)
     # The module path, op and originating call of each recomputed node, in forward order.
     recomputed: list[tuple[str, str, str]] = field(default_factory=list)
@@ -38,6 +46,7 @@ class MemoryReport:
             "budget": "none" if self.budget_bytes is None else format_bytes(self.budget_bytes),
             "predicted peak": format_bytes(self.predicted_peak_bytes),
             "unoptimized peak": format_bytes(self.unoptimized_peak_bytes),
+            "predicted time": f"{self.predicted_seconds * 1e3:.1f} ms",
             "recomputed ops": f"{self.recomputed_ops} ({self.recomputed_python_ops} PythonOps)",
             "captures": self.captures,
             "native calls": self.native_calls,

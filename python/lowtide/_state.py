@@ -21,14 +21,27 @@ def host_random_state() -> Any:
     return random.getstate(), (name, None if keys is None else keys.tolist(), *rest)
 
 
+class RandomState:
+    """PyTorch's generators for the CPU and the current GPU, as they are now."""
+
+    def __init__(self) -> None:
+        self._cpu = torch.default_generator.clone_state()
+        self._gpu = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._cpu.get_state())
+        if self._gpu is not None:
+            torch.cuda.set_rng_state(self._gpu)
+
+
 @contextlib.contextmanager
 def preserved_randomness() -> Iterator[None]:
     python, numpy = host_random_state()
-    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []  # type: ignore[no-untyped-call]
+    state = RandomState()
     try:
-        with torch.random.fork_rng(devices, device_type="cuda"):
-            yield
+        yield
     finally:
+        state.restore()
         random.setstate(python)
         if numpy[0]:
             sys.modules["numpy.random"].set_state(numpy)

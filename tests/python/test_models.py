@@ -6,14 +6,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-import flash_llama
 import pytest
-import tiny_models
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from twins import Twins
 
+import flash_llama
+import tiny_models
 from lowtide import ORTModule
+from twins import Twins
 
 
 @pytest.mark.parametrize("level", [0, 1, 2])
@@ -73,10 +73,9 @@ def test_the_cache_is_off_in_training_unless_asked_for(caplog):
     wrapped = ORTModule(tiny_models.build("llama"))
     ids = tiny_models.batch("llama")["input_ids"]
     with caplog.at_level(logging.WARNING, "lowtide"):
-        assert wrapped(ids).past_key_values is None
-        assert wrapped(ids).past_key_values is None
+        assert list(wrapped(ids)) == list(wrapped(ids)) == ["logits"]
     assert caplog.text.count("use_cache is off") == 1
-    assert wrapped(ids, use_cache=True).past_key_values.get_seq_length() == ids.shape[1]
+    assert wrapped(ids, use_cache=True)[1].get_seq_length() == ids.shape[1]
     assert wrapped.memory_report().native_calls == 3
 
 

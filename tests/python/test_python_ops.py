@@ -7,9 +7,9 @@ import weakref
 import pytest
 import torch
 from torch import nn
-from twins import EVERYTHING, Net, Twins
 
 from lowtide import ORTModule, set_recomputable
+from twins import EVERYTHING, Net, Twins
 
 
 @torch.compiler.disable

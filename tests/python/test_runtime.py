@@ -6,9 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from twins import EVERYTHING, Net, Twins, mlp
 
 from lowtide import LowtideError, ORTModule, profile_memory
+from twins import EVERYTHING, Net, Twins, mlp
 
 
 def in_place_on_views(self, x):
@@ -247,3 +247,19 @@ def test_a_kernels_error_keeps_its_type_and_names_the_line():
     with pytest.raises(IndexError, match=r"(?s)out of range.*test_runtime\.py:\d+"):
         twins.wrapped(torch.tensor([1, 9]))
     twins.step(torch.tensor([3, 0]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(3, 5, 7), (2, 70, 1500)])
+def test_ops_that_overwrite_an_operand_give_the_same_bits(shape, dtype, device):
+    def body(self, x):
+        h = x * self.gain
+        for dim in range(3):
+            h = (h * 2).softmax(dim) * 9 + (h + 1).log_softmax(dim) / 3
+        for unary in (F.gelu, F.silu, torch.tanh, torch.erf, torch.sigmoid, torch.sqrt):
+            h = unary(h - 0.5 * h) + 1
+        return torch.where(x > 0, -(h.rsqrt().log() ** 2).exp(), h.relu() / (h + h))
+
+    model = Net(body, gain=nn.Parameter(torch.randn(shape))).to(device, dtype)
+    for plan in (None, EVERYTHING):
+        Twins(model, plan=plan).step(torch.randn(shape, device=device, dtype=dtype))

@@ -1,18 +1,19 @@
 """ORTModule's arguments, variables, fallback and reports."""
 
+import hashlib
 import inspect
 import logging
 
 import pytest
 import torch
 from torch import nn
-from twins import Net, Twins, mlp
 
 from lowtide import CaptureError, DebugOptions, FallbackPolicy, LogLevel, LowtideError, ORTModule
+from twins import Net, Twins, mlp
 
 
 def untraceable(self, x):
-    return self.a(x) * float(repr(x.detach().numpy().round().max().item()))
+    return self.a(x) * len(hashlib.sha256(x.numpy().tobytes()).hexdigest())
 
 
 def test_the_wrapper_passes_for_the_model():

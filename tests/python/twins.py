@@ -41,13 +41,14 @@ def total_loss(output):
 
 
 class Twins:
-    def __init__(self, model, **options):
+    def __init__(self, model, whole=True, **options):
+        self.whole = whole  # All of the model must run as one graph.
         self.plain = copy.deepcopy(model)
         self.wrapped = ORTModule(model, **options)
         self._seed = 0
 
     def both(self, action):
-        """Runs `action(model)` on each from the same random state, and compares all that it left."""
+        """Runs `action(model)` on each from one random state, and compares all that it left."""
         self._seed += 1
         states = []
         for model in (self.plain, self.wrapped):
@@ -89,7 +90,7 @@ class Twins:
 
     def assert_native(self, calls):
         report = self.report
-        assert report.fallbacks == []
+        assert not (self.whole and report.fallbacks), report.fallbacks
         assert report.native_calls == calls
 
 

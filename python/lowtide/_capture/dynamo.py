@@ -17,14 +17,16 @@ from torch._dynamo.hooks import Hooks
 from torch.utils._python_dispatch import _disable_current_modes
 
 from lowtide._capture.intercepts import Intercepts
-from lowtide._capture.sources import user_location
+from lowtide._capture.sources import definition_of, user_location
 from lowtide._errors import CaptureError, LowtideError
+from lowtide._python_ops.record import RaisedByFunction
 
 _SETTINGS = {
     "capture_scalar_outputs": True,
     "capture_dynamic_output_shape_ops": True,
     "allow_empty_graphs": True,
     "allow_rnn": True,
+    "use_numpy_random_stream": True,  # Else NumPy's draws would come from PyTorch's generator.
     "suppress_errors": False,
     "allow_unspec_int_on_nn_module": True,  # A step counter must not need a graph per step.
     # By default these leave hooks, and changes to a weight's dtype or flag, unnoticed.
@@ -80,7 +82,7 @@ class Translator:
                 convert = convert_frame.convert_frame_assert(backend, one_graph=True)
                 translated = convert(frame, None, Hooks(), {}).guarded_code
             except Exception as error:
-                raise _explained(error) from error
+                raise _explained(error, intercepts.module) from error
         if translated is None:
             raise CaptureError("Dynamo declined to trace the model")
         intercepts.emit_messages()
@@ -88,7 +90,7 @@ class Translator:
 
 
 def _without_modes() -> contextlib.AbstractContextManager[Any]:
-    """A dispatch mode, such as a FLOP counter, sees the runtime's ops and has no part in capture."""
+    """A dispatch mode, such as a FLOP counter, sees the runtime's ops, but not capture."""
     is_active = torch._C._len_torch_dispatch_stack() > 0
     return _disable_current_modes() if is_active else contextlib.nullcontext()
 
@@ -104,10 +106,12 @@ def _capturing() -> Iterator[None]:
         torch._C._autograd._saved_tensors_hooks_set_tracing(hooks_were_off)
 
 
-def _explained(error: BaseException) -> LowtideError:
+def _explained(error: BaseException, module: torch.nn.Module) -> BaseException:
     """Lowtide's own error if Dynamo wrapped one, and else a CaptureError with the user's line."""
     cause: BaseException | None = error
     while cause is not None:
+        if isinstance(cause, RaisedByFunction):
+            return cause.error
         if isinstance(cause, LowtideError):
             return cause
         cause = getattr(cause, "inner_exception", None) or cause.__cause__ or cause.__context__
@@ -117,4 +121,4 @@ def _explained(error: BaseException) -> LowtideError:
     if len(lines) > 1 and lines[1].startswith("Explanation:"):
         reason += ":" + lines[1].removeprefix("Explanation:")
     where = user_location((f.filename, f.lineno) for f in getattr(error, "real_stack", None) or ())
-    return CaptureError(f"{reason} ({where})" if where else reason)
+    return CaptureError(f"{reason} ({where or definition_of(module)})")

@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from lowtide._capture.ir import Value
 from lowtide._capture.recorder import Recorder
 from lowtide._python_ops.invocation import Invocation, as_tuple
-from lowtide._python_ops.record import Record
+from lowtide._python_ops.record import Record, operand_bytes
 from lowtide._python_ops.registry import qualified_name, verdict
 from lowtide._python_ops.runtime import PythonOp
 from lowtide._python_ops.sizes import Formula, features_of, fit
@@ -135,6 +135,7 @@ class _Emitter:
         self._site = site
         self._handle = len(python_ops) - 1
         self._context = Value()
+        self._scratch: Any = 0
 
     def forward(self, operands: Sequence[Any], results: list[torch.Tensor]) -> None:
         record, recorder = self._site.record, self.recorder
@@ -148,15 +149,19 @@ class _Emitter:
         node.results += [
             None if i in record.dirty else recorder.new_root(r) for i, r in enumerate(results)
         ]
+        node.scratch = self._scratch = (
+            operand_bytes(operands) * math.ceil(record.workspace * 16) // 16
+        )
         allowed = verdict(self._site.name)
         node.random = True  # Whatever it drew at capture, it may draw next time.
         node.effect = not (record.repeats if allowed is None else allowed)
 
     def backward(self, saved: Sequence[Any], given: Sequence[Any], made: Sequence[Any]) -> None:
         arguments = [self._handle, [self._context, *saved, *given]]
-        self.recorder.emit(
-            "lowtide.python_backward", arguments, [*map(self.recorder.new_root, made)]
-        )
+        results = [*map(self.recorder.new_root, made)]
+        node = self.recorder.emit("lowtide.python_backward", arguments, results)
+        # A guess, until a step has run: a backward is never tried out, as it may have effects.
+        node.scratch = 2 * (self._scratch + operand_bytes(made))
 
 
 class _StandIn(torch.autograd.Function):

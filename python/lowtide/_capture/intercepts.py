@@ -18,6 +18,7 @@ from torch._dynamo import symbolic_convert, variables
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.variables import misc
 from torch._dynamo.variables.builder import wrap_fx_proxy
+from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -58,12 +59,14 @@ class Intercepts:
             def replace(owner: Any, name: str, method: Any) -> None:
                 original = getattr(owner, name)
                 stack.enter_context(
-                    mock.patch.object(owner, name, lambda *args: method(original, *args))
+                    mock.patch.object(owner, name, lambda *a, **k: method(original, *a, **k))
                 )
 
             replace(misc.AutogradFunctionVariable, "call_apply", self._apply_function)
             replace(misc.LoggingLoggerVariable, "call_method", self._log)
             replace(misc.DebuggingVariable, "call_function", _print_after_the_graph)
+            replace(CheckpointHigherOrderVariable, "call_function", _call_without_checkpoint)
+            replace(variables.TensorVariable, "method_requires_grad_", _require_gradient)
             replace(variables.UserFunctionVariable, "call_function", self._call_function)
             base = symbolic_convert.InstructionTranslatorBase
             for translator in base.__subclasses__():
@@ -114,7 +117,7 @@ class Intercepts:
 
     def _real_values(self, tx: Any, nodes: list[Any]) -> list[Any]:
         if tx.output.current_tracer.parent is not None:
-            raise _refusal(tx, "a checkpointed block looks at data or calls an autograd.Function")
+            raise _refusal(tx, "a higher-order op looks at data or calls an autograd.Function")
         return evaluate(tx.output, nodes, self.precision)
 
     def _apply_function(self, _: Any, variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
@@ -180,6 +183,24 @@ class _NoCollectives(TorchDispatchMode):
 def _print_after_the_graph(original: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
     """Dynamo repeats print() and warnings.warn() only for the outermost frame."""
     return original(function, tx.output.root_tx, args, kwargs)
+
+
+def _call_without_checkpoint(_: Any, __: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+    """What to recompute is the planner's decision."""
+    own = inspect.signature(torch.utils.checkpoint.checkpoint).parameters.keys() | {
+        "preserve_rng_state"
+    }
+    passed = {name: value for name, value in kwargs.items() if name not in own}
+    return args[0].call_function(tx, list(args[1:]), passed)
+
+
+def _require_gradient(original: Any, tensor: Any, *args: Any, **kwargs: Any) -> Any:
+    """Checkpointed Hugging Face models do this to a frozen embedding's result. Nobody can read the
+    gradient that it asks for, unless the tensor leaves the graph, so it is left out."""
+    translator = symbolic_convert.InstructionTranslator.current_tx().output.current_tx
+    if translator.f_code.co_name == "make_inputs_require_grads" and tensor.source is None:
+        return tensor
+    return original(tensor, *args, **kwargs)
 
 
 def _refusal(tx: Any, reason: str) -> CaptureError:

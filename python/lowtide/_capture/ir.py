@@ -46,6 +46,7 @@ class Node:
     results: list[Value | None] = field(default_factory=list)
     writes: list[tuple[Value, Value]] = field(default_factory=list)
     site: Site = Site()
+    scratch: Any = 0
     random: bool = False
     effect: bool = False
 
@@ -148,6 +149,7 @@ class _Printer:
         attributes = [f"origin={_quoted(site.origin)}", f"at={_quoted(site.location)}"]
         attributes += [f"scope={site.scope}"] if site.scope is not None else []
         attributes += [f"call={site.call}"] if site.call is not None else []
+        attributes.append(f"scratch={self._symbols.text(node.scratch)}")
         attributes += ["random"] * node.random + ["effect"] * node.effect
         assigned = f"{', '.join(results)} = " if results else ""
         return f"  {assigned}{node.op}({arguments}) {{{', '.join(attributes)}}}"

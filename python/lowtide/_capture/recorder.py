@@ -15,18 +15,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lowtide._capture.ir import Graph, Input, Node, Site, Value
+from lowtide._capture.schemas import bind_arguments, written_tensors
 from lowtide._capture.symbols import SYMBOLIC, Symbols
 from lowtide._errors import CaptureError, UnsupportedDataError, UnsupportedDeviceError
 
 aten = torch.ops.aten
 
 _IDENTITIES = {aten.detach.default, aten.alias.default, aten.detach_.default}
-# These update their running statistics in training, and their schemas do not say so.
-_BATCH_NORMS = {
-    aten.native_batch_norm.default,
-    aten.cudnn_batch_norm.default,
-    aten.miopen_batch_norm.default,
-}
 # A data-dependent size of these ops is at most the number of elements of an argument.
 _SELECTIONS = {"nonzero", "masked_select", "index", "_unique2", "unique_dim", "unique_consecutive"}
 
@@ -149,12 +144,12 @@ class Recorder(TorchDispatchMode):
         elif torch.Tag.inplace_view in func.tags:
             self._change_layout(func, args, kwargs)
         else:
-            self._record(func, _bind(func, args, kwargs), result)
+            self._record(func, bind_arguments(func, args, kwargs), result)
         return result
 
     def _record(self, func: OpOverload, bound: dict[str, Any], result: Any) -> None:
         arguments = list(bound.values())
-        written = _written(func, bound)
+        written = written_tensors(func, bound)
         results = tree_leaves(result) if func._schema.returns else []
         tensors = [item for item in results if isinstance(item, torch.Tensor)]
         if results and not tensors and func is not aten._local_scalar_dense.default:
@@ -202,7 +197,7 @@ class Recorder(TorchDispatchMode):
         if name not in ("squeeze", "unsqueeze", "transpose", "t", "as_strided"):
             raise CaptureError(f"{func} changes a tensor's storage, which is not supported")
         view = getattr(getattr(aten, name), func._overloadname)
-        self._record_view(view, list(_bind(view, args, kwargs).values()), [args[0]])
+        self._record_view(view, list(bind_arguments(view, args, kwargs).values()), [args[0]])
 
     def _bound_sizes(self, func: OpOverload, arguments: list[Any], results: list[Any]) -> None:
         sources = tree_leaves(arguments[1]) if func._opname == "index" else arguments[:1]
@@ -267,21 +262,3 @@ class Recorder(TorchDispatchMode):
 
 def _layout(tensor: torch.Tensor) -> str:
     return str((tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()))
-
-
-def _bind(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Every argument of the schema, by name and in its order."""
-    bound = {}
-    for index, declared in enumerate(func._schema.arguments):
-        if index < len(args):
-            bound[declared.name] = args[index]
-        else:
-            bound[declared.name] = kwargs.get(declared.name, declared.default_value)
-    return bound
-
-
-def _written(func: OpOverload, bound: dict[str, Any]) -> list[torch.Tensor]:
-    names = [a.name for a in func._schema.arguments if a.alias_info and a.alias_info.is_write]
-    if func in _BATCH_NORMS and bound["training"]:
-        names += ["running_mean", "running_var"]
-    return [item for item in tree_leaves([bound[name] for name in names]) if item is not None]

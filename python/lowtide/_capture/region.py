@@ -12,13 +12,17 @@ from torch import fx
 
 from lowtide._capture.dynamo import Translation, Translator
 from lowtide._capture.intercepts import Intercepts
-from lowtide._capture.sources import Names
+from lowtide._capture.sources import Names, definition_of
 from lowtide._capture.tracer import Result, Trace, trace
-from lowtide._errors import CaptureError, GraphMiss
+from lowtide._errors import BudgetError, CaptureError, GraphMiss
 from lowtide._python_ops.registry import verdict
 from lowtide._python_ops.runtime import StaleSizes
 
 MAX_GRAPHS = 32  # Per region. The one that has gone unused for longest makes room.
+# A region that keeps needing graphs is given up. Capture costs credit, which calls earn back.
+_MAX_CREDIT = 24.0
+_CREDIT_PER_CALL = 0.02
+_COST_AFTER_A_MISS = 3.0  # Random branches can have as many paths as there are steps.
 _MAX_ATTEMPTS = 4  # Captures within one call, as a PythonOp's sizes are learned.
 
 Runner = Callable[[list[Any]], list[torch.Tensor]]
@@ -49,6 +53,13 @@ class Region:
         self._translator = Translator()
         self._captures: list[_Capture] = []  # The most recently used first.
         self._size_runs: dict[str, list[Any]] = {}
+        self._credit = _MAX_CREDIT
+        self._refusal: CaptureError | None = None
+
+    def give_up(self, refusal: CaptureError, for_good: bool) -> None:
+        """No more captures are tried. Calls that an existing graph accepts still run in it."""
+        if for_good:
+            self._refusal = refusal
 
     def call(
         self,
@@ -61,24 +72,38 @@ class Region:
         python_random = random.getstate()  # Dynamo's code draws from it ahead of the graph.
         untried = list(self._captures)
         attempts = 0
+        last_miss = None
+        self._credit = min(self._credit + _CREDIT_PER_CALL, _MAX_CREDIT)
         while True:
             is_new = not untried
+            if is_new:
+                self._pay_for_capture(module, last_miss)
             capture = self._capture(compiler, module, args, kwargs) if is_new else untried.pop(0)
             if not is_new and not capture.accepts(module, args, kwargs):
                 continue
+            before = self._captures
+            self._captures = [capture, *(c for c in before if c is not capture)][:MAX_GRAPHS]
             try:
-                result = capture.translation.run(module, args, kwargs)
+                return capture.translation.run(module, args, kwargs)
             except GraphMiss as miss:
                 random.setstate(python_random)
+                last_miss = str(miss)
+                is_stale = isinstance(miss, StaleSizes)
+                self._captures = [c for c in before if not (is_stale and c is capture)]
                 attempts += is_new
-                if isinstance(miss, StaleSizes) and not is_new:
-                    self._captures.remove(capture)
-                if attempts == _MAX_ATTEMPTS or (is_new and not isinstance(miss, StaleSizes)):
+                if attempts == _MAX_ATTEMPTS or (is_new and not is_stale):
                     raise CaptureError(f"{miss}, even for the inputs of its capture") from None
-                continue
-            others = [other for other in self._captures if other is not capture]
-            self._captures = [capture, *others][:MAX_GRAPHS]
-            return result
+            except (BudgetError, CaptureError):
+                random.setstate(python_random)
+                raise
+
+    def _pay_for_capture(self, module: torch.nn.Module, last_miss: str | None) -> None:
+        if self._refusal is not None:
+            raise type(self._refusal)(str(self._refusal))
+        if self._credit < 1:
+            cause = last_miss or f"something that it reads keeps changing ({definition_of(module)})"
+            raise CaptureError(f"it needs a new graph for nearly every call: {cause}")
+        self._credit -= _COST_AFTER_A_MISS if last_miss else 1
 
     def _capture(
         self,
@@ -97,6 +122,9 @@ class Region:
         intercepts = Intercepts(module, self._size_runs)
         try:
             translation = self._translator.translate(backend, intercepts, args, kwargs)
+        except CaptureError:
+            self._credit += 1  # A call that is simply wrong must not count against the model.
+            raise
         finally:
             job.clear()
         return _Capture(translation, intercepts.verdicts)

@@ -27,6 +27,11 @@ def location_of(node: fx.Node) -> str:
     return user_location(re.findall(r'File "([^"]+)", line (\d+)', node.stack_trace or ""))
 
 
+def definition_of(module: torch.nn.Module) -> str:
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else type(module).__name__
+
+
 class Names:
     """For one call of `module`, which stands at `prefix` in the wrapped model."""
 
@@ -46,9 +51,9 @@ class Names:
         ):
             self._inputs |= {id(item): (kind, path) for path, item in named(prefix=prefix)}
 
-    def of_module(self, key: str, source: str) -> str:
+    def of_module(self, key: str) -> str | None:
         """Dynamo's key for a module call is the module's id, and "@n" from the second call on."""
-        return self._modules.get(key.partition("@")[0], source)
+        return self._modules.get(key.partition("@")[0])
 
     def of_input(self, real: Any, node: fx.Node) -> tuple[str, str]:
         """The input's kind and label."""

@@ -8,7 +8,6 @@ from typing import Any
 import sympy
 import torch
 
-
 from lowtide._errors import CaptureError
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)

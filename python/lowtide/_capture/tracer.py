@@ -62,7 +62,7 @@ def _restored_grad_mode() -> torch.set_grad_enabled:
 
 
 class _NonLeaf(torch.autograd.Function):
-    """Stands for an input that is not a leaf: it may change in place, and autocast does not cache it."""
+    """An input that is not a leaf: it may change in place, and autocast does not cache it."""
 
     @staticmethod
     def forward(ctx: Any, leaf: torch.Tensor) -> torch.Tensor:
@@ -194,8 +194,6 @@ class _Tracer:
         if target is expect_branch:
             self._recorder.emit("lowtide.expect", [_as_tensor(args[0]), args[1]])
             return None
-        if target is torch.ops.higher_order.tag_activation_checkpoint:
-            return self._run(args[0], args[1:])  # What to recompute is the plan's decision.
         if isinstance(target, torch._ops.HigherOrderOperator) or node.op == "call_module":
             raise CaptureError(f"{getattr(target, '__name__', target)} is not supported")
         if node.op == "call_method":
@@ -220,11 +218,12 @@ class _Tracer:
 
     def _site(self, node: fx.Node) -> ir.Site:
         chain: tuple[str, ...] = ()
-        for key, (source, kind) in node.meta.get("nn_module_stack", {}).items():
+        for key, (_, kind) in node.meta.get("nn_module_stack", {}).items():
+            if (path := self._names.of_module(key)) is None:  # It is no part of the model.
+                continue
             parent, chain = self._scopes[chain], (*chain, key)
             if chain not in self._scopes:
                 self._scopes[chain] = len(self._graph.scopes)
-                path = self._names.of_module(key, source)
                 self._graph.scopes.append((path, getattr(kind, "__name__", str(kind)), parent))
         target = node.target
         name = (

@@ -9,9 +9,18 @@ from typing import Any
 import torch
 
 from lowtide._errors import CaptureError
+from lowtide._profiler import profile_memory
 from lowtide._python_ops.invocation import Context, Invocation, as_tuple
 from lowtide._python_ops.sizes import features_of
 from lowtide._state import host_random_state, preserved_randomness
+
+
+class RaisedByFunction(Exception):
+    """Carries a Function's own exception past Dynamo, which would take it for a failed capture."""
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__(str(error))
+        self.error = error
 
 
 @dataclass(frozen=True)
@@ -43,6 +52,7 @@ class Record:
     owned: list[TensorKind]  # The ctx's other tensors.
     owned_shapes: list[tuple[int, ...]]
     owned_features: list[int]
+    workspace: float  # What forward allocates and frees again, per byte of its operands.
     repeats: bool = False
     # Features and result shapes, one pair per run with new sizes. Records of one kind share it.
     runs: list[tuple[list[int], list[tuple[int, ...]]]] = field(default_factory=list)
@@ -55,6 +65,10 @@ class Record:
         run = features_of(operands), [tuple(tensor.shape) for tensor in tensors]
         if run not in self.runs:
             self.runs.append(run)
+
+
+def operand_bytes(operands: Sequence[Any]) -> Any:
+    return sum(t.numel() * t.dtype.itemsize for t in operands if isinstance(t, torch.Tensor))
 
 
 def shows(saved: torch.Tensor, carrier: Any) -> bool:
@@ -85,6 +99,7 @@ class _Run:
     context: Context
     result: Any
     changed_state: bool
+    workspace: int
 
     @property
     def tensors(self) -> list[torch.Tensor]:
@@ -132,6 +147,7 @@ def record(
         owned=[TensorKind.of(tensor) for tensor in owned],
         owned_shapes=[tuple(tensor.shape) for tensor in owned],
         owned_features=features_of(operands),
+        workspace=first.workspace / max(operand_bytes(operands), 1),
         runs=runs,
     )
     made.observe(operands, tensors)
@@ -149,12 +165,18 @@ def _run(invocation: Invocation, operands: list[Any], buffers: Sequence[torch.Te
     with preserved_randomness():
         before = host_random_state()
         try:
-            context, result = invocation.run(copies)
+            with profile_memory() as profile:
+                context, result = invocation.run(copies)
+        except (AttributeError, CaptureError, NotImplementedError):
+            raise  # It may want something of its ctx that only autograd's has.
+        except Exception as error:
+            raise RaisedByFunction(error) from None
         finally:
             changed = [pair for pair in zip(buffers, backups, strict=True) if not _same(*pair)]
             for buffer, backup in changed:
                 buffer.data.copy_(backup)
-        return _Run(copies, context, result, bool(changed) or host_random_state() != before)
+        changed_state = bool(changed) or host_random_state() != before
+    return _Run(copies, context, result, changed_state, profile.peak_bytes - profile.net_bytes)
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -177,4 +199,4 @@ def _same(a: Any, b: Any) -> bool:
         return type(a) is type(b) and (a is b or bool(a == b))
     if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
         return False
-    return torch.equal(a, b) or bool(((a == b) | ((a != a) & (b != b))).all())  # noqa: PLR0124
+    return torch.equal(a, b) or bool(((a == b) | ((a != a) & (b != b))).all())

@@ -46,7 +46,7 @@ forward
   %s: bfloat16[8] on "cuda:0" = lowtide.snapshot(%x)
   %i: int64[n, 1] strides[1, n] bytes 64 = aten.nonzero.default(%s)
   %t: scalar = aten._local_scalar_dense.default(%s)
-  %c: context on "cuda:0" bytes 4*n, _, %s => %u: bfloat16[8] on "cuda:0" = lowtide.python(0, [%s, t, None]) {random, effect}
+  %c: context on "cuda:0" bytes 4*n, _, %s => %u: bfloat16[8] on "cuda:0" = lowtide.python(0, [%s, t, None]) {scratch=n, random, effect}
   my.op.default([true, false, [-inf, 1e-06]], "float32", floordiv(n, 2) + -1) {effect}
 backward
 output %u updates 0

@@ -1,0 +1,144 @@
+#include "orttraining/op_timer.h"
+
+#include <ATen/Parallel.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/full.h>
+
+#include <algorithm>
+#include <mutex>
+#include <sstream>
+#include <utility>
+
+#include "orttraining/kernel_scope.h"
+#include "orttraining/random_state.h"
+#include "orttraining/stopwatch.h"
+#include "orttraining/tensors.h"
+
+namespace lowtide {
+namespace {
+
+constexpr std::size_t kMaxRemembered = 1 << 16;
+// The first run pays for one-time set-up. A slow op runs no more often, as that hardly matters to
+// it.
+constexpr int kMaxRuns = 4;
+constexpr double kEnoughSeconds = 0.02;
+
+// Everything that an op's cost depends on.
+std::string signature(const Graph& graph, const Node& node, const Bindings& sizes) {
+  std::ostringstream text;
+  text << node.op << '/' << at::get_num_threads();
+  for_each_leaf(node.arguments, [&](const Argument& argument) {
+    text << ';';
+    if (const auto* truth = std::get_if<bool>(&argument.data)) text << *truth;
+    if (const auto* name = std::get_if<std::string>(&argument.data)) text << *name;
+    if (const auto* expr = std::get_if<Expr>(&argument.data))
+      text << as_double(expr->evaluate(sizes));
+    if (const auto* reference = std::get_if<ValueRef>(&argument.data)) {
+      const Value& value = graph.values[reference->id];
+      text << value.dtype << value.device << c10::IntArrayRef(evaluate_sizes(value.shape, sizes))
+           << c10::IntArrayRef(evaluate_sizes(value.strides, sizes));
+    }
+  });
+  return text.str();
+}
+
+// Zero is a valid index, and one half is in the domain of nearly every function.
+at::Tensor invented(const Value& root, const Bindings& sizes) {
+  const at::TensorOptions options = options_of(root);
+  const bool is_index = c10::isIntegralType(options.dtype().toScalarType(), /*includeBool=*/false);
+  const std::int64_t count = root.bytes.evaluate_integer(sizes) / element_bytes(root.dtype);
+  return at::full({count}, is_index ? 0.0 : 0.5, options);
+}
+
+std::vector<c10::IValue> invent_operands(const Graph& graph, const Node& node,
+                                         const Bindings& sizes,
+                                         const std::vector<c10::IValue>& inputs) {
+  std::unordered_map<ValueId, at::Tensor> roots;
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    if (inputs[i].isTensor()) roots.emplace(graph.inputs[i].value, inputs[i].toTensor());
+  }
+  for (const Write& write : node.writes) roots.erase(graph.root(write.target));
+  std::vector<c10::IValue> made;
+  for (const ValueId id : operands(node)) {
+    const Value& value = graph.values[id];
+    at::Tensor& root = roots[value.root];
+    if (!root.defined()) root = invented(graph.values[value.root], sizes);
+    if (graph.values[value.root].dtype != value.dtype) throw Error("a view with another dtype");
+    made.emplace_back(
+        root.as_strided(evaluate_sizes(value.shape, sizes), evaluate_sizes(value.strides, sizes)));
+  }
+  return made;
+}
+
+// What the runtime allocates beyond the results that the graph declares.
+Bytes workspace(const Executable& executable, const Node& node, Bindings sizes, Bytes peak,
+                const std::vector<c10::IValue>& results) {
+  Bytes declared = 0;
+  Bytes copy = 0;
+  for (std::size_t i = 0; i < std::min(node.results.size(), results.size()); ++i) {
+    if (node.results[i] == kNone || !results[i].isTensor()) continue;
+    const Value& value = executable.graph.values[node.results[i]];
+    const at::Tensor& tensor = results[i].toTensor();
+    if (!tensor.defined() || tensor.device() != executable.planned) continue;
+    const Bytes bytes = value.bytes.evaluate_integer(sizes);
+    declared += bytes;
+    if (match_sizes(tensor, value, sizes) && !has_strides(tensor, value, sizes)) {
+      copy = std::max(copy, bytes);
+    }
+  }
+  return std::max({peak - declared, copy, Bytes{0}});
+}
+
+Measurement measure(const Executable& executable, NodeId n, const Bindings& sizes,
+                    const std::vector<c10::IValue>& inputs) {
+  const Node& node = executable.graph.nodes[n];
+  const std::vector<c10::IValue> arguments = invent_operands(executable.graph, node, sizes, inputs);
+  Measurement best{.seconds = HUGE_VAL};
+  std::vector<c10::IValue> results;
+  double spent = 0;
+  for (int run = 0; run < kMaxRuns && (run < 2 || spent < kEnoughSeconds); ++run) {
+    results.clear();
+    const Stopwatch watch(executable.planned);
+    executable.ops[n].kernel->run(arguments, sizes, {}, results);  // NOLINT(*-optional-access)
+    const auto [seconds, peak] = watch.read();
+    spent += seconds;
+    best = {std::min(best.seconds, seconds), workspace(executable, node, sizes, peak, results)};
+  }
+  return best;
+}
+
+}  // namespace
+
+Measurements measure_ops(const Executable& executable, const Bindings& sizes,
+                         const std::vector<c10::IValue>& inputs,
+                         const std::function<void()>& poll) {
+  static std::mutex mutex;  // Also keeps two threads from seeing each other's allocations.
+  static std::unordered_map<std::string, Measurement> remembered;
+  const std::scoped_lock lock(mutex);
+  if (remembered.size() > kMaxRemembered) remembered.clear();
+
+  const Graph& graph = executable.graph;
+  const RandomReplay untouched{RandomState(executable.devices)};
+  Measurements measurements;
+  for (NodeId n = 0; std::cmp_less(n, graph.nodes.size()); ++n) {
+    if (!executable.ops[n].can_run_alone) continue;
+    const std::string key = signature(graph, graph.nodes[n], sizes);
+    if (!remembered.contains(key)) {
+      poll();
+      const KernelScope scope;
+      // A dispatch mode of the user's must not count these runs.
+      const c10::impl::ExcludeDispatchKeyGuard unseen(c10::python_ks);
+      try {
+        remembered.emplace(key, measure(executable, n, sizes, inputs));
+      } catch (const std::runtime_error&) {
+        continue;
+      } catch (const c10::Error&) {
+        continue;  // It rejects the invented data, or memory is short. The roofline stands in.
+      }
+    }
+    measurements.emplace(n, remembered.at(key));
+  }
+  return measurements;
+}
+
+}  // namespace lowtide

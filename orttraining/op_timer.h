@@ -1,0 +1,22 @@
+#pragma once
+
+#include <ATen/core/ivalue.h>
+
+#include <functional>
+#include <vector>
+
+#include "core/measurement.h"
+#include "orttraining/executable.h"
+
+namespace lowtide {
+
+// Runs each distinct op of the graph alone, on the real inputs and on invented activations, and
+// measures its time and workspace. That takes no more memory than the op does in a step, and
+// changes no input or generator. Results are remembered for the process, so equal graphs get equal
+// plans.
+//
+// Ops that invented data could harm are left out: see Executable::Op::can_run_alone.
+Measurements measure_ops(const Executable& executable, const Bindings& sizes,
+                         const std::vector<c10::IValue>& inputs, const std::function<void()>& poll);
+
+}  // namespace lowtide

@@ -1,0 +1,149 @@
+#include "orttraining/plan_cache.h"
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "core/dataflow.h"
+#include "recompute/budget/budget_planner.h"
+
+namespace lowtide {
+namespace {
+
+// A schedule is borrowed unless it was planned for a share of the unoptimized peak that is smaller
+// than the present one by more than this factor: it would recompute too much.
+constexpr double kPressureTolerance = 1.15;
+// Where sizes vary, plans leave this much of the budget free, so that larger sizes can borrow them.
+constexpr double kRoomToGrow = 0.06;
+// Sizes that come back this often get a schedule of their own.
+constexpr int kUsesToPlanExactly = 32;
+
+std::shared_ptr<const LoweredPlan> lowered(const Graph& graph, Schedule schedule) {
+  Program program = lower(graph, schedule);
+  return std::make_shared<LoweredPlan>(LoweredPlan{std::move(schedule), std::move(program)});
+}
+
+double ratio(Bytes a, Bytes b) {
+  return static_cast<double>(a + 1) / static_cast<double>(b + 1);
+}
+
+}  // namespace
+
+PlanCache::PlanCache(const Graph& graph, const CostModel& costs, Schedule preferred,
+                     std::vector<Demand> demands, std::function<void()> poll)
+    : graph_(graph),
+      costs_(costs),
+      demands_(std::move(demands)),
+      poll_(std::move(poll)),
+      captured_(lowered(graph, captured_schedule(graph))),
+      preferred_(preferred == captured_->schedule ? captured_
+                                                  : lowered(graph, std::move(preferred))) {
+  const std::set<std::string> names = size_symbols(graph);
+  size_symbols_.assign(names.begin(), names.end());
+}
+
+std::vector<Number> PlanCache::key_of(const Bindings& sizes) const {
+  std::vector<Number> key;
+  key.reserve(size_symbols_.size());
+  for (const std::string& name : size_symbols_) key.push_back(sizes.at(name));
+  return key;
+}
+
+bool PlanCache::knows(const Bindings& sizes, const Usage& usage) const {
+  const std::vector<Number> key = key_of(sizes);
+  return std::ranges::any_of(calls_,
+                             [&](const auto& c) { return c.sizes == key && c.usage == usage; });
+}
+
+PlanCache::KnownCall& PlanCache::call_for(const Bindings& sizes, const Usage& usage) {
+  std::vector<Number> key = key_of(sizes);
+  const auto found = std::ranges::find_if(
+      calls_, [&](const auto& c) { return c.sizes == key && c.usage == usage; });
+  if (found != calls_.end()) {
+    calls_.splice(calls_.begin(), calls_, found);
+    return calls_.front();
+  }
+  const Bytes peak =
+      simulate(graph_, captured_->program, sizes, usage, costs_.at(sizes).scratch).peak;
+  if (calls_.size() == kMaxCalls) calls_.pop_back();
+  return calls_.emplace_front(
+      KnownCall{.sizes = std::move(key), .usage = usage, .unoptimized = peak});
+}
+
+Bytes PlanCache::unoptimized_peak(const Bindings& sizes, const Usage& usage) {
+  return call_for(sizes, usage).unoptimized;
+}
+
+void PlanCache::forget_costs() {
+  calls_.clear();
+}
+
+Choice PlanCache::choose(const Bindings& sizes, const Usage& usage, Limit limit) {
+  KnownCall& call = call_for(sizes, usage);
+  const bool is_current =
+      call.choice.plan && call.limit.bytes == limit.bytes && call.choice.peak <= limit.hard;
+  const bool is_due = is_current && call.borrowed && ++call.uses >= kUsesToPlanExactly;
+  if (is_current && !is_due) return call.choice;
+
+  call.limit = limit;
+  call.choice = {};
+  call.borrowed = false;
+  if (preferred_ == captured_ && call.unoptimized <= limit.bytes) {
+    return call.choice = {captured_, call.unoptimized};
+  }
+  const CostTable costs = costs_.at(sizes);
+  const Bytes peak = simulate(graph_, preferred_->program, sizes, usage, costs.scratch).peak;
+  if (peak <= limit.bytes) return call.choice = {preferred_, peak};
+
+  const bool is_first = std::ranges::count(plans_, usage, &KnownPlan::usage) == 0;
+  if (!is_due) call.choice = borrow(call, sizes, costs);
+  call.borrowed = !is_due && !is_first;
+  if (!call.choice.plan) call.choice = plan(call, sizes, costs, !call.borrowed);
+  return call.choice;
+}
+
+Choice PlanCache::borrow(const KnownCall& call, const Bindings& sizes,
+                         const CostTable& costs) const {
+  Choice best;
+  double best_seconds = 0;
+  for (const KnownPlan& known : plans_) {
+    const double growth = ratio(call.unoptimized, known.unoptimized);
+    const bool is_smallest = known.budget == 0;
+    const Bytes wanted = call.limit.bytes;
+    // A smallest schedule is not tried for a real budget, which a new one might just meet.
+    const bool suits = is_smallest ? wanted == 0 && growth > 0.5 && growth < 2
+                                   : ratio(wanted, known.budget) / growth <= kPressureTolerance;
+    if (!suits || known.usage != call.usage) continue;
+    const Bytes peak = simulate(graph_, known.plan->program, sizes, call.usage, costs.scratch).peak;
+    double seconds = 0;
+    for (const NodeId node : known.plan->schedule.runs) seconds += costs.seconds[node];
+    if ((is_smallest || peak <= wanted) && (!best.plan || seconds < best_seconds)) {
+      best = {known.plan, peak};
+      best_seconds = seconds;
+    }
+  }
+  return best;
+}
+
+Choice PlanCache::plan(const KnownCall& call, const Bindings& sizes, const CostTable& costs,
+                       bool exactly) {
+  BudgetPlanner planner(graph_, sizes, call.usage, costs, demands_, poll_);
+  const Limit limit = call.limit;
+  const auto room =
+      static_cast<Bytes>(static_cast<double>(limit.bytes) * (exactly ? 0 : kRoomToGrow));
+  Bytes budget = limit.bytes - room;
+  BudgetPlan found;
+  try {
+    found = budget > 0 ? planner.plan(budget) : planner.smallest();
+  } catch (const BudgetError& error) {
+    budget = std::min(error.minimum_bytes(), limit.hard);
+    found = planner.plan(budget);
+  }
+  ++plans_made_;
+  if (plans_.size() == kMaxPlans) plans_.pop_front();
+  plans_.push_back(
+      {lowered(graph_, std::move(found.schedule)), call.usage, call.unoptimized, budget});
+  return {plans_.back().plan, found.peak};
+}
+
+}  // namespace lowtide

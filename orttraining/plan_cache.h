@@ -1,0 +1,85 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <list>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "core/simulate.h"
+#include "recompute/constraints.h"
+#include "recompute/cost_model.h"
+#include "recompute/memory_budget.h"
+
+namespace lowtide {
+
+struct LoweredPlan {
+  Schedule schedule;
+  Program program;
+};
+
+struct Choice {
+  std::shared_ptr<const LoweredPlan> plan;
+  Bytes peak = 0;
+};
+
+// Chooses the schedule of each call of one graph. Planning is rare: a schedule serves other sizes
+// for which it fits and was planned under about the same pressure. Holds a bounded number of each.
+class PlanCache {
+ public:
+  static constexpr std::size_t kMaxCalls = 256;
+  static constexpr std::size_t kMaxPlans = 32;
+
+  // `preferred` is taken wherever it fits; `demands` bind every other schedule. The graph and the
+  // costs must outlive the cache.
+  PlanCache(const Graph& graph, const CostModel& costs, Schedule preferred,
+            std::vector<Demand> demands, std::function<void()> poll = {});
+
+  // Whether such a call has been seen since the costs last changed.
+  [[nodiscard]] bool knows(const Bindings& sizes, const Usage& usage) const;
+  Bytes unoptimized_peak(const Bindings& sizes, const Usage& usage);
+  // Throws BudgetError if nothing fits `limit.hard`.
+  Choice choose(const Bindings& sizes, const Usage& usage, Limit limit);
+  void forget_costs();
+
+  [[nodiscard]] const LoweredPlan& preferred() const { return *preferred_; }
+  [[nodiscard]] int plans_made() const { return plans_made_; }
+  [[nodiscard]] const std::vector<Demand>& demands() const { return demands_; }
+
+ private:
+  struct KnownCall {
+    std::vector<Number> sizes;
+    Usage usage;
+    Bytes unoptimized = 0;
+    Limit limit;
+    Choice choice;
+    bool borrowed = false;  // Its schedule was planned for other sizes.
+    int uses = 0;
+  };
+
+  struct KnownPlan {
+    std::shared_ptr<const LoweredPlan> plan;
+    Usage usage;
+    Bytes unoptimized = 0;  // At the sizes that it was planned for.
+    Bytes budget = 0;       // Zero for the smallest schedule.
+  };
+
+  [[nodiscard]] std::vector<Number> key_of(const Bindings& sizes) const;
+  KnownCall& call_for(const Bindings& sizes, const Usage& usage);
+  [[nodiscard]] Choice borrow(const KnownCall& call, const Bindings& sizes,
+                              const CostTable& costs) const;
+  Choice plan(const KnownCall& call, const Bindings& sizes, const CostTable& costs, bool exactly);
+
+  const Graph& graph_;
+  const CostModel& costs_;
+  std::vector<Demand> demands_;
+  std::function<void()> poll_;
+  std::vector<std::string> size_symbols_;  // Those that the size of some value depends on.
+  std::shared_ptr<const LoweredPlan> captured_, preferred_;
+  std::list<KnownCall> calls_;  // The most recently used first.
+  std::deque<KnownPlan> plans_;
+  int plans_made_ = 0;
+};
+
+}  // namespace lowtide

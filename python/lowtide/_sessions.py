@@ -1,0 +1,57 @@
+"""One wrapper's side of the C++ runtime: it makes and runs sessions, and keeps the counts."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lowtide._capture.tracer import Trace
+from lowtide._files import write_atomically
+from lowtide._free_memory import FreeMemory
+from lowtide._log import Log
+from lowtide._native import C
+from lowtide._options import LogLevel, Options
+
+
+class Sessions:
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.log = Log(options.debug.log_level)
+        self.budget = C.Budget(options.budget)
+        self.captures = 0
+        self.planning_seconds = 0.0
+        self.fallbacks: list[str] = []
+        self._free_memory = FreeMemory() if self.budget.is_auto else None
+
+    def make(self, trace: Trace, budget: C.Budget, plan: C.Plan, level: int) -> C.Session:
+        return C.Session(trace.text, plan, level, budget, trace.python_ops)
+
+    def note_capture(self, session: C.Session) -> None:
+        self.captures += 1
+        debug = self.options.debug
+        if debug.save_onnx:
+            name = f"{debug.onnx_prefix}_graph_{self.captures}.txt"
+            write_atomically(Path(debug.save_path) / name, session.graph_text())
+
+    def note_fallback(self, what: str, reason: str) -> None:
+        message = f"{what}: {reason}"
+        if message not in self.fallbacks:
+            self.fallbacks.append(message)
+            self.log.say(LogLevel.WARNING, message)
+
+    def read_free_memory(self, inputs: list[Any]) -> None:
+        if self._free_memory is not None:
+            self.budget.set_free_memory(self._free_memory.for_step(inputs))
+
+    def run(self, session: C.Session, inputs: list[Any]) -> list[torch.Tensor]:
+        spent = session.planning_seconds()
+        try:
+            return session.forward(inputs)
+        finally:
+            self.planning_seconds += session.planning_seconds() - spent
+
+    def pass_on_warnings(self, session: C.Session) -> None:
+        for warning in session.take_warnings():
+            self.log.say(LogLevel.WARNING, warning)

@@ -1,0 +1,67 @@
+#include "recompute/cost_model.h"
+
+#include <gtest/gtest.h>
+
+#include "core/graph_text.h"
+#include "recompute/memory_budget.h"
+
+namespace lowtide {
+namespace {
+
+constexpr std::string_view kLayer = R"(lowtide 1
+symbol n = 1024
+input %x: float32[n, 256]
+input %w: float32[256, 512] parameter
+%h: float32[n, 512] = aten.mm.default(%x, %w)
+%a: float32[n, 512] = aten.tanh.default(%h)
+%b: float32[n, 512] = aten.exp.default(%a)
+%c: context bytes 0 = lowtide.python(0, [%b]) {scratch=8*n})";
+
+TEST(Roofline, CountsArithmeticAndTraffic) {
+  const Graph graph = parse_graph(kLayer);
+  const Work product = work_of(graph, 0, {{"n", 10}});
+  EXPECT_EQ(product.flops, 2 * 10 * 256 * 512);
+  EXPECT_EQ(product.bytes, 4 * ((10 * 256) + (256 * 512) + (10 * 512)));
+  EXPECT_EQ(work_of(graph, 1, {{"n", 10}}).flops, 0);
+}
+
+TEST(CostModel, ScalesMeasurementsAndCalibratesTheRest) {
+  const Graph graph = parse_graph(kLayer);
+  CostModel model(graph);
+  EXPECT_FALSE(model.covers({{"n", 1024}}));
+  model.add({{"n", 1024}},
+            {{0, {.seconds = 2, .scratch = 1000}}, {1, {.seconds = 1, .scratch = 1000}}});
+  EXPECT_TRUE(model.covers({{"n", 600}}));
+  EXPECT_FALSE(model.covers({{"n", 4096}}));
+
+  const CostTable half = model.at({{"n", 512}});
+  EXPECT_NEAR(half.seconds[0], 1, 1e-3);
+  EXPECT_NEAR(half.seconds[2], 0.5, 1e-3);  // exp moves as many bytes as tanh.
+  EXPECT_EQ(half.scratch[0], 1000);         // It may be for the weight, which has not shrunk.
+  EXPECT_EQ(half.scratch[1], 500);
+  EXPECT_EQ(half.scratch[3], 8 * 512);
+  EXPECT_EQ(model.at({{"n", 2048}}).scratch[0], 2000);
+}
+
+TEST(BudgetState, AShareFollowsTheLargestBatch) {
+  BudgetState state({MemoryBudget::Kind::kShare, 0.5});
+  EXPECT_EQ(state.limit(1000).hard, 500);
+  EXPECT_EQ(state.limit(100).hard, 500);
+  EXPECT_EQ(state.limit(4000).hard, 2000);
+}
+
+TEST(BudgetState, AutoIgnoresSmallChangesAndForgetsAFailureWhenMemoryComesFree) {
+  BudgetState state({MemoryBudget::Kind::kAuto});
+  state.set_free_memory(1000);
+  const Limit first = state.limit(0);
+  EXPECT_EQ(first.bytes, 920);
+  state.set_free_memory(980);
+  EXPECT_EQ(state.limit(0), first);
+  state.note_out_of_memory(900);
+  EXPECT_EQ(state.limit(0).bytes, 720);
+  state.set_free_memory(2000);
+  EXPECT_EQ(state.limit(0).bytes, 1840);
+}
+
+}  // namespace
+}  // namespace lowtide
