@@ -1,0 +1,137 @@
+"""Models that cannot be one graph keep the budget layer by layer, and in eager blocks."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import tiny_models
+from lowtide import BudgetError, HierarchicalORTModule, LowtideError, ORTModule, profile_memory
+from twins import Net, Twins, assert_same, mlp
+
+WIDTH = 32
+
+
+def between_layers(m, x):
+    for layer in m.layers:
+        x = layer(x)
+        torch._dynamo.graph_break()
+    return x.square().mean()
+
+
+def inside_a_layer(m, x):
+    h = m.norm(m.inner(x))
+    torch._dynamo.graph_break()
+    h = F.selu(F.dropout(h, 0.2) * 2, inplace=True) + m.average
+    m.average.mul_(0.5).add_(h.detach().mean(0))
+    return x + m.out(h.sin())
+
+
+def flat(m, x):
+    for layer in m.layers:
+        x = F.gelu(layer(x)).tanh()
+        torch._dynamo.graph_break()
+    return x.square().mean()
+
+
+def build(kind, device):
+    if kind == "graphs":
+        return Net(between_layers, layers=mlp(8, WIDTH)).to(device)
+    if kind == "flat":
+        return Net(flat, layers=nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(24))).to(
+            device
+        )
+    layers = [
+        Net(inside_a_layer, inner=mlp(1, WIDTH), norm=nn.BatchNorm1d(WIDTH),
+            out=nn.Linear(WIDTH, WIDTH), average=torch.zeros(WIDTH))
+        for _ in range(8)
+    ]  # fmt: skip
+    return Net(lambda m, x: m.layers(x).square().mean(), layers=nn.Sequential(*layers)).to(device)
+
+
+def peak_of_step(model, x):
+    model.zero_grad()
+    with profile_memory() as profile:
+        model(x).backward()
+    return profile.peak_bytes
+
+
+KINDS = ["graphs", "blocks", "flat"]
+
+
+@pytest.mark.parametrize("budget", ["auto", "60%", "min"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_rung_gives_eagers_training(kind, budget, device):
+    twins = Twins(build(kind, device), memory_budget=budget)
+    for rows in (256, 256, 200):
+        x = torch.randn(rows, WIDTH, device=device)
+        twins.both(lambda model, x=x: model(x).backward())
+    report = twins.report
+    assert report.native_calls == (3 if kind == "graphs" else 0)
+    assert (report.recomputed_ops > 0) == (budget != "auto")
+    assert all("test_ladder.py:" in reason for reason in report.fallbacks)
+    assert len(report.fallbacks) == (2 if kind == "blocks" else 1)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_rung_keeps_the_budget_and_uses_it(kind, device):
+    model, x = build(kind, device), torch.randn(1024, WIDTH, device=device)
+    eager = peak_of_step(model, x)
+    model.zero_grad()
+    state, generator = [buffer.clone() for buffer in model.buffers()], torch.get_rng_state()
+    with pytest.raises(BudgetError) as refusal:
+        ORTModule(model, memory_budget=1000)(x)
+    assert_same([*model.buffers(), torch.get_rng_state()], [*state, generator])
+    assert all(weight.grad is None for weight in model.parameters())
+
+    minimum = refusal.value.minimum_bytes
+    assert minimum < 0.55 * eager
+    for budget in (minimum, (minimum + eager) // 2):
+        wrapped = ORTModule(model, memory_budget=budget)
+        peaks = [peak_of_step(wrapped, x) for _ in range(3)]
+        assert 0.8 * budget < max(peaks) <= budget
+        assert wrapped.memory_report().predicted_peak_bytes == pytest.approx(peaks[-1], rel=0.03)
+
+
+def test_the_second_rung_by_name(device):
+    twins = Twins(tiny_models.build("llama", device))
+    twins.wrapped = HierarchicalORTModule(twins.wrapped, memory_opt_level=1)
+    twins.step(**tiny_models.batch("llama", device))
+    paths = {path for path, _, _ in twins.report.recomputed}
+    assert {"model.layers.0.mlp", "model.layers.1.mlp"} <= paths
+    assert twins.report.captures == 2
+    with pytest.raises(LowtideError, match="layer by layer"):
+        twins.wrapped.save_plan("unused.json")
+
+
+def test_random_branches_step_down_instead_of_capturing_for_ever():
+    def body(m, x):
+        for layer in m.layers:
+            x = x + layer(x) if torch.rand(()) < 0.5 else x * m.layers[0][0].weight
+        return x
+
+    twins = Twins(Net(body, layers=mlp(7)), whole=False)
+    for _ in range(14):
+        twins.step(torch.randn(4, 16))
+    assert "a new graph for nearly every call" in twins.report.fallbacks[0]
+
+
+def test_an_unseen_write_keeps_the_blocks_activations():
+    def layer(m, x):
+        h = m.inner(x)
+        with torch._C._DisableTorchDispatch():
+            h.detach().numpy()[:, 0] = 1
+        return h.sin().cos()
+
+    twins = Twins(nn.Sequential(*[Net(layer, inner=mlp(1)) for _ in range(2)]), memory_budget="min")
+    twins.both(lambda model: model(torch.ones(64, 16)).sum().backward())
+    assert any("gave other values" in reason for reason in twins.report.fallbacks)
+
+
+def test_a_change_before_backward_is_an_error_in_a_block_too():
+    model = ORTModule(build("blocks", "cpu"), memory_budget="min")
+    loss = model(torch.randn(64, WIDTH))
+    for weight in model.parameters():
+        weight.data.add_(1)
+    with pytest.raises(LowtideError, match="modified by an inplace operation"):
+        loss.backward()
