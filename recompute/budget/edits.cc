@@ -29,7 +29,7 @@ void add_sources(const Timeline& timeline, const std::vector<BufferId>& buffers,
 }
 
 // Visits `pending` latest first, and erases or postpones the repeats that have lost a reader.
-void tidy(Timeline& timeline, std::vector<RunId> pending, bool postpone) {
+bool tidy(Timeline& timeline, std::vector<RunId> pending, Removal how) {
   const auto earlier = [&](RunId a, RunId b) { return timeline.precedes(a, b); };
   std::ranges::make_heap(pending, earlier);
   while (!pending.empty()) {
@@ -39,7 +39,8 @@ void tidy(Timeline& timeline, std::vector<RunId> pending, bool postpone) {
       pending.pop_back();
     }
     const RunId reader = first_reader(timeline, run);
-    if (reader != kAbsent && (!postpone || reader == timeline.next(run))) continue;
+    if (reader != kAbsent && (!how.postpone || reader == timeline.next(run))) continue;
+    if (how.max_edits-- == 0) return false;
     const std::ptrdiff_t known = std::ssize(pending);
     add_sources(timeline, timeline.model().tasks[timeline.task(run)].reads, run, pending);
     for (std::ptrdiff_t i = known; i < std::ssize(pending); ++i) {
@@ -51,6 +52,7 @@ void tidy(Timeline& timeline, std::vector<RunId> pending, bool postpone) {
       timeline.move(run, reader);
     }
   }
+  return true;
 }
 
 }  // namespace
@@ -204,14 +206,14 @@ void apply(Timeline& timeline, Rebuild rebuild) {
     timeline.erase(twin);
   }
   std::erase_if(pending, [&](RunId run) { return !timeline.contains(run); });
-  tidy(timeline, std::move(pending), false);
+  tidy(timeline, std::move(pending), {});
 }
 
-void remove_repeat(Timeline& timeline, RunId repeat, bool postpone) {
+bool remove_repeat(Timeline& timeline, RunId repeat, Removal how) {
   std::vector<RunId> pending;
   add_sources(timeline, timeline.model().tasks[timeline.task(repeat)].reads, repeat, pending);
   timeline.erase(repeat);
-  tidy(timeline, std::move(pending), postpone);
+  return tidy(timeline, std::move(pending), how);
 }
 
 }  // namespace lowtide::budget

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <limits>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -52,8 +53,13 @@ class Rebuilder {
 
 void apply(Timeline& timeline, Rebuild rebuild);
 
+struct Removal {
+  bool postpone = false;  // Repeats that others need too move up to their first remaining reader.
+  int max_edits = std::numeric_limits<int>::max();
+};
+
 // Removes a repeat, so that its readers get the earlier copy, and then the repeats that only it
-// needed. With `postpone`, those that others need too move up to their first remaining reader.
-void remove_repeat(Timeline& timeline, RunId repeat, bool postpone);
+// needed. Returns false if it stopped short of that.
+bool remove_repeat(Timeline& timeline, RunId repeat, Removal how = {});
 
 }  // namespace lowtide::budget

@@ -21,13 +21,21 @@ constexpr double kTimeResolution = 1.0 / 4096;
 constexpr double kPeakResolution = 1.0 / 2048;
 constexpr int kMaxReorders = 64;
 
-// The steps of search that one stage of one solution may take.
+// Limits in steps of search. Those for the ladder, and for the halving after it, bound one call.
+std::int64_t ladder_steps(const Model& model) {
+  return std::max<std::int64_t>(2'400'000, std::int64_t{320} * model.end);
+}
+
+std::int64_t total_steps(const Model& model) {
+  return ladder_steps(model) * 3 / 2;
+}
+
 std::int64_t repair_steps(const Model& model) {
-  return 400'000 + std::int64_t{40} * model.end;
+  return ladder_steps(model) / 6;
 }
 
 std::int64_t polish_steps(const Model& model) {
-  return 50'000 + std::int64_t{6} * model.end;
+  return 60'000 + std::int64_t{2} * model.end;
 }
 
 Bytes lowered(Bytes peak, double share) {
@@ -119,8 +127,9 @@ void Frontier::add_rungs() {
   }
   const Solution& above = rungs_.back();
   const Bytes target = lowered(above.peak, kRungStep);
-  Solution next = solve(target, above, nullptr, model_.ticks_of(above.sequence));
-  if (next.peak <= target && next.seconds >= above.seconds && is_worthwhile(above, next)) {
+  Solution next = solve({target, model_.ticks_of(above.sequence), above.steps}, above);
+  if (next.peak <= target && next.steps < ladder_steps(model_) && next.seconds >= above.seconds &&
+      is_worthwhile(above, next)) {
     rungs_.push_back(std::move(next));
   } else {
     add_last_rungs(std::move(next));
@@ -150,24 +159,41 @@ void Frontier::add_last_rungs(Solution first) {
   const Solution& above = rungs_.back();
   const Ticks min_ticks = model_.ticks_of(above.sequence);
   std::vector<Solution> found;
+  const auto append = [&](Solution next) {
+    while (!found.empty() && found.back().seconds >= next.seconds) found.pop_back();
+    found.push_back(std::move(next));
+  };
   const auto admit = [&](Solution next) {
     if (next.seconds < above.seconds ||
         !is_worthwhile(found.empty() ? above : found.back(), next)) {
       return false;
     }
-    while (!found.empty() && found.back().seconds >= next.seconds) found.pop_back();
-    found.push_back(std::move(next));
+    append(std::move(next));
     return true;
   };
+  std::int64_t steps = first.steps;
   admit(std::move(first));
-  for (double step = kRungStep / 3; step >= kLastStep;) {
+  for (double step = kRungStep / 3; step >= kLastStep && steps < ladder_steps(model_);) {
     const Solution& lowest = found.empty() ? above : found.back();
     const Bytes target = lowered(lowest.peak, step);
-    Solution next = solve(target, lowest, nullptr, min_ticks);
+    Solution next = solve({target, min_ticks, steps}, lowest);
+    steps = next.steps;
     if (next.peak >= lowest.peak) break;
     if (!admit(std::move(next)) || found.back().peak > target) step /= 4;
   }
-  std::ranges::move(found, std::back_inserter(rungs_));
+  if (!found.empty() && steps < ladder_steps(model_)) {
+    // Now that the floor is known, it can be approached afresh.
+    Solution again = solve({found.back().peak, min_ticks, steps}, above, &found.back());
+    steps = again.steps;
+    if (again.peak <= found.back().peak && above.seconds <= again.seconds &&
+        again.seconds < found.back().seconds) {
+      append(std::move(again));
+    }
+  }
+  for (Solution& rung : found) {
+    rung.steps = std::min(steps, ladder_steps(model_));
+    rungs_.push_back(std::move(rung));
+  }
   complete_ = true;
 }
 
@@ -184,18 +210,22 @@ const Solution& Frontier::refine(Bytes budget, const Solution& below, const Solu
   const Solution* high = &above;
   Bytes first = low->peak;  // The budgets that are still together: [first, last).
   Bytes last = high->peak;
-  while (first < lowered(last, kPeakResolution) && !are_alike(*low, *high)) {
+  std::int64_t steps = low->steps;
+  while (first < lowered(last, kPeakResolution) && !are_alike(*low, *high) &&
+         steps < total_steps(model_)) {
     const Bytes target = first + (last - first) / 2;
     auto entry = middles_.find({first, last});
     if (entry == middles_.end()) {
-      std::optional<Solution> found = solve(target, *high, low, model_.ticks_of(high->sequence));
-      if (found->peak < low->peak || found->peak > target || found->seconds < high->seconds ||
-          found->seconds >= low->seconds) {
-        found.reset();
+      Solution found = solve({target, model_.ticks_of(high->sequence), steps}, *high, low);
+      Middle middle{.steps = found.steps};
+      if (low->peak <= found.peak && found.peak <= target && high->seconds <= found.seconds &&
+          found.seconds < low->seconds) {
+        middle.solution = std::move(found);
       }
-      entry = middles_.emplace(std::pair(first, last), std::move(found)).first;
+      entry = middles_.emplace(std::pair(first, last), std::move(middle)).first;
     }
-    const Solution& middle = entry->second ? *entry->second : *low;
+    steps = entry->second.steps;
+    const Solution& middle = entry->second.solution ? *entry->second.solution : *low;
     if (budget >= target) {
       low = &middle;
       first = target;
@@ -209,8 +239,11 @@ const Solution& Frontier::refine(Bytes budget, const Solution& below, const Solu
   return *low;
 }
 
-Solution Frontier::solve(Bytes target, const Solution& above, const Solution* below,
-                         Ticks min_ticks) {
+// Starts from each neighbour and from the cuts, and polishes the best of the three.
+Solution Frontier::solve(const Goal& goal, const Solution& above, const Solution* below) {
+  const std::int64_t spent = effort_.spent();
+  const Bytes target = goal.target;
+  const Ticks min_ticks = goal.min_ticks;
   const Ticks max_ticks = below != nullptr ? 2 * model_.ticks_of(below->sequence)
                                            : kMaxSlowdown * model_.ticks_of(fastest().sequence);
   std::optional<Timeline> best;
@@ -220,7 +253,7 @@ Solution Frontier::solve(Bytes target, const Solution& above, const Solution* be
   };
   const auto consider = [&](Timeline start) {
     Timeline timeline = approach(std::move(start), aim, max_ticks);
-    relax(timeline, std::max(timeline.peak(), aim), min_ticks);
+    relax(timeline, std::max(timeline.peak(), aim), min_ticks, polish_steps(model_));
     if (!best || (timeline.ticks() >= min_ticks && rank(timeline) < rank(*best))) {
       best.emplace(std::move(timeline));
     }
@@ -231,14 +264,17 @@ Solution Frontier::solve(Bytes target, const Solution& above, const Solution* be
   aim -= above.peak - from_above.peak();
   consider(std::move(from_above));
   if (below != nullptr) consider(Timeline(model_, below->sequence, effort_));
-  bool seeds_compete = above.seeds_compete;
+  // As the steps run out, the rest go into reaching a lower peak and not into the last bit of time.
+  bool seeds_compete = above.seeds_compete && goal.steps < ladder_steps(model_) / 3;
   if (seeds_compete) {
     Timeline seeded(model_, reordered_, effort_);
     cuts_->seed(seeded, aim);
     seeds_compete = seeded.peak() < aim + aim / 2;
     consider(std::move(seeded));
   }
-  polish(*best, std::max(best->peak(), aim), min_ticks, polish_steps(model_));
+  if (goal.steps < ladder_steps(model_) * 3 / 4) {
+    polish(*best, std::max(best->peak(), aim), min_ticks, polish_steps(model_));
+  }
 
   Solution solution = finish(*best);
   for (int i = 0; i < 3 && best->peak() <= aim && solution.peak > target; ++i) {
@@ -246,6 +282,7 @@ Solution Frontier::solve(Bytes target, const Solution& above, const Solution* be
     Repair(*best, aim).run(max_ticks, repair_steps(model_));
     solution = finish(*best);
   }
+  solution.steps = goal.steps + effort_.spent() - spent;
   solution.seeds_compete = seeds_compete;
   return solution;
 }

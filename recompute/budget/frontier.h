@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <deque>
 #include <functional>
 #include <map>
@@ -15,6 +16,7 @@ struct Solution {
   Sequence sequence;
   Bytes peak = 0;
   double seconds = 0;
+  std::int64_t steps = 0;     // Of the search that led here, from the start.
   bool seeds_compete = true;  // The priced cuts are still of use this far down.
 };
 
@@ -38,6 +40,16 @@ class Frontier {
   const Solution* fit(Bytes budget);
 
  private:
+  struct Goal {
+    Bytes target = 0;  // If it is out of reach, the lowest peak will do.
+    Ticks min_ticks = 0;
+    std::int64_t steps = 0;  // Spent on the way here.
+  };
+  struct Middle {
+    std::optional<Solution> solution;
+    std::int64_t steps = 0;
+  };
+
   [[nodiscard]] Solution finish(Timeline& timeline) const;
   void add_rungs();
   bool add_exact_rungs();
@@ -45,8 +57,7 @@ class Frontier {
   [[nodiscard]] bool is_worthwhile(const Solution& from, const Solution& to) const;
   [[nodiscard]] bool are_alike(const Solution& slower, const Solution& faster) const;
   const Solution& refine(Bytes budget, const Solution& below, const Solution& above);
-  // Aims at `target`, and comes as near as it can. `below`, if given, fits it already.
-  Solution solve(Bytes target, const Solution& above, const Solution* below, Ticks min_ticks);
+  Solution solve(const Goal& goal, const Solution& above, const Solution* below = nullptr);
 
   Model model_;
   Measure measure_;
@@ -57,7 +68,7 @@ class Frontier {
   Sequence reordered_;          // What the cuts are for.
   std::optional<PricedCuts> cuts_;
   // By range of budgets, the member found for its middle.
-  std::map<std::pair<Bytes, Bytes>, std::optional<Solution>> middles_;
+  std::map<std::pair<Bytes, Bytes>, Middle> middles_;
 };
 
 }  // namespace lowtide::budget

@@ -28,7 +28,7 @@ std::vector<bool> FlowNetwork::cut(const std::vector<int>& sources, Effort& effo
   while (find_depths(sources)) {
     current_arc_ = first_arc_;
     for (const int source : sources) push_from(source);
-    effort.spend(std::ssize(queue_) / 2);
+    effort.pass(std::ssize(queue_) / 2);
   }
   std::vector<bool> reached(drains_.size());
   for (const int vertex : queue_) reached[vertex] = true;

@@ -16,6 +16,7 @@ constexpr int kShortlist = 32;
 constexpr int kMaxPeaks = 6;
 // Holding a buffer changes the offers of tasks up to this far from its writer.
 constexpr int kNeighbourhood = 16;
+constexpr int kShortChain = 6;
 
 // What removing a repeat would do.
 struct Refund {
@@ -30,26 +31,23 @@ struct Refund {
 
 class Polisher {
  public:
-  Polisher(Timeline& timeline, Bytes target, Ticks min_ticks)
+  Polisher(Timeline& timeline, Bytes target, Ticks min_ticks, std::int64_t max_steps)
       : timeline_(timeline),
         model_(timeline.model()),
         target_(target),
         min_ticks_(min_ticks),
-        repair_(timeline, target) {}
+        repair_(timeline, target),
+        deadline_(timeline.effort().spent() + max_steps) {}
 
-  // Returns whether it removed anything.
-  bool relax() {
+  void relax() {
     survey();
-    const Ticks before = timeline_.ticks();
     const Bytes slack = target_ - timeline_.peak();
     for (const Refund& refund : refunds_) {
       if (refund.rise <= slack) try_remove(refund.repeat);
     }
-    return timeline_.ticks() < before;
   }
 
-  void polish(std::int64_t max_steps) {
-    deadline_ = timeline_.effort().spent() + max_steps;
+  void polish() {
     for (bool improved = true; improved && has_time();) {
       const Ticks before = timeline_.ticks();
       for (int i = 0; i < kMaxPeaks && reorder_at_peak(timeline_);) ++i;
@@ -74,7 +72,12 @@ class Polisher {
     const Ticks ticks = timeline_.ticks();
     const std::size_t mark = timeline_.mark();
     for (const RunId repeat : timeline_.repeats()) {
-      remove_repeat(timeline_, repeat, false);
+      // Following each link of a long chain back to its start would take quadratic time.
+      if (!remove_repeat(timeline_, repeat, {.max_edits = kShortChain}) &&
+          timeline_.peak() <= target_ && timeline_.effort().spent() < deadline_) {
+        timeline_.undo(mark);
+        remove_repeat(timeline_, repeat);
+      }
       if (timeline_.meets_demands()) {
         refunds_.push_back({repeat, ticks - timeline_.ticks(), timeline_.peak() - peak});
       }
@@ -97,7 +100,7 @@ class Polisher {
     if (!timeline_.contains(repeat)) return false;
     const std::size_t mark = timeline_.mark();
     const Ticks ticks = timeline_.ticks();
-    remove_repeat(timeline_, repeat, false);
+    remove_repeat(timeline_, repeat);
     return conclude(mark, ticks);
   }
 
@@ -137,10 +140,11 @@ class Polisher {
     const std::size_t mark = timeline_.mark();
     const Ticks ticks = timeline_.ticks();
     const TaskId task = timeline_.task(refund.repeat);
-    remove_repeat(timeline_, refund.repeat, true);
+    remove_repeat(timeline_, refund.repeat, {.postpone = true});
     for (int i = 0; i < kMaxPeaks && timeline_.peak() > target_; ++i) {
       const RunId at = timeline_.peak_run();
-      if (!repair_.lower(at, shortlist(at, task, ticks), ticks - 1, kShortlist)) break;
+      std::vector<Offer> offers = shortlist(at, task, ticks);
+      if (repair_.lower(at, offers, ticks - 1, kShortlist) == 0) break;
     }
     conclude(mark, ticks);
   }
@@ -163,13 +167,13 @@ class Polisher {
       }
     }
     timeline_.effort().spend(kNeighbourhood / 2);
-    std::ranges::stable_sort(chosen, {}, &Offer::price);
+    sort_offers(chosen);
 
     // Even fractions of these offers may cost too much.
     Bytes excess = timeline_.peak() - target_;
     double cost = 0;
     for (const Offer& offer : chosen) {
-      cost += offer.price() * static_cast<double>(std::min(offer.gain, excess));
+      cost += offer.price * static_cast<double>(std::min(offer.gain, excess));
       excess -= std::min(offer.gain, excess);
     }
     if (excess > 0 || cost >= static_cast<double>(allowance)) chosen.clear();
@@ -181,19 +185,19 @@ class Polisher {
   Bytes target_;
   Ticks min_ticks_;
   Repair repair_;
-  std::int64_t deadline_ = 0;
+  std::int64_t deadline_;
   std::vector<Refund> refunds_;                 // Best first.
   std::map<RunId, std::vector<Offer>> offers_;  // They go stale, and are checked before use.
 };
 
 }  // namespace
 
-void relax(Timeline& timeline, Bytes target, Ticks min_ticks) {
-  Polisher(timeline, target, min_ticks).relax();
+void relax(Timeline& timeline, Bytes target, Ticks min_ticks, std::int64_t max_steps) {
+  Polisher(timeline, target, min_ticks, max_steps).relax();
 }
 
 void polish(Timeline& timeline, Bytes target, Ticks min_ticks, std::int64_t max_steps) {
-  Polisher(timeline, target, min_ticks).polish(max_steps);
+  Polisher(timeline, target, min_ticks, max_steps).polish();
 }
 
 }  // namespace lowtide::budget

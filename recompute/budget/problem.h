@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <utility>
 #include <vector>
 
 #include "core/expr.h"
@@ -82,8 +83,13 @@ class Effort {
 
   void spend(std::int64_t steps) {
     spent_ += steps;
-    if (spent_ < next_poll_) return;
-    next_poll_ = spent_ + kPollInterval;
+    pass(steps);
+  }
+  // For work that is cached. If it counted, results would depend on what was asked before.
+  void pass(std::int64_t steps) {
+    until_poll_ -= steps;
+    if (until_poll_ > 0) return;
+    until_poll_ = kPollInterval;
     if (poll_) poll_();
   }
   [[nodiscard]] std::int64_t spent() const { return spent_; }
@@ -93,7 +99,7 @@ class Effort {
 
   std::function<void()> poll_;
   std::int64_t spent_ = 0;
-  std::int64_t next_poll_ = 0;
+  std::int64_t until_poll_ = 0;
 };
 
 }  // namespace lowtide::budget

@@ -9,8 +9,33 @@ namespace {
 
 // How many runs ahead of its reader a rebuild may go, when there is no room next to it.
 constexpr int kLookBack = 48;
+constexpr int kManyOffers = 128;
+
+// Among equals the earliest buffer is the best: it is likely to cross other peaks too.
+bool is_worse(const Offer& a, const Offer& b) {
+  return a.price != b.price ? a.price > b.price : a.buffer > b.buffer;
+}
+
+// Removes from the heap the offer with the least cost per useful byte.
+Offer take_best(std::vector<Offer>& heap, Bytes excess) {
+  std::size_t best = 0;
+  if (heap.front().gain > excess) {
+    const auto score = [&](const Offer& offer) { return offer.price_for(excess); };
+    best = std::ranges::min_element(heap, {}, score) - heap.begin();
+  }
+  const Offer taken = heap[best];
+  for (; best > 0; best = (best - 1) / 2) heap[best] = heap[(best - 1) / 2];
+  heap.front().price = std::numeric_limits<double>::lowest();
+  std::ranges::pop_heap(heap, is_worse);
+  heap.pop_back();
+  return taken;
+}
 
 }  // namespace
+
+void sort_offers(std::vector<Offer>& offers) {
+  std::ranges::sort(offers, [](const Offer& a, const Offer& b) { return is_worse(b, a); });
+}
 
 Repair::Repair(Timeline& timeline, Bytes target)
     : timeline_(timeline),
@@ -20,15 +45,22 @@ Repair::Repair(Timeline& timeline, Bytes target)
       rebuilder_(timeline) {}
 
 bool Repair::run(Ticks max_ticks, std::int64_t max_steps) {
-  const std::int64_t deadline = timeline_.effort().spent() + max_steps;
+  deadline_ = timeline_.effort().spent() + max_steps;
+  std::vector<Offer> known;
+  int lifetime = 0;  // Each drop changes what its neighbours cost, so offers last only so long.
   while (timeline_.peak() > target_) {
-    if (timeline_.effort().spent() > deadline) return false;
+    if (timeline_.effort().spent() > deadline_) return false;
     if (reorder_at_peak(timeline_)) continue;
     const RunId at = timeline_.peak_run();
-    std::vector<Offer> found = offers(at);
-    // Each drop changes what its neighbours cost, so the estimates last only so long.
-    const int count = 4 + static_cast<int>(found.size()) / 4;
-    if (!lower(at, std::move(found), max_ticks, count)) return false;
+    // Where there are very many, most of those for the last peak cross this one too.
+    int taken = std::ssize(known) > kManyOffers ? lower(at, known, max_ticks, lifetime) : 0;
+    if (taken == 0) {
+      known = offers(at);
+      lifetime = 4 + static_cast<int>(known.size()) / 4;
+      taken = lower(at, known, max_ticks, lifetime);
+    }
+    if (taken == 0) return false;
+    lifetime -= taken;
   }
   return true;
 }
@@ -39,7 +71,10 @@ std::optional<Offer> Repair::offer(BufferId buffer, RunId at) {
   const std::optional<Rebuild> rebuild =
       rebuilder_.cheapest(buffer, at, reader, target_, max_price_);
   if (!rebuild) return std::nullopt;
-  return Offer{buffer, rebuild->cost, rebuild->gain};
+  // Among equals, prefer to move few repeats. A chain then grows by doubling, not link by link.
+  const Ticks cost = rebuild->cost + std::ssize(rebuild->absorbed);
+  return Offer{buffer, cost, rebuild->gain,
+               static_cast<double>(cost) / static_cast<double>(rebuild->gain)};
 }
 
 std::vector<Offer> Repair::offers(RunId at) {
@@ -47,37 +82,28 @@ std::vector<Offer> Repair::offers(RunId at) {
   for (const BufferId buffer : timeline_.droppable(at)) {
     if (const std::optional<Offer> one = offer(buffer, at)) found.push_back(*one);
   }
-  // Among equals the earliest buffer comes first: it is likely to cross other peaks too.
-  std::ranges::reverse(found);
-  std::ranges::stable_sort(found, {}, &Offer::price);
+  sort_offers(found);
   return found;
 }
 
-bool Repair::lower(RunId at, std::vector<Offer> offers, Ticks max_ticks, int max_count) {
+int Repair::lower(RunId at, std::vector<Offer>& offers, Ticks max_ticks, int max_count) {
   int count = 0;
-  auto first = offers.begin();  // Those before it are spent.
-  while (first != offers.end() && count < max_count && timeline_.contains(at)) {
+  while (!offers.empty() && count < max_count && timeline_.contains(at) &&
+         timeline_.effort().spent() <= deadline_) {
     const Bytes excess = timeline_.level(at) - target_;
     if (excess <= 0) break;
-    auto best = first;
-    for (auto it = first; it != offers.end() && it->price() < best->price_for(excess); ++it) {
-      if (it->price_for(excess) < best->price_for(excess)) best = it;
-    }
-    const Offer expected = *best;
-    std::rotate(first, best, best + 1);
+    timeline_.effort().spend(offers.front().gain > excess ? 1 + std::ssize(offers) / 32 : 1);
+    const Offer expected = take_best(offers, excess);
     const std::optional<Offer> actual = offer(expected.buffer, at);
-    if (actual && actual->price_for(excess) > expected.price_for(excess)) {
-      const auto place =
-          std::ranges::lower_bound(first + 1, offers.end(), actual->price(), {}, &Offer::price);
-      *first = *actual;
-      std::rotate(first, first + 1, place);
-      continue;
-    }
-    ++first;
-    if (actual && timeline_.ticks() + actual->cost <= max_ticks && drop(actual->buffer, at))
+    if (!actual) continue;
+    if (actual->price_for(excess) > expected.price_for(excess)) {
+      offers.push_back(*actual);
+      std::ranges::push_heap(offers, is_worse);
+    } else if (timeline_.ticks() + actual->cost <= max_ticks && drop(actual->buffer, at)) {
       ++count;
+    }
   }
-  return count > 0;
+  return count;
 }
 
 bool Repair::drop(BufferId buffer, RunId at) {

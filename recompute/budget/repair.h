@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <limits>
 #include <optional>
 #include <vector>
 
@@ -14,13 +16,16 @@ struct Offer {
   BufferId buffer = kAbsent;
   Ticks cost = 0;
   Bytes gain = 0;
+  double price = 0;  // Cost per byte.
 
-  [[nodiscard]] double price() const { return price_for(gain); }
   // Bytes beyond `excess` are worth nothing.
   [[nodiscard]] double price_for(Bytes excess) const {
     return static_cast<double>(cost) / static_cast<double>(std::min(gain, excess));
   }
 };
+
+// Cheapest first.
+void sort_offers(std::vector<Offer>& offers);
 
 // Brings a timeline's true peak down to a target, greedily and one high point at a time.
 class Repair {
@@ -34,9 +39,9 @@ class Repair {
   // For all that cross `at`, cheapest first.
   std::vector<Offer> offers(RunId at);
 
-  // Takes offers until the level at `at` fits, or `max_ticks` would be passed, or it has taken
-  // `max_count`. They are sorted by price. Returns whether it took any.
-  bool lower(RunId at, std::vector<Offer> offers, Ticks max_ticks, int max_count);
+  // Takes offers until the level at `at` fits, or it has taken `max_count`, and returns how many.
+  // `offers` is sorted, or is what an earlier call left of such a list.
+  int lower(RunId at, std::vector<Offer>& offers, Ticks max_ticks, int max_count);
 
   // Drops the buffer at `at`, unless that fails to lower the level or makes another peak as high.
   bool drop(BufferId buffer, RunId at);
@@ -47,6 +52,7 @@ class Repair {
   Timeline& timeline_;
   Bytes target_;
   double max_price_;
+  std::int64_t deadline_ = std::numeric_limits<std::int64_t>::max();
   Rebuilder rebuilder_;
 };
 

@@ -9,6 +9,7 @@ Timeline::Timeline(const Model& model, const Sequence& sequence, Effort& effort)
     : model_(model),
       effort_(effort),
       runs_(model.tasks.size()),
+      run_counts_(model.tasks.size()),
       uses_(model.buffers.size()),
       far_reaching_(model.buffers.size()),
       late_reads_(model.buffers.size()),
@@ -63,11 +64,15 @@ Timeline::Neighbours Timeline::around(BufferId buffer, RunId run) const {
 }
 
 RunId Timeline::source(BufferId buffer, RunId run) const {
+  const TaskId writer = model_.writer[buffer];
+  if (writer == kAbsent || !precedes(writer, run)) return kAbsent;
+  if (run_counts_[writer] == 1) return writer;
   const std::vector<Use>& uses = uses_[buffer];
-  for (std::size_t at = position(buffer, run); at-- > 0;) {
-    if (!uses[at].reads) return uses[at].run;
-  }
-  return kAbsent;
+  const std::size_t start = position(buffer, run);
+  std::size_t at = start - 1;
+  while (uses[at].reads) --at;
+  effort_.spend(static_cast<std::int64_t>(start - at) / 64);
+  return uses[at].run;
 }
 
 bool Timeline::stays(BufferId buffer, RunId run) const {
@@ -228,6 +233,7 @@ void Timeline::unlink(RunId run) {
 
 void Timeline::record_uses(RunId run, bool add) {
   const TaskId t = task(run);
+  run_counts_[t] += add ? 1 : -1;
   ticks_ += add ? model_.ticks[t] : -model_.ticks[t];
   for (const BufferId b : model_.tasks[t].reads) record_use(b, {run, true}, add);
   for (const BufferId b : model_.tasks[t].writes) record_use(b, {run, false}, add);
@@ -251,6 +257,7 @@ void Timeline::record_use(BufferId buffer, Use use, bool add) {
   } else {
     uses.erase(uses.begin() + at);
   }
+  effort_.spend((std::ssize(uses) - at) / 4096);
   if (at > 0) invalidate(uses[at - 1].run);
   if (far_reaching_[buffer] != 0) {
     for (const Use& other : uses) invalidate(other.run);
@@ -305,6 +312,7 @@ void Timeline::spread(int first, int count, RunId run) {
     slots_[slot] = moved[i].first;
     levels_.set(slot, moved[i].second);
   }
+  effort_.spend(count / 8);
 }
 
 void Timeline::lay_out(RunId first, std::size_t count) {

@@ -102,6 +102,7 @@ class Timeline {
   const Model& model_;
   Effort& effort_;
   std::vector<Run> runs_;
+  std::vector<int> run_counts_;         // By task.
   std::vector<RunId> slots_;            // In order, with gaps for insertions.
   std::vector<std::vector<Use>> uses_;  // By buffer, in order. Empty for a snapshot.
   // By buffer: the level at one of its uses depends on more than the next use.
