@@ -14,7 +14,7 @@ CXX_FILES = $(shell find core flash_attn recompute orttraining python tests -nam
 # Lets clones in different folders share one compiler cache.
 export CCACHE_BASEDIR := $(CURDIR)
 
-.PHONY: help build compile demo test test-oldest lint format benchmark gpu offline-deps clean
+.PHONY: help build compile demo test test-oldest sanitize lint format benchmark gpu offline-deps clean
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -28,12 +28,19 @@ demo: build ## Train a small transformer plain and with a plan
 test: build ## Run the C++ and Python tests
 	$(BIN)/cmake --build $(BUILD) --parallel $(JOBS)
 	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n $(JOBS) --maxprocesses 8 --dist worksteal
 
 test-oldest: $(OLDEST_VENV)/.tools ## Run the core tests against the oldest supported PyTorch
 	rm -rf build/lib.*
 	LOWTIDE_BUILD_DIR=build/oldest $(OLDEST_VENV)/bin/python $(PIP_INSTALL) --no-build-isolation '.[test]'
-	$(OLDEST_VENV)/bin/pytest -m 'not slow'
+	OMP_NUM_THREADS=1 $(OLDEST_VENV)/bin/pytest -n $(JOBS) --maxprocesses 8 --dist worksteal -m 'not slow'
+
+sanitize: $(VENV)/.tools ## Run the C++ tests under ASan and UBSan
+	$(BIN)/cmake -S . -B build/sanitize -G Ninja -DCMAKE_MAKE_PROGRAM='$(CURDIR)/$(BIN)/ninja' \
+	  -DLOWTIDE_RUNTIME=OFF -DLOWTIDE_TESTS=ON -DCMAKE_BUILD_TYPE=Debug \
+	  -DCMAKE_CXX_FLAGS='-fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS -g1' -DCMAKE_CXX_FLAGS_DEBUG=
+	$(BIN)/cmake --build build/sanitize --parallel $(JOBS)
+	$(BIN)/ctest --test-dir build/sanitize --output-on-failure --no-tests=error
 
 lint: build ## Check format, style and types
 	$(BIN)/ruff format --check
@@ -51,6 +58,7 @@ benchmark: build ## Run the benchmarks at their small sizes
 	$(BIN)/python benchmarks/levels.py
 	$(BIN)/python benchmarks/flash_attention.py
 	$(BIN)/python benchmarks/budgets.py
+	$(BIN)/python benchmarks/architectures.py
 
 gpu: export PYTHONPATH := $(CURDIR)/build/gpu/site
 gpu: ## With this machine's own PyTorch and no network: build, CUDA tests, full-size benchmarks
@@ -80,7 +88,7 @@ $(BUILD)/build.ninja: | $(VENV)/.tools
 	  -DCMAKE_MAKE_PROGRAM='$(CURDIR)/$(BIN)/ninja' -DPython_EXECUTABLE='$(CURDIR)/$(BIN)/python'
 
 $(VENV)/.installed: pyproject.toml $(VENV)/.tools | $(BUILD)/build.ninja
-	LOWTIDE_BUILD_DIR=$(BUILD) $(BIN)/python $(PIP_INSTALL) --no-build-isolation --editable '.[test,lint]'
+	LOWTIDE_BUILD_DIR=$(BUILD) $(BIN)/python $(PIP_INSTALL) --no-build-isolation --editable '.[test,integrations,lint]' torch==$(NEWEST_TORCH)
 	touch $@
 
 $(VENV)/.tools: TORCH := $(NEWEST_TORCH)

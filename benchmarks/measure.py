@@ -45,34 +45,28 @@ def in_memory_process(function: Callable[_P, _R], *args: _P.args, **kwargs: _P.k
         return pool.submit(function, *args, **kwargs).result()
 
 
-def prepare(
-    workload: Workload, contender: Callable[[nn.Module], _M], warm_up_steps: int = _WARM_UP_STEPS
-) -> _M:
+def prepare(workload: Workload, contender: Callable[[nn.Module], _M]) -> _M:
     """The contender on its own copy of the model, warmed up and with no gradients."""
     module = contender(copy.deepcopy(workload.model))
-    for _ in range(warm_up_steps):
+    for _ in range(_WARM_UP_STEPS):
         workload.step(module)
         module.zero_grad()
     return module
 
 
-def step_memory(
-    workload: Workload, contender: Contender, warm_up_steps: int = _WARM_UP_STEPS
-) -> tuple[int, nn.Module]:
+def step_memory(workload: Workload, contender: Contender) -> tuple[int, nn.Module]:
     """The peak bytes that one step adds, new gradients included, and the module that ran it.
 
     On a GPU, what the contender holds between steps counts too. For the CPU, call this through
     `in_memory_process`.
     """
     measure = _gpu_step_memory if workload.device.type == "cuda" else _cpu_step_memory
-    peak, module = measure(workload, contender, warm_up_steps)
+    peak, module = measure(workload, contender)
     module.zero_grad()
     return peak, module
 
 
-def _gpu_step_memory(
-    workload: Workload, contender: Contender, warm_up_steps: int
-) -> tuple[int, nn.Module]:
+def _gpu_step_memory(workload: Workload, contender: Contender) -> tuple[int, nn.Module]:
     workload.step(workload.model)  # cuBLAS keeps a workspace from its first use on.
     workload.model.zero_grad()
     before = 0
@@ -83,19 +77,17 @@ def _gpu_step_memory(
         before = torch.cuda.memory_allocated()
         return contender(model)
 
-    module = prepare(workload, after_baseline, warm_up_steps)
+    module = prepare(workload, after_baseline)
     gc.collect()
     torch.cuda.reset_peak_memory_stats()
     workload.step(module)
     return torch.cuda.max_memory_allocated() - before, module
 
 
-def _cpu_step_memory(
-    workload: Workload, contender: Contender, warm_up_steps: int
-) -> tuple[int, nn.Module]:
+def _cpu_step_memory(workload: Workload, contender: Contender) -> tuple[int, nn.Module]:
     if not _MALLOC_SETTINGS.items() <= os.environ.items():
         raise RuntimeError("CPU step memory must be measured through in_memory_process().")
-    module = prepare(workload, contender, warm_up_steps)
+    module = prepare(workload, contender)
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # Resets VmHWM.

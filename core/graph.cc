@@ -46,6 +46,10 @@ std::vector<ValueId> defined_values(const Node& node) {
   return found;
 }
 
+bool hands_over(const Node& node) {
+  return node.op == ops::kTangent || node.op == ops::kShare || node.op == ops::kGradient;
+}
+
 int index_argument(const Node& node) {
   const auto* expr = node.arguments.empty() ? nullptr : std::get_if<Expr>(&node.arguments[0].data);
   const std::int64_t index = expr != nullptr ? expr->as_integer().value_or(-1) : -1;

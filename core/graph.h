@@ -21,9 +21,12 @@ inline constexpr int kNone = -1;
 
 // Ops that Lowtide adds to PyTorch's.
 namespace ops {
-// (output index, gradient from later nodes or None) -> the whole gradient of that output.
-// Autograd adds the caller's share and runs the output's hooks in between.
+// (output index, gradient from a later node or None, earlier shares if any) -> the whole gradient
+// of that output. Autograd adds the caller's share and runs the output's hooks in between.
 inline constexpr std::string_view kTangent = "lowtide.tangent";
+// The same arguments -> the sum so far, which autograd holds. Where several later nodes read an
+// output, each but the last gives its share this way, so that they add up in eager's order.
+inline constexpr std::string_view kShare = "lowtide.share";
 // (input index, gradient) -> (). Hands a finished gradient to autograd.
 inline constexpr std::string_view kGradient = "lowtide.gradient";
 // (input) -> a private copy, which stands for an input that the forward pass changes.
@@ -148,6 +151,8 @@ struct Graph {
 std::vector<ValueId> operands(const Node& node);
 // Its results, then those of its writes.
 std::vector<ValueId> defined_values(const Node& node);
+// A tangent, share or gradient: it hands its first operand, if it has one, to autograd.
+bool hands_over(const Node& node);
 // The leading integer argument of one of Lowtide's own ops.
 int index_argument(const Node& node);
 

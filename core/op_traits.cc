@@ -72,4 +72,40 @@ bool accepts_zero_indices(std::string_view op) {
   return std::ranges::any_of(kPrefixes, [&](auto prefix) { return op.starts_with(prefix); });
 }
 
+bool accepts_any_strides(std::string_view op) {
+  static constexpr auto kOthers =
+      std::to_array<std::string_view>({"aten.t",
+                                       "aten.transpose",
+                                       "aten.permute",
+                                       "aten.slice",
+                                       "aten.select",
+                                       "aten.expand",
+                                       "aten.squeeze",
+                                       "aten.unsqueeze",
+                                       "aten.sum",
+                                       "aten.mm",
+                                       "aten.bmm",
+                                       "aten.clone",
+                                       "aten._to_copy",
+                                       "aten.cat",
+                                       "aten.flip",
+                                       "aten.cumsum",
+                                       "aten.masked_fill",
+                                       "aten.elu_backward",
+                                       "aten.leaky_relu_backward",
+                                       "aten.rrelu_with_noise_backward",
+                                       "aten.convolution_backward",
+                                       "aten.native_batch_norm",
+                                       "aten.addmm",
+                                       "aten.sin",
+                                       "aten.cos",
+                                       "aten.sort",
+                                       "lowtide.python",
+                                       "aten.native_batch_norm_backward",
+                                       "aten.native_layer_norm_backward",
+                                       "lowtide.python_backward"});
+  return !overwriting_overload(op).empty() ||
+         std::ranges::find(kOthers, without_overload(op)) != kOthers.end();
+}
+
 }  // namespace lowtide

@@ -22,4 +22,8 @@ std::string_view overwriting_overload(std::string_view op);
 // be, and on a GPU a bad index ends the process.
 bool accepts_zero_indices(std::string_view op);
 
+// The op is right for arguments of any strides. Views such as `view` are not, and nor are kernels
+// whose callers make their arguments contiguous.
+bool accepts_any_strides(std::string_view op);
+
 }  // namespace lowtide

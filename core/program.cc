@@ -184,10 +184,9 @@ BackwardSelection select_backward(const Graph& graph, const Program& program,
       reached = reached || !unreached[program.slots[slot].step];
     }
     unreached[s] = reads_gradient && !reached;
-    const bool hands_over = tangent || node.op == ops::kGradient;
-    const bool asked = hands_over && (wanted.empty() || wanted[s]);
+    const bool asked = hands_over(node) && (wanted.empty() || wanted[s]);
     selection.runs[s] = asked || (wanted.empty() && !step.repeat && keeps_its_order(node));
-    left_out[s] = hands_over && (!asked || unreached[s]);
+    left_out[s] = hands_over(node) && (!asked || unreached[s]);
   }
   close_over_reads(program, selection.runs, unreached);
 

@@ -20,7 +20,7 @@ Schedule captured_schedule(const Graph& graph) {
 
 bool keeps_its_order(const Node& node) {
   return node.random || node.effect || is_collective(node.op) || node.op == ops::kExpect ||
-         node.op == ops::kTangent || node.op == ops::kGradient || node.op == ops::kPythonBackward;
+         hands_over(node) || node.op == ops::kPythonBackward;
 }
 
 void verify(const Graph& graph, const Schedule& schedule) {

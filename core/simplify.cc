@@ -71,7 +71,9 @@ void remove_dead_nodes(Graph& graph) {
 }
 
 void mark_pointwise(Graph& graph) {
-  for (Node& node : graph.nodes) node.pointwise = !overwriting_overload(node.op).empty();
+  for (Node& node : graph.nodes) {
+    node.pointwise = node.op == ops::kShare || !overwriting_overload(node.op).empty();
+  }
 }
 
 }  // namespace lowtide

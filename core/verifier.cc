@@ -135,12 +135,13 @@ class Verifier {
   void check_own_op(const Node& node, const std::vector<ValueId>& read) {
     const bool backward = node.phase == Phase::kBackward;
     const std::size_t results = defined_values(node).size();
-    if (node.op == ops::kTangent) {
+    if (node.op == ops::kTangent || node.op == ops::kShare) {
       const int output = index_argument(node);
       require(indexes(output, graph_.outputs), "there is no output ", output);
-      require(backward && results == 1 && node.results.size() == 1 && read.size() <= 1,
+      require(backward && results == 1 && node.results.size() == 1 && read.size() <= 2,
               "a tangent is one result in backward");
-      require(seeded_.insert(output).second, "output ", output, " has two tangents");
+      require(!seeded_.contains(output), "it follows the tangent of output ", output);
+      if (node.op == ops::kTangent) seeded_.insert(output);
     } else if (node.op == ops::kGradient) {
       const int input = index_argument(node);
       require(indexes(input, graph_.inputs), "there is no input ", input);

@@ -64,7 +64,7 @@ class Junction {
     at::Tensor gradient;
     visit(kNone, [&](Run& run) {
       gradient = run.pass.gradient_at(step);
-      if (output != kNone) run.reached_inside[output] = gradient.defined();
+      if (output != kNone && gradient.defined()) run.reached_inside[output] = true;
     });
     return gradient;
   }
@@ -189,7 +189,7 @@ std::vector<at::Tensor> attach_to_autograd(std::unique_ptr<Call> call,
        std::cmp_greater(s--, program.backward_begin);) {
     const Step& step = program.steps[s];
     const Executable::Op& op = executable.ops[step.node];
-    if (op.kind != Kind::kTangent && op.kind != Kind::kGradient) continue;
+    if (!op.hands_over) continue;
     const int index = index_argument(executable.graph.nodes[step.node]);
     autograd::Edge target;
     if (op.kind == Kind::kTangent) {
@@ -197,11 +197,12 @@ std::vector<at::Tensor> attach_to_autograd(std::unique_ptr<Call> call,
       target = {node, node->add_input_metadata(outputs[index])};
       autograd::impl::set_gradient_edge(outputs[index], target);
     } else {
-      target = autograd::impl::gradient_edge(inputs[index].toTensor());
+      target = autograd::impl::gradient_edge(op.kind == Kind::kShare ? outputs[index]
+                                                                     : inputs[index].toTensor());
     }
     if (op.fed_by.empty()) continue;
     const NodePointer node =
-        make_node<GradientNode>(junction, s, op.kind == Kind::kTangent ? index : kNone);
+        make_node<GradientNode>(junction, s, op.kind == Kind::kGradient ? kNone : index);
     node->add_next_edge(std::move(target));
     node->add_input_metadata(placement);
     for (const int output : op.fed_by) edges[output].emplace_back(node, 0);
@@ -217,6 +218,15 @@ std::vector<at::Tensor> attach_to_autograd(std::unique_ptr<Call> call,
     }
   }
   return returned;
+}
+
+at::Tensor as_view_of(const at::Tensor& output, const at::Tensor& base) {
+  const at::Tensor root = base.is_view() ? at::Tensor(base._base()) : base;
+  at::Tensor view = autograd::make_variable_differentiable_view(
+      output.tensor_data(), autograd::ViewInfo(root, nullptr, nullptr), std::nullopt,
+      /*shared_view_info=*/true, autograd::CreationMeta::DEFAULT);
+  autograd::impl::set_gradient_edge(view, autograd::impl::gradient_edge(output));
+  return view;
 }
 
 }  // namespace lowtide

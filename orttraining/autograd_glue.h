@@ -29,4 +29,8 @@ std::vector<at::Tensor> attach_to_autograd(std::unique_ptr<Call> call,
                                            const std::vector<c10::IValue>& inputs,
                                            BackwardObserver observer);
 
+// `output` with its own history, but known to autograd as a view of `base`, whose memory it shares.
+// Changing either in place then changes the history of both, as in eager.
+at::Tensor as_view_of(const at::Tensor& output, const at::Tensor& base);
+
 }  // namespace lowtide

@@ -226,7 +226,7 @@ bool BackwardPass::try_step(int index) {
     call_.check_unchanged(read.storage);
   }
   const Kind kind = call_.executable().ops[step.node].kind;
-  if (kind != Kind::kTangent && kind != Kind::kGradient) {
+  if (!call_.executable().ops[step.node].hands_over) {
     frame_.run(step);
   } else if (!handed_[index] && !step.reads.empty()) {
     c10::IValue gradient = frame_.read(step.reads.front());

@@ -15,6 +15,7 @@ namespace {
 Executable::Kind kind_of(const std::string& op) {
   using enum Executable::Kind;
   if (op == ops::kTangent) return kTangent;
+  if (op == ops::kShare) return kShare;
   if (op == ops::kGradient) return kGradient;
   if (op == ops::kSnapshot) return kSnapshot;
   if (op == ops::kExpect) return kExpect;
@@ -38,6 +39,19 @@ bool reads_integers(const Graph& graph, const Node& node) {
   });
 }
 
+std::vector<bool> find_strays(const Graph& graph) {
+  std::vector<bool> strays(graph.values.size(), true);
+  for (const Node& node : graph.nodes) {
+    for (const Write& write : node.writes) strays[graph.root(write.target)] = false;
+    if (node.op.find("as_strided") == std::string::npos) continue;
+    for (const ValueId value : operands(node)) strays[graph.root(value)] = false;
+  }
+  for (const Output& output : graph.outputs) {
+    if (graph.root(output.value) != output.value) strays[graph.root(output.value)] = false;
+  }
+  return strays;
+}
+
 void trace_tangents(const Graph& graph, std::vector<Executable::Op>& ops) {
   std::vector<std::vector<int>> sources(graph.values.size());  // Sorted.
   std::vector<int> earlier;
@@ -50,9 +64,10 @@ void trace_tangents(const Graph& graph, std::vector<Executable::Op>& ops) {
       reaching = std::move(merged);
     }
     const bool tangent = ops[n].kind == Executable::Kind::kTangent;
-    if (tangent || ops[n].kind == Executable::Kind::kGradient) {
+    if (ops[n].hands_over) {
       // A constant gradient shows no source, yet some output must lead to it.
       ops[n].fed_by = reaching.empty() && !operands(node).empty() ? earlier : reaching;
+      reaching.clear();
     }
     if (tangent) {
       reaching = {index_argument(node)};
@@ -72,8 +87,9 @@ Executable::Executable(Graph graph_to_run, std::shared_ptr<Host> embedding_host)
   const std::vector<std::vector<std::string>> bound = bound_symbols(graph);
   for (NodeId n = 0; std::cmp_less(n, graph.nodes.size()); ++n) {
     const Node& node = graph.nodes[n];
-    Op op{.kind = kind_of(node.op), .view = graph.is_view(n)};
+    Op op{.kind = kind_of(node.op), .view = graph.is_view(n), .hands_over = hands_over(node)};
     op.accumulates = node.phase == Phase::kBackward && is_plain_sum(graph, node);
+    op.any_strides = accepts_any_strides(node.op);
     const bool is_aten = node.op.starts_with("aten.");
     op.opaque =
         !is_aten && !op.view && (op.kind == Kind::kAten || node.op.starts_with(ops::kPython));
@@ -88,6 +104,7 @@ Executable::Executable(Graph graph_to_run, std::shared_ptr<Host> embedding_host)
     ops.push_back(std::move(op));
   }
   trace_tangents(graph, ops);
+  may_stray = find_strays(graph);
   std::set<std::string> names;
   for (const Value& value : graph.values) names.insert(value.device);
   names.erase("cpu");

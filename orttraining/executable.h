@@ -15,6 +15,7 @@ struct Executable {
   enum class Kind : std::uint8_t {
     kAten,
     kTangent,
+    kShare,
     kGradient,
     kSnapshot,
     kExpect,
@@ -26,6 +27,7 @@ struct Executable {
     Kind kind = Kind::kAten;
     std::optional<AtenKernel> kernel;
     bool view = false;
+    bool any_strides = false;  // See accepts_any_strides().
     // A sum of two gradients of one type: if one is absent, the result is the other.
     bool accumulates = false;
     // It may be measured on invented data: it is one of PyTorch's own ops, has no effect, and takes
@@ -33,7 +35,8 @@ struct Executable {
     bool can_run_alone = false;
     // A PythonOp or a custom op, which only a real step can measure.
     bool opaque = false;
-    // For a tangent or gradient: the outputs whose tangents reach it through no other output.
+    bool hands_over = false;
+    // If it does: the outputs whose tangents reach it through no other output.
     std::vector<int> fed_by;
   };
 
@@ -44,7 +47,10 @@ struct Executable {
   std::shared_ptr<Host> host;
   std::vector<Op> ops;               // By node.
   std::vector<c10::Device> devices;  // The CPU, then every other device in the graph.
-  c10::Device planned;               // The one whose memory is planned.
+  // By value: it may keep whatever strides it comes with, as it would in eager, until an op needs
+  // the graph's. Nothing writes to its storage, addresses it directly, or returns a view of it.
+  std::vector<bool> may_stray;
+  c10::Device planned;  // The one whose memory is planned.
 };
 
 }  // namespace lowtide

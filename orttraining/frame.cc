@@ -35,7 +35,9 @@ Frame::Frame(const Executable& executable, const Program& program, CallState& st
       program_(program),
       state_(state),
       slots_(program.slots.size()),
-      reads_left_(program.slots.size()) {}
+      reads_left_(program.slots.size()) {
+  state.strayed.resize(program.slots.size());
+}
 
 const Value& Frame::value_in(SlotId slot) const {
   return executable_.graph.values[program_.slots[slot].value];
@@ -60,8 +62,12 @@ void Frame::receive(SlotId slot, IValue value) {
   if (value.isTensor() && !is_absent(value) &&
       match_sizes(value.toTensor(), declared, state_.symbols) && is_expected(slot) &&
       !has_strides(value.toTensor(), declared, state_.symbols)) {
-    const KernelScope scope;
-    value = copy_with_strides(value.toTensor(), declared, state_.symbols);
+    if (executable_.may_stray[program_.slots[slot].value]) {
+      state_.strayed[slot] = true;
+    } else {
+      const KernelScope scope;
+      value = copy_with_strides(value.toTensor(), declared, state_.symbols);
+    }
   }
   fill(slot, std::move(value));
 }
@@ -125,6 +131,16 @@ bool Frame::skip_if_absent(const Step& step) {
   return false;
 }
 
+void Frame::gather_strays(const Step& step) {
+  if (executable_.ops[step.node].any_strides) return;
+  for (std::size_t i = 0; i < operands_.size(); ++i) {
+    if (!state_.strayed[program_.slots[step.reads[i]].storage] || is_absent(operands_[i])) continue;
+    const Value& declared = value_in(step.reads[i]);
+    if (has_strides(operands_[i].toTensor(), declared, state_.symbols)) continue;
+    operands_[i] = copy_with_strides(operands_[i].toTensor(), declared, state_.symbols);
+  }
+}
+
 void Frame::prepare_storages(const Step& step) {
   const std::size_t writes = executable_.graph.nodes[step.node].writes.size();
   for (std::size_t i = operands_.size() - writes; i < operands_.size(); ++i) {
@@ -138,6 +154,11 @@ void Frame::prepare_storages(const Step& step) {
 }
 
 at::Tensor Frame::reusable_operand(const Step& step) {
+  // The kernel would choose its result's strides from a stray's.
+  const auto is_stray = [&](SlotId slot) {
+    return bool(state_.strayed[program_.slots[slot].storage]);
+  };
+  if (step.reusable.empty() || std::ranges::any_of(step.reads, is_stray)) return {};
   for (const int i : step.reusable) {
     const at::Tensor& operand = operands_[i].toTensor();
     const auto overlaps = [&](const IValue& other) {
@@ -157,6 +178,7 @@ void Frame::dispatch(const Step& step) {
   const Node& node = executable_.graph.nodes[step.node];
   {
     const KernelScope scope;
+    gather_strays(step);
     prepare_storages(step);
     if (op.kernel) {
       op.kernel->run(operands_, state_.symbols, reusable_operand(step), results_);

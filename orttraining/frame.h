@@ -16,7 +16,8 @@ namespace lowtide {
 struct CallState {
   Bindings symbols;
   std::unordered_map<NodeId, RandomState> random;  // Before each node that is replayed.
-  bool measures = false;                           // Each opaque op is measured as it runs.
+  std::vector<bool> strayed;  // By storage slot: its strides may not be the graph's.
+  bool measures = false;      // Each opaque op is measured as it runs.
   Measurements measurements;
 };
 
@@ -35,13 +36,14 @@ class Frame {
 
   // Runs any step but a tangent or a gradient.
   void run(const Step& step);
-  // Fills a slot with a tensor from outside, after giving it the strides that the graph assumes.
+  // Fills a slot with a tensor from outside. Unless it may stray, it gets the graph's strides.
   void receive(SlotId slot, c10::IValue value);
 
  private:
   void dispatch(const Step& step);
   void dispatch_and_measure(const Step& step);
   bool skip_if_absent(const Step& step);
+  void gather_strays(const Step& step);
   void prepare_storages(const Step& step);
   [[nodiscard]] at::Tensor reusable_operand(const Step& step);
   void call_host(const Step& step);

@@ -252,8 +252,14 @@ SessionReport Session::report() const {
 
 std::vector<std::pair<Bytes, double>> Session::curve(int points) const {
   const std::scoped_lock lock(mutex_);
-  BudgetPlanner planner(graph(), planned_sizes_, usage_, costs_.at(planned_sizes_),
-                        plans_.demands(), poller(*executable_));
+  // Each point must also serve as the budget of a first step.
+  Usage usage = default_usage(graph());
+  for (std::size_t k = 0; k < usage.held.size(); ++k) {
+    usage.held[k] = usage.held[k] || usage_.held[k];
+    usage.seeded[k] = usage.seeded[k] || usage_.seeded[k];
+  }
+  BudgetPlanner planner(graph(), planned_sizes_, usage, costs_.at(planned_sizes_), plans_.demands(),
+                        poller(*executable_));
   std::vector<std::pair<Bytes, double>> curve;
   for (const BudgetPlan& plan : planner.curve(points)) curve.emplace_back(plan.peak, plan.seconds);
   return curve;

@@ -9,6 +9,7 @@
 
 #include "core/graph_text.h"
 #include "core/op_traits.h"
+#include "orttraining/autograd_glue.h"
 #include "orttraining/content_sample.h"
 #include "python/bindings/bindings.h"
 
@@ -155,6 +156,9 @@ void bind_session(py::module_& module) {
         return ContentSample(std::move(tensors));
       }))
       .def("differs", &ContentSample::differs);
+  module.def("as_view_of", [](py::handle output, py::handle base) {
+    return to_python(as_view_of(from_python(output).toTensor(), from_python(base).toTensor()));
+  });
   module.def("is_discrete_choice", &is_discrete_choice, py::arg("op"));
   module.attr("SNAPSHOT_LIMIT") = kSnapshotLimit;
 

@@ -58,6 +58,7 @@ class ContentSample:
 
 SNAPSHOT_LIMIT: int
 
+def as_view_of(output: torch.Tensor, base: torch.Tensor, /) -> torch.Tensor: ...
 def is_discrete_choice(op: str) -> bool: ...
 
 class SessionReport:

@@ -13,6 +13,7 @@ import torch
 
 from lowtide._engine import Engine
 from lowtide._files import write_atomically
+from lowtide._ladder.layers import is_sharded
 from lowtide._options import (
     DEFAULT_BUDGET,
     BudgetSource,
@@ -89,6 +90,8 @@ class ORTModule(torch.nn.Module):
         write_atomically(path, self._lowtide_engine.plan_json())
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.nn.Module]]:
+        if is_sharded(self):  # FSDP keeps its state under the module that it was given.
+            return super().named_modules(*args, **kwargs)  # type: ignore[no-any-return]
         return self._lowtide_model.named_modules(*args, **kwargs)  # type: ignore[no-any-return]
 
     def __setattr__(self, name: str, value: Any) -> None:

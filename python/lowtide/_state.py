@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,22 +22,23 @@ def host_random_state() -> Any:
 
 
 class RandomState:
-    """PyTorch's generators for the CPU and the current GPU, as they are now."""
+    """PyTorch's generators for the CPU and the current GPU, and `others`, as they are now."""
 
-    def __init__(self) -> None:
-        self._cpu = torch.default_generator.clone_state()
+    def __init__(self, others: Sequence[torch.Generator] = ()) -> None:
+        self._clones = [(item, item.clone_state()) for item in (torch.default_generator, *others)]
         self._gpu = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
 
     def restore(self) -> None:
-        torch.set_rng_state(self._cpu.get_state())
+        for generator, clone in self._clones:
+            generator.set_state(clone.get_state())
         if self._gpu is not None:
             torch.cuda.set_rng_state(self._gpu)
 
 
 @contextlib.contextmanager
-def preserved_randomness() -> Iterator[None]:
+def preserved_randomness(generators: Sequence[torch.Generator] = ()) -> Iterator[None]:
     python, numpy = host_random_state()
-    state = RandomState()
+    state = RandomState(generators)
     try:
         yield
     finally:

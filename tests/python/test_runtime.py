@@ -263,3 +263,27 @@ def test_ops_that_overwrite_an_operand_give_the_same_bits(shape, dtype, device):
     model = Net(body, gain=nn.Parameter(torch.randn(shape))).to(device, dtype)
     for plan in (None, EVERYTHING):
         Twins(model, plan=plan).step(torch.randn(shape, device=device, dtype=dtype))
+
+
+def test_outputs_that_are_views_of_each_other_stay_so(device):
+    def step(model):
+        outputs = model(torch.ones(4, 16, device=device))
+        outputs["row"].mul_(3)
+        (outputs["whole"].square().sum() + outputs["row"].sum()).backward()
+
+    def body(self, x):
+        whole = self.a(x)
+        return {"whole": whole, "row": whole[0]}
+
+    twins = Twins(two_layers(body, device))
+    twins.both(step)
+    twins.assert_native(1)
+
+
+@pytest.mark.parametrize("weights", ["transposed", "expanded"])
+def test_a_gradient_may_arrive_in_any_layout(weights, device):
+    factor = torch.randn(16, 64, device=device).t()
+    loss = (lambda y: (factor * y).sum()) if weights == "transposed" else torch.sum
+    body = lambda m, x: m.b(m.a(x).tanh().view(8, 8, 16)).view(64, 16).sin()  # noqa: E731
+    for model in (two_layers(body), two_layers(lambda m, x: m.a(x).sigmoid())):
+        Twins(model.to(device)).step(torch.randn(64, 16, device=device), loss=loss)

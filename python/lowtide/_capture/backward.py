@@ -6,6 +6,7 @@ import functools
 
 import torch
 
+from lowtide._capture.ir import Node
 from lowtide._capture.recorder import Recorder
 
 
@@ -17,11 +18,8 @@ def record_backward(
     if not outputs or not leaves:
         return
     recorder.nodes = recorder.graph.backward
-    with recorder.paused():
-        seeds = [torch.empty_like(output) for output in outputs.values()]
-    recorder.placeholders.update(map(id, seeds))
-    for index, output in outputs.items():
-        output.register_hook(functools.partial(_tangent, recorder, index))  # type: ignore[no-untyped-call]
+    boundaries = [_Boundary(recorder, index, output) for index, output in outputs.items()]
+    seeds = [boundary.seed for boundary in boundaries]
     for index, leaf in leaves.items():
         leaf.register_hook(functools.partial(_gradient, recorder, index))  # type: ignore[no-untyped-call]
     # Backward runs outside autocast, as PyTorch recommends.
@@ -33,13 +31,38 @@ def record_backward(
     )
 
 
-def _tangent(recorder: Recorder, index: int, gradient: torch.Tensor) -> torch.Tensor:
-    """Cuts the graph at an output, where autograd adds the caller's gradient to the graph's."""
-    inside = None if id(gradient) in recorder.placeholders else gradient
-    with recorder.paused():
-        whole = torch.empty_like(gradient)
-    recorder.emit("lowtide.tangent", [index, inside], [recorder.new_root(whole)])
-    return whole
+class _Boundary:
+    """Cuts the graph at an output, where autograd adds the graph's gradients to the caller's."""
+
+    def __init__(self, recorder: Recorder, index: int, output: torch.Tensor) -> None:
+        self._recorder, self._index = recorder, index
+        self._latest: Node | None = None
+        with recorder.paused():
+            self.seed = self._sum = torch.empty_like(output)
+        recorder.placeholders[id(self.seed)] = self._add_share
+        output.register_hook(self._finish)
+
+    def _add_share(self, gradient: torch.Tensor) -> None:
+        earlier = [] if self._latest is None else [self._sum]
+        with self._recorder.paused():  # A sum has the layout of its first term.
+            self._sum = torch.empty_like(self._sum if earlier else gradient)
+        result = self._recorder.new_root(self._sum)
+        self._latest = self._recorder.emit(
+            "lowtide.share", [self._index, gradient, *earlier], [result]
+        )
+
+    def _finish(self, _: torch.Tensor) -> torch.Tensor:
+        if self._latest is None:
+            with self._recorder.paused():
+                self._sum = torch.empty_like(self.seed)
+            self._recorder.emit(
+                "lowtide.tangent", [self._index, None], [self._recorder.new_root(self._sum)]
+            )
+        else:  # The output's hooks run here, and not when its last share was ready.
+            self._latest.op = "lowtide.tangent"
+            self._recorder.nodes.remove(self._latest)
+            self._recorder.nodes.append(self._latest)
+        return self._sum
 
 
 def _gradient(recorder: Recorder, index: int, gradient: torch.Tensor | None) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch._dynamo import config, convert_frame
 from torch._dynamo.hooks import Hooks
+from torch._dynamo.utils import CleanupManager
 from torch.utils._python_dispatch import _disable_current_modes
 
 from lowtide._capture.intercepts import Intercepts
@@ -85,6 +86,9 @@ class Translator:
                 raise _explained(error, intercepts.module) from error
         if translated is None:
             raise CaptureError("Dynamo declined to trace the model")
+        # Dynamo would empty `scope` when the code dies, which fails noisily at exit. It is private.
+        for table in (CleanupManager.instance.refs, CleanupManager.instance.values):
+            table.pop(id(translated.code), None)
         intercepts.emit_messages()
         return Translation(types.FunctionType(translated.code, scope), translated.guard_manager)
 

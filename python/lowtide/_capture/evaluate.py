@@ -14,14 +14,10 @@ from lowtide._capture.symbols import SYMBOLIC
 from lowtide._state import Precision, preserved_randomness
 
 
-def expect_branch(condition: Any, taken: bool) -> None:
-    """Marks, in Dynamo's graph, a branch on data that capture followed one way."""
-
-
 @contextlib.contextmanager
-def real_execution() -> Iterator[None]:
+def real_execution(generators: Sequence[torch.Generator]) -> Iterator[None]:
     """Leaves the fake mode; random numbers that are drawn inside will be drawn again later."""
-    with unset_fake_temporarily(), torch.no_grad(), preserved_randomness():
+    with unset_fake_temporarily(), torch.no_grad(), preserved_randomness(generators):
         yield
 
 

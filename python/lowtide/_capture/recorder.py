@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -64,8 +64,8 @@ class Recorder(TorchDispatchMode):
         self.site = Site()
         self.backward_sites: dict[int, Site] = {}  # By an autograd node's sequence number.
         self.constants: list[torch.Tensor] = []  # The inputs that follow the caller's.
-        # Gradients that stand for the caller's share: adding one changes nothing.
-        self.placeholders: set[int] = set()
+        # By id: gradients of outputs, which autograd will add up. Adding to one calls its entry.
+        self.placeholders: dict[int, Callable[[torch.Tensor], None]] = {}
         self._aliases: dict[int, tuple[torch.Tensor, _Alias]] = {}  # Holding a tensor pins its id.
         self._storages: dict[int, _Storage] = {}
         self._paused = False
@@ -134,7 +134,8 @@ class Recorder(TorchDispatchMode):
         if not isinstance(func, OpOverload):
             raise CaptureError(f"{func} is not supported")
         if func is aten.add.Tensor and id(args[0]) in self.placeholders:
-            return args[1]
+            self.placeholders[id(args[0])](args[1])
+            return args[0]
         if func in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
             return self._lift(args[0], func(*args))
         result = func(*args, **kwargs)

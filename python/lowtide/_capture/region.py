@@ -15,8 +15,10 @@ from lowtide._capture.intercepts import Intercepts
 from lowtide._capture.sources import Names, definition_of
 from lowtide._capture.tracer import Result, Trace, trace
 from lowtide._errors import BudgetError, CaptureError, GraphMiss
+from lowtide._native import C
 from lowtide._python_ops.registry import verdict
 from lowtide._python_ops.runtime import StaleSizes
+from lowtide._state import RandomState
 
 MAX_GRAPHS = 32  # Per region. The one that has gone unused for longest makes room.
 # A region that keeps needing graphs is given up. Capture costs credit, which calls earn back.
@@ -36,6 +38,7 @@ class Compiler(Protocol):
 class _Capture:
     translation: Translation
     verdicts: dict[str, bool | None]
+    generators: list[torch.Generator]  # The runtime restores only the default ones.
 
     def accepts(
         self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -83,10 +86,13 @@ class Region:
                 continue
             before = self._captures
             self._captures = [capture, *(c for c in before if c is not capture)][:MAX_GRAPHS]
+            own_random = RandomState(capture.generators) if capture.generators else None
             try:
                 return capture.translation.run(module, args, kwargs)
             except GraphMiss as miss:
                 random.setstate(python_random)
+                if own_random:
+                    own_random.restore()
                 last_miss = str(miss)
                 is_stale = isinstance(miss, StaleSizes)
                 self._captures = [c for c in before if not (is_stale and c is capture)]
@@ -127,7 +133,7 @@ class Region:
             raise
         finally:
             job.clear()
-        return _Capture(translation, intercepts.verdicts)
+        return _Capture(translation, intercepts.functions.verdicts, intercepts.functions.generators)
 
 
 class _GraphCall:
@@ -149,4 +155,9 @@ def _result(result: Result, values: list[Any]) -> Any:
         return value.item()
     if result.base is None:
         return value
-    return values[result.base].as_strided(value.shape, value.stride(), value.storage_offset())
+    base = values[result.base]
+    if torch._C._is_alias_of(value, base):
+        return C.as_view_of(value, base)
+    # A view of an input that the model has changed lies on the runtime's copy of that input.
+    offset = base.storage_offset() + value.storage_offset()
+    return base.as_strided(value.shape, value.stride(), offset)

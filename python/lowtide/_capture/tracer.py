@@ -17,8 +17,8 @@ from torch.fx.experimental.symbolic_shapes import rebind_unbacked
 
 from lowtide._capture import ir
 from lowtide._capture.backward import record_backward
-from lowtide._capture.evaluate import expect_branch
 from lowtide._capture.function_site import FunctionSite
+from lowtide._capture.markers import MOMENTUM, batch_norm, expect_branch
 from lowtide._capture.recorder import Recorder
 from lowtide._capture.sources import Names, location_of
 from lowtide._capture.symbols import SYMBOLIC
@@ -155,7 +155,7 @@ class _Tracer:
             elif item._base is not None and item.requires_grad and sharing[id(item._base)] > 1:
                 if item.dtype != item._base.dtype:
                     raise CaptureError("an output is a view of another one with another dtype")
-                results.append(Result(place(item.detach()), base=place(item._base)))
+                results.append(Result(place(item), base=place(item._base)))
             else:
                 results.append(Result(place(item)))
         return results
@@ -200,6 +200,13 @@ class _Tracer:
             target, args = getattr(args[0], str(target)), args[1:]
         assert callable(target)
         recorded = len(self._recorder.nodes)
+        if target is batch_norm:
+            result = batch_norm(*args)
+            for done in self._recorder.nodes[recorded:]:
+                done.arguments = [
+                    args[6] if isinstance(a, float) and a == MOMENTUM else a for a in done.arguments
+                ]
+            return result
         try:
             return target(*args, **kwargs)
         except RuntimeError as error:

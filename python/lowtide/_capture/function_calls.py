@@ -1,0 +1,176 @@
+"""Turns the calls of autograd.Functions that Dynamo meets into opaque nodes of its graph."""
+
+from __future__ import annotations
+
+import inspect
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch._dynamo import variables
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.variables.builder import wrap_fx_proxy
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lowtide._capture.evaluate import evaluate, real_execution
+from lowtide._capture.function_site import FunctionSite
+from lowtide._capture.sources import user_location
+from lowtide._errors import CaptureError
+from lowtide._python_ops.invocation import Invocation, Operand
+from lowtide._python_ops.record import Record, TensorKind, record
+from lowtide._python_ops.registry import qualified_name, verdict
+from lowtide._state import Precision
+
+
+@dataclass
+class FunctionCalls:
+    """For one capture of `module`."""
+
+    module: torch.nn.Module
+    # The sizes that each kind of call has been seen to give; it outlives the capture.
+    size_runs: dict[str, list[Any]]
+    precision: Precision = field(default_factory=Precision.current)
+    verdicts: dict[str, bool | None] = field(default_factory=dict)  # By Function, as they were.
+    generators: list[torch.Generator] = field(default_factory=list)  # The model's own.
+    _records: dict[str, Record] = field(default_factory=dict)
+
+    def real_values(self, tx: Any, nodes: list[Any]) -> list[Any]:
+        if tx.output.current_tracer.parent is not None:
+            raise _refusal(tx, "a higher-order op looks at data or calls an autograd.Function")
+        return evaluate(tx.output, nodes, self.precision)
+
+    def apply(self, _: Any, variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        """Takes the place of Dynamo's own handling of Function.apply."""
+        return self._call(tx, variable.fn_cls, args, kwargs)
+
+    def draw(self, tx: Any, op: Any, args: Any, kwargs: Any) -> Any:
+        """A random op with a generator of its own. It runs once, and its result is kept."""
+        given = [*args, *kwargs.values()]
+        if any(getattr(item.realize(), "requires_grad", False) for item in given):
+            raise _refusal(tx, "an op with a generator of its own takes a differentiable tensor")
+        return self._call(tx, _Draw, given, {}, constants=(op, tuple(kwargs)))
+
+    def _call(self, tx: Any, function: Any, args: Any, kwargs: Any, constants: Any = ()) -> Any:
+        operands: list[Any] = []
+        template = (*constants, *(_template(tx, item, operands) for item in args))
+        template = _with_keywords(function, template, {
+            name: _template(tx, item, operands) for name, item in kwargs.items()
+        })  # fmt: skip
+        proxies = [item if isinstance(item, int) else item.as_proxy() for item in operands]
+        nodes = [getattr(item, "node", item) for item in proxies]
+        fakes = [item if isinstance(item, int) else item.meta["example_value"] for item in nodes]
+        requires_grad = tuple(getattr(fake, "requires_grad", False) for fake in fakes)
+        invocation = Invocation(function, template, requires_grad)
+
+        self.generators += [item for item in template if isinstance(item, torch.Generator)]
+        made = self._record(tx, invocation, nodes, fakes)
+        site = FunctionSite(invocation, made, fakes)
+        call = wrap_fx_proxy(tx, tx.output.create_proxy("call_function", site, tuple(proxies), {}))
+        tensors = iter(call.items)
+        results = [
+            next(tensors) if isinstance(item, TensorKind) else _constant_result(tx, site, item)
+            for item in made.results
+        ]
+        return variables.TupleVariable(results) if made.is_tuple else results[0]
+
+    def _record(
+        self, tx: Any, invocation: Invocation, nodes: list[Any], fakes: list[Any]
+    ) -> Record:
+        """Runs the Function once for each kind of call, so usually in the first layer alone."""
+        name = qualified_name(invocation.function)
+        self.verdicts[name] = verdict(name)
+        ranks = [(f.dtype, f.device, f.dim()) if torch.is_tensor(f) else "number" for f in fakes]
+        kind = repr((name, id(invocation.function), invocation.template, invocation.requires_grad,
+                     ranks, Precision.current()))  # fmt: skip
+        key = kind + repr([_sizes(fake) for fake in fakes])
+        draws = any(isinstance(item, torch.Generator) for item in invocation.template)
+        if key not in self._records:
+            with real_execution(self.generators):
+                operands = self.real_values(tx, nodes)
+                with Precision.current().applied(), _NoCollectives(tx, name):
+                    self._records[key] = record(
+                        invocation,
+                        operands,
+                        list(self.module.buffers()),
+                        self.size_runs.setdefault(kind, []),
+                        check_repeat=self.verdicts[name] is None and not draws,
+                    )
+        return self._records[key]
+
+
+class _Draw(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, op: Any, names: tuple[str, ...], *values: Any) -> Any:
+        count = len(values) - len(names)
+        return op(*values[:count], **dict(zip(names, values[count:], strict=True)))
+
+
+class _NoCollectives(TorchDispatchMode):
+    """Ranks capture at different times, so a trial run must not talk to the others."""
+
+    def __init__(self, tx: Any, name: str) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._tx, self._name = tx, name
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in func.namespace:
+            raise _refusal(self._tx, f"{self._name} communicates with other processes")
+        return func(*args, **(kwargs or {}))
+
+
+def _refusal(tx: Any, reason: str) -> CaptureError:
+    frames = [*torch._guards.TracingContext.extract_stack(), tx.frame_summary()]
+    return CaptureError(f"{reason} ({user_location((f.filename, f.lineno) for f in frames)})")
+
+
+def _sizes(fake: Any) -> Any:
+    """The sizes and strides, in which all data-dependent sizes look alike."""
+    if isinstance(fake, torch.Tensor):
+        return [_sizes(size) for size in (*fake.shape, *fake.stride())]
+    return "?" if free_unbacked_symbols(fake) else fake
+
+
+def _template(tx: Any, argument: Any, operands: list[Any]) -> Any:
+    """Replaces tensors and numbers by Operands, which it appends to `operands`."""
+    argument = argument.realize()
+    if isinstance(argument, (variables.TensorVariable, variables.SymNodeVariable)):
+        operands.append(argument)
+        return Operand(len(operands) - 1)
+    if type(argument) in (variables.TupleVariable, variables.ListVariable):
+        return argument.python_type()(_template(tx, item, operands) for item in argument.items)
+    if isinstance(argument, variables.lists.SizeVariable) and not argument.is_python_constant():
+        return tuple(_template(tx, item, operands) for item in argument.items)
+    if argument.is_python_constant() and not isinstance(
+        argument, variables.UserDefinedObjectVariable
+    ):
+        constant = argument.as_python_constant()
+        if type(constant) is not int:
+            return constant
+        operands.append(constant)  # A result's size may follow it.
+        return Operand(len(operands) - 1)
+    if argument.source and hasattr(argument, "value") and not _is_modified(tx, argument):
+        install_guard(argument.source.make_guard(GuardBuilder.ID_MATCH))
+        return argument.value
+    raise _refusal(tx, "an autograd.Function takes an object that this call has made or changed")
+
+
+def _is_modified(tx: Any, argument: Any) -> bool:
+    return argument.mutation_type is not None and bool(tx.output.side_effects.is_modified(argument))
+
+
+def _with_keywords(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """As Function.apply does, fills in defaults for a Function with a setup_context."""
+    takes_context = function.setup_context is torch.autograd.Function.setup_context
+    if takes_context and not kwargs:
+        return args
+    bound = inspect.signature(function.forward).bind(*[None] * takes_context, *args, **kwargs)
+    if not takes_context:
+        bound.apply_defaults()
+    return bound.args[takes_context:]
+
+
+def _constant_result(tx: Any, site: FunctionSite, result: Any) -> Any:
+    if not variables.ConstantVariable.is_literal(result):
+        raise _refusal(tx, f"{site.name} returns a {type(result).__name__}")
+    return variables.ConstantVariable.create(result)
