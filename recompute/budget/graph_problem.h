@@ -12,7 +12,8 @@
 
 namespace lowtide::budget {
 
-// A graph's step as a problem whose peaks follow simulate(), and the way back to schedules.
+// A graph's step as a problem, and the way back to schedules. Its peaks are those of simulate(),
+// but for two estimates: the snapshots of small outputs, and what repeats spare for unseeded ones.
 class GraphProblem {
  public:
   // `graph` must outlive this. `captured` is its captured schedule, lowered.

@@ -83,7 +83,10 @@ class Polisher {
       }
       timeline_.undo(mark);
     }
-    std::ranges::stable_sort(refunds_, std::greater<>(), &Refund::price);
+    std::ranges::sort(refunds_, [&](const Refund& a, const Refund& b) {
+      return a.price() != b.price() ? a.price() > b.price()
+                                    : timeline_.precedes(a.repeat, b.repeat);
+    });
   }
 
   // Keeps the edits since `mark` if they fit and take less than `ticks`.
