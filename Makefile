@@ -47,7 +47,7 @@ lint: build ## Check format, style and types
 	$(BIN)/ruff check
 	@echo clang-format; $(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/mypy
-	@echo clang-tidy; echo $(filter %.cc,$(CXX_FILES)) | xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy -p $(BUILD) --quiet
+	@echo clang-tidy; echo $(filter %.cc,$(CXX_FILES)) | xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy -p $(BUILD) --quiet --extra-arg=-Wno-unknown-warning-option
 
 format: $(VENV)/.installed ## Format all code
 	$(BIN)/ruff check --select I --fix --quiet
@@ -58,6 +58,7 @@ benchmark: build ## Run the benchmarks at their small sizes
 	$(BIN)/python benchmarks/levels.py
 	$(BIN)/python benchmarks/flash_attention.py
 	$(BIN)/python benchmarks/budgets.py
+	$(BIN)/python benchmarks/plan_scaling.py
 	$(BIN)/python benchmarks/architectures.py
 
 gpu: export PYTHONPATH := $(CURDIR)/build/gpu/site

@@ -139,7 +139,6 @@ Choice PlanCache::plan(const KnownCall& call, const Bindings& sizes, const CostT
     budget = std::min(error.minimum_bytes(), limit.hard);
     found = planner.plan(budget);
   }
-  ++plans_made_;
   if (plans_.size() == kMaxPlans) plans_.pop_front();
   plans_.push_back(
       {lowered(graph_, std::move(found.schedule)), call.usage, call.unoptimized, budget});

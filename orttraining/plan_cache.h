@@ -44,7 +44,6 @@ class PlanCache {
   void forget_costs();
 
   [[nodiscard]] const LoweredPlan& preferred() const { return *preferred_; }
-  [[nodiscard]] int plans_made() const { return plans_made_; }
   [[nodiscard]] const std::vector<Demand>& demands() const { return demands_; }
 
  private:
@@ -79,7 +78,6 @@ class PlanCache {
   std::shared_ptr<const LoweredPlan> captured_, preferred_;
   std::list<KnownCall> calls_;  // The most recently used first.
   std::deque<KnownPlan> plans_;
-  int plans_made_ = 0;
 };
 
 }  // namespace lowtide

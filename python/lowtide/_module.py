@@ -51,7 +51,8 @@ class ORTModule(torch.nn.Module):
             raise TypeError(f"ORTModule wraps a torch.nn.Module, not {type(module).__name__}")
         if isinstance(module, torch.nn.DataParallel):
             raise NotImplementedError(_NO_DATA_PARALLEL)
-        return object.__new__(_wrapper_class(cls, type(_unwrapped(module))))
+        classes: Any = cls, type(_unwrapped(module))
+        return object.__new__(_wrapper_class(*classes))
 
     def __init__(
         self,
@@ -163,7 +164,7 @@ class _Forward:
 
 
 @functools.cache
-def _wrapper_class(kind: type[ORTModule], model_class: type[torch.nn.Module]) -> type[ORTModule]:
+def _wrapper_class(kind: Any, model_class: Any) -> type[ORTModule]:
     namespace = {
         "forward": _Forward(model_class.forward),
         "_lowtide_model_class": model_class,

@@ -21,7 +21,7 @@ def record_backward(
     boundaries = [_Boundary(recorder, index, output) for index, output in outputs.items()]
     seeds = [boundary.seed for boundary in boundaries]
     for index, leaf in leaves.items():
-        leaf.register_hook(functools.partial(_gradient, recorder, index))  # type: ignore[no-untyped-call]
+        leaf.register_hook(functools.partial(_gradient, recorder, index))
     # Backward runs outside autocast, as PyTorch recommends.
     with torch._C._DisableAutocast(), torch.autograd.set_multithreading_enabled(False):
         torch.autograd.grad(list(outputs.values()), list(leaves.values()), seeds, allow_unused=True)

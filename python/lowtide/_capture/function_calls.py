@@ -10,6 +10,7 @@ import torch
 from torch._dynamo import variables
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.variables.builder import wrap_fx_proxy
+from torch._dynamo.variables.tensor import SymNodeVariable
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -66,7 +67,9 @@ class FunctionCalls:
         self.generators += [item for item in template if isinstance(item, torch.Generator)]
         made = self._record(tx, invocation, nodes, fakes)
         site = FunctionSite(invocation, made, fakes)
-        call = wrap_fx_proxy(tx, tx.output.create_proxy("call_function", site, tuple(proxies), {}))
+        call: Any = wrap_fx_proxy(
+            tx, tx.output.create_proxy("call_function", site, tuple(proxies), {})
+        )
         tensors = iter(call.items)
         results = [
             next(tensors) if isinstance(item, TensorKind) else _constant_result(tx, site, item)
@@ -134,7 +137,7 @@ def _sizes(fake: Any) -> Any:
 def _template(tx: Any, argument: Any, operands: list[Any]) -> Any:
     """Replaces tensors and numbers by Operands, which it appends to `operands`."""
     argument = argument.realize()
-    if isinstance(argument, (variables.TensorVariable, variables.SymNodeVariable)):
+    if isinstance(argument, (variables.TensorVariable, SymNodeVariable)):
         operands.append(argument)
         return Operand(len(operands) - 1)
     if type(argument) in (variables.TupleVariable, variables.ListVariable):

@@ -54,7 +54,7 @@ class FunctionSite:
             item.detach() if getattr(item, "requires_grad", False) and i not in followed else item
             for i, item in enumerate(operands)
         ]
-        results: tuple[torch.Tensor, ...] = _StandIn.apply(self, emitter, *operands)  # type: ignore[no-untyped-call]
+        results: tuple[torch.Tensor, ...] = _StandIn.apply(self, emitter, *operands)
         return results
 
     def _rule(self, fakes: Sequence[Any], result: int, dimension: int, rank: int) -> Formula | int:

@@ -17,6 +17,7 @@ from torch._dynamo import symbolic_convert, variables
 from torch._dynamo.variables import misc
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
+from torch._dynamo.variables.tensor import SymNodeVariable
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from lowtide._capture.evaluate import real_execution
@@ -92,7 +93,7 @@ class Intercepts:
         if generator is not None and generator.python_type() is torch.Generator:
             return self.functions.draw(tx, function.value, args, kwargs)
         is_batch_norm = function.value is torch.nn.functional.batch_norm and len(args) == 8
-        if is_batch_norm and isinstance(args[6].realize(), variables.SymNodeVariable):
+        if is_batch_norm and isinstance(args[6].realize(), SymNodeVariable):
             proxies = tuple(argument.as_proxy() for argument in args)
             return wrap_fx_proxy(
                 tx, tx.output.create_proxy("call_function", batch_norm, proxies, {})
@@ -134,7 +135,7 @@ def _call_without_checkpoint(_: Any, __: Any, tx: Any, args: Any, kwargs: Any) -
 def _depends_on_data(condition: Any, keeps_value: bool) -> bool:
     if isinstance(condition, variables.TensorVariable):
         return not keeps_value or condition.dtype == torch.bool
-    if isinstance(condition, variables.SymNodeVariable):
+    if isinstance(condition, SymNodeVariable):
         is_truth = isinstance(condition.sym_num, torch.SymBool)
         return bool(free_unbacked_symbols(condition.sym_num)) and (is_truth or not keeps_value)
     return False

@@ -44,7 +44,7 @@ class _Alias:
 
 
 def _storage_key(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    return int(tensor.untyped_storage()._cdata)
 
 
 def _check_supported(tensor: torch.Tensor) -> None:

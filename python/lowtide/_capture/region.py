@@ -156,7 +156,7 @@ def _result(result: Result, values: list[Any]) -> Any:
     if result.base is None:
         return value
     base = values[result.base]
-    if torch._C._is_alias_of(value, base):
+    if torch._C._is_alias_of(value, base):  # type: ignore[attr-defined]
         return C.as_view_of(value, base)
     # A view of an input that the model has changed lies on the runtime's copy of that input.
     offset = base.storage_offset() + value.storage_offset()

@@ -26,7 +26,7 @@ class Tape(TorchDispatchMode):
     def __init__(
         self, account: Account, verdicts: dict[Any, bool], note_fallback: Callable[[str, str], None]
     ) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._account = account
         self._verdicts = verdicts
         self._note_fallback = note_fallback

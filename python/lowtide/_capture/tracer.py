@@ -121,7 +121,7 @@ class _Tracer:
             fake.item_memo = example.item_memo  # type: ignore[attr-defined]  # A Python float.
         if real.requires_grad:
             self._leaves[len(self._graph.inputs)] = fake.requires_grad_()
-            fake = fake if real.is_leaf else _NonLeaf.apply(fake)  # type: ignore[no-untyped-call]
+            fake = fake if real.is_leaf else _NonLeaf.apply(fake)
         self._recorder.add_input(fake, kind, label)
         return fake
 

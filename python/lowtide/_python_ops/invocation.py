@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +12,9 @@ from torch.autograd.function import FunctionCtx
 class Context(FunctionCtx):
     """What a Function sees as `ctx`. Unlike autograd's, it keeps no edge to the inputs."""
 
-    to_save: Sequence[Any] = ()
-    dirty_tensors: Sequence[torch.Tensor] = ()
-    non_differentiable: Sequence[torch.Tensor] = ()
+    to_save: tuple[Any, ...] = ()
+    dirty_tensors: tuple[torch.Tensor, ...] = ()
+    non_differentiable: tuple[torch.Tensor, ...] = ()
     materialize_grads = True
 
     def __init__(self, function: type, needs_input_grad: tuple[bool, ...]) -> None:
@@ -31,7 +30,7 @@ class Context(FunctionCtx):
 
     def tensors(self) -> dict[int | str, torch.Tensor]:
         """Saved tensors by position, and tensor attributes by name."""
-        held: dict[int | str, Any] = {**dict(enumerate(self.to_save)), **vars(self)}
+        held: dict[Any, Any] = {**dict(enumerate(self.to_save)), **vars(self)}
         return {key: item for key, item in held.items() if isinstance(item, torch.Tensor)}
 
     def replace(self, key: int | str, tensor: torch.Tensor | None) -> None:

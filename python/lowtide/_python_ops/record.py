@@ -34,7 +34,7 @@ class TensorKind:
         order = range(tensor.dim())
         if not tensor.is_contiguous() and 0 not in tensor.stride():
             return TensorKind(
-                tensor.dtype, tensor.device, tuple(sorted(order, key=lambda d: -tensor.stride(d)))
+                tensor.dtype, tensor.device, tuple(sorted(order, key=lambda d: -tensor.stride()[d]))
             )
         return TensorKind(tensor.dtype, tensor.device, tuple(order))
 

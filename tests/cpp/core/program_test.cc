@@ -46,9 +46,10 @@ Bytes captured_peak(const std::string& body) {
 
 TEST(Simulate, RebuildingOneActivationLowersThePeakByIt) {
   const Graph graph = parse_graph(kChain);
-  // a, b, c and gc meet at the first backward op; without a, three are left.
+  // a, b, c and gc meet at the first backward op; without a, three are left. The loss and its
+  // tangent add a byte each.
   const MemoryForecast kept = forecast(graph, captured_schedule(graph));
-  EXPECT_EQ(kept.peak, (4 * kMiB) + 1);
+  EXPECT_EQ(kept.peak, (4 * kMiB) + 2);
   EXPECT_EQ(kept.stashed, (3 * kMiB) + 1);
   EXPECT_EQ(forecast(graph, {{0, 2, 3, 4, 5, 6, 7, 0, 8, 9}, 4}).peak, (3 * kMiB) + 2);
 }

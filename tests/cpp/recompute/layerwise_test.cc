@@ -104,8 +104,8 @@ TEST(Levels, Level1HoldsOneTensorPerLayer) {
     EXPECT_EQ(at_level(transformer(8, attention), 1).stashed, 10 * kKiB);
   }
   EXPECT_EQ(at_level(transformer(8), 0).stashed, (8 * 16 + 2) * kKiB);
-  // The 8 inputs, the rest of one layer, the output, two gradients, and a copy of the weight.
-  EXPECT_EQ(at_level(transformer(8), 1).peak, (8 + 15 + 1 + 2) * kKiB + 4);
+  // The 8 inputs, the rest of one layer, the output, and two gradients.
+  EXPECT_EQ(at_level(transformer(8), 1).peak, (8 + 15 + 1 + 2) * kKiB);
 }
 
 TEST(Levels, AFunctionThatMayNotRunTwiceKeepsOnlyItsResults) {

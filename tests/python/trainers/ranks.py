@@ -7,12 +7,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
-from twins import Net, assert_same, mlp
 
-from torch.distributed.device_mesh import init_device_mesh
 from lowtide import ORTModule, profile_memory
+from twins import Net, assert_same, mlp
 
 
 def gradients(model):
@@ -96,13 +96,13 @@ def reduction_overlaps_backward():  # Pitfall 43.
     assert_native(wrapped, 4)
 
 
-def sharded(wrap_first, forwards):  # Pitfall 36.
+def sharded(wrap_first, forwards, reduce_dtype=None):  # Pitfall 36.
     def layer(m, x):
         return x + m.frozen(x) + m.up(m.down(x).tanh())
 
     def shard(model):
         options = {
-            "mp_policy": MixedPrecisionPolicy(torch.bfloat16),
+            "mp_policy": MixedPrecisionPolicy(torch.bfloat16, reduce_dtype),
             "mesh": init_device_mesh("cpu", (2,)),
         }
         for block in model.blocks:
@@ -142,7 +142,7 @@ def sharded(wrap_first, forwards):  # Pitfall 36.
 SCENARIOS = {
     "ddp": [ranks_plan_differently, unused_and_tied_weights, reduction_overlaps_backward],
     "fsdp": [
-        lambda: sharded(wrap_first=False, forwards=2),
+        lambda: sharded(wrap_first=False, forwards=2, reduce_dtype=torch.bfloat16),
         lambda: sharded(wrap_first=True, forwards=1),
     ],
 }

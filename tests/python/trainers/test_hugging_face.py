@@ -3,11 +3,11 @@
 import copy
 
 import pytest
-import tiny_models
 import torch
 import transformers
 from torch import nn
 
+import tiny_models
 from lowtide import ORTModule
 
 pytestmark = pytest.mark.slow

@@ -3,11 +3,11 @@
 import copy
 
 import pytest
-import tiny_models
 import torch
-from twins import Twins, assert_same, mlp
 
+import tiny_models
 from lowtide import ORTModule
+from twins import Twins, assert_same, mlp
 
 pytestmark = pytest.mark.slow
 
