@@ -104,7 +104,8 @@ def _capturing() -> Iterator[None]:
     # An outer checkpoint or save_on_cpu must not see the fake tensors.
     hooks_were_off = torch._C._autograd._saved_tensors_hooks_set_tracing(True)
     try:
-        with config.patch(_SETTINGS), _without_modes():
+        with config.patch(_SETTINGS), _without_modes(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Dynamo detected a call to a `functools.lru_cache`")
             yield
     finally:
         torch._C._autograd._saved_tensors_hooks_set_tracing(hooks_were_off)

@@ -78,7 +78,7 @@ def _real_input(node: fx.Node) -> Any:
     if not isinstance(real, torch.Tensor):
         return real
     # Batch norm changes its statistics, which are vectors, without counting a version.
-    changes = node.meta["example_value"]._version != real._version
+    changes = node.meta["example_value"]._version not in (0, real._version)
     if changes or (real.dim() <= 1 and not isinstance(real, torch.nn.Parameter)):
         return real.detach().clone()
     return real

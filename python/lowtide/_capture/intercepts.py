@@ -29,6 +29,8 @@ _BRANCHES = [
     for name, code in dis.opmap.items()
     if name == "UNARY_NOT" or ("JUMP" in name and ("IF_TRUE" in name or "IF_FALSE" in name))
 ]
+_EAGER_PATHS = ("transformers.masking_utils", "transformers.models.")
+_TRACING_TESTS = ("is_tracing", "is_torchdynamo_compiling")
 _LOG_METHODS = {"debug", "info", "warning", "warn", "error", "exception", "critical", "log"}
 
 
@@ -78,11 +80,15 @@ class Intercepts:
         return variables.ConstantVariable.create(None)
 
     def _call_function(self, original: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-        # Transformers builds a full attention mask when it believes that it is being traced, since
-        # it cannot then look at the padding. Here it can, and so makes eager's attention call.
-        caller = tx.f_globals.get("__name__")
-        if caller == "transformers.masking_utils" and function.get_name() == "is_tracing":
+        # Transformers takes other paths when it believes that it is being traced, such as a full
+        # attention mask, since it cannot then look at data. Here it can, and so takes eager's.
+        caller = tx.f_globals.get("__name__", "")
+        if caller.startswith(_EAGER_PATHS) and function.get_name() in _TRACING_TESTS:
             return variables.ConstantVariable.create(False)
+        # It installs the hooks that collect hidden states on first use, under a lock.
+        if function.get_name() == "maybe_install_capturing_hooks" and caller.startswith("transformers."):
+            function.get_function()(args[0].value)
+            return variables.ConstantVariable.create(None)
         # This hook exists so that reentrant checkpoints reach adapters behind a frozen embedding.
         if function.get_name() == "make_inputs_require_grads":
             return variables.ConstantVariable.create(None)
