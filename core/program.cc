@@ -97,9 +97,10 @@ class Lowering {
       if (!read[slot]) continue;
       const std::vector<NodeId>& readers = flow_.readers[program_.slots[slot].value];
       const bool saved = !readers.empty() && graph_.nodes[readers.back()].phase == Phase::kBackward;
-      const bool is_weight = std::cmp_less(slot, graph_.inputs.size()) &&
-                             graph_.inputs[slot].kind == InputKind::kParameter;
-      program_.exposed.push_back({slot, saved, !saved && !is_weight, reread[slot]});
+      const InputKind kind = std::cmp_less(slot, graph_.inputs.size()) ? graph_.inputs[slot].kind
+                                                                       : InputKind::kArgument;
+      const bool copied = kind == InputKind::kBuffer || (kind == InputKind::kArgument && !saved);
+      program_.exposed.push_back({slot, saved, copied, reread[slot]});
     }
   }
 

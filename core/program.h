@@ -38,7 +38,8 @@ struct Exposed {
   SlotId slot = kNone;
   // Eager reads it in backward too, so changing it before then is an error there as well.
   bool saved_by_eager = false;
-  // Only recomputation reads it, and it is not a parameter: see kSnapshotLimit.
+  // See kSnapshotLimit. Set for a buffer, which a later call may update, and for an argument or
+  // output that only recomputation reads.
   bool copied_if_small = false;
   bool feeds_recomputation = false;
 };

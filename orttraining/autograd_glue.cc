@@ -53,8 +53,23 @@ class Junction {
   void set_output_node(int output, autograd::Node* node) { output_nodes_[output] = node; }
   void set_gradient_node(int step, autograd::Node* node) { gradient_nodes_[step] = node; }
 
+  // Once backward has gone through every output that is left, nothing can ask for the rest.
+  void release_if_spent() {
+    // A destructor calls this, and must not wait for a thread that may be waiting for the GIL.
+    const std::unique_lock lock(mutex_, std::try_to_lock);
+    if (!lock || spent_.empty()) return;
+    for (std::size_t k = 0; k < spent_.size(); ++k) {
+      if (!spent_[k] && output_nodes_[k] != nullptr) return;
+    }
+    call_->release_stash();
+  }
+
   void deliver(int output, at::Tensor tangent) {
     visit(output, [&](Run& run) {
+      if (!autograd::get_current_graph_task_keep_graph()) {
+        spent_.resize(output_nodes_.size());
+        spent_[output] = true;
+      }
       run.seeded[output] = tangent.defined() && !run.reached_inside[output];
       run.pass.deliver(output, std::move(tangent));
     });
@@ -110,6 +125,7 @@ class Junction {
       if (--run->visits_left > 0) return;
       observer_({false, std::move(run->seeded), std::move(run->held), call_->take_measurements()});
       runs_.erase(task);
+      release_if_spent();
     } catch (const Error& error) {
       runs_.erase(task);
       if (call_->executable().host) call_->executable().host->raise(error);
@@ -127,6 +143,7 @@ class Junction {
   std::vector<std::atomic<autograd::Node*>> output_nodes_, gradient_nodes_;
   std::recursive_mutex mutex_;  // A PythonOp's backward may start another run of the engine.
   std::map<int, std::unique_ptr<Run>> runs_;
+  std::vector<bool> spent_;  // By output. Empty until a backward has not retained the graph.
 };
 
 // The grad_fn of one output. Its edges carry nothing: they make the engine visit the gradients.
@@ -136,7 +153,10 @@ class OutputNode final : public autograd::Node {
       : Node(std::move(edges)), junction_(std::move(junction)), output_(output) {
     junction_->set_output_node(output_, this);
   }
-  ~OutputNode() override { junction_->set_output_node(output_, nullptr); }
+  ~OutputNode() override {
+    junction_->set_output_node(output_, nullptr);
+    junction_->release_if_spent();
+  }
   std::string name() const override { return "LowtideOutput"; }
 
  private:

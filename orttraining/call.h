@@ -24,6 +24,8 @@ class Call {
 
   // Tensors without history that nothing in the runtime refers to. Can be taken once.
   std::vector<at::Tensor> take_outputs() { return std::move(outputs_); }
+  // Frees what an earlier backward spared. A later one then fails as a second backward does.
+  void release_stash() { stash_.clear(); }
   // By output: the caller still holds its storage.
   [[nodiscard]] std::vector<bool> held_outputs() const;
 

@@ -33,7 +33,9 @@ bool is_plain_sum(const Graph& graph, const Node& node) {
          graph.values[terms[0]].dtype == graph.values[terms[1]].dtype;
 }
 
-bool reads_integers(const Graph& graph, const Node& node) {
+bool reads_indices(const Graph& graph, const Node& node) {
+  // Its mask acts as a count of the source's elements.
+  if (node.op.starts_with("aten.masked_scatter")) return true;
   return std::ranges::any_of(operands(node), [&](ValueId id) {
     return graph.values[id].dtype.find("int") != std::string::npos;
   });
@@ -94,7 +96,7 @@ Executable::Executable(Graph graph_to_run, std::shared_ptr<Host> embedding_host)
     op.opaque =
         !is_aten && !op.view && (op.kind == Kind::kAten || node.op.starts_with(ops::kPython));
     op.can_run_alone = is_aten && !op.view && !node.effect && bound[n].empty() &&
-                       (accepts_zero_indices(node.op) || !reads_integers(graph, node));
+                       (accepts_zero_indices(node.op) || !reads_indices(graph, node));
     try {
       if (op.kind == Kind::kAten) op.kernel.emplace(node);
       if (op.kind == Kind::kPython && !host) throw GraphError("it needs Python");

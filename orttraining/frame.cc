@@ -1,5 +1,6 @@
 #include "orttraining/frame.h"
 
+#include <ATen/TensorUtils.h>
 #include <ATen/core/Tensor.h>
 #include <c10/util/ScopeExit.h>
 
@@ -26,6 +27,14 @@ bool is_absent(const IValue& value) {
 bool has_ambiguous_format(const at::Tensor& tensor) {
   return tensor.is_contiguous() && (tensor.is_contiguous(at::MemoryFormat::ChannelsLast) ||
                                     tensor.is_contiguous(at::MemoryFormat::ChannelsLast3d));
+}
+
+bool can_be_viewed(const at::Tensor& tensor, const Graph& graph, NodeId node,
+                   const Bindings& symbols) {
+  const Node& view = graph.nodes[node];
+  if (view.op != "aten.view.default" && view.op != "aten._unsafe_view.default") return false;
+  const at::DimVector sizes = evaluate_sizes(graph.values[view.results.front()].shape, symbols);
+  return at::detail::computeStride(tensor.sizes(), tensor.strides(), sizes).has_value();
 }
 
 }  // namespace
@@ -136,7 +145,10 @@ void Frame::gather_strays(const Step& step) {
   for (std::size_t i = 0; i < operands_.size(); ++i) {
     if (!state_.strayed[program_.slots[step.reads[i]].storage] || is_absent(operands_[i])) continue;
     const Value& declared = value_in(step.reads[i]);
-    if (has_strides(operands_[i].toTensor(), declared, state_.symbols)) continue;
+    const at::Tensor& stray = operands_[i].toTensor();
+    if (has_strides(stray, declared, state_.symbols) ||
+        can_be_viewed(stray, executable_.graph, step.node, state_.symbols))
+      continue;
     operands_[i] = copy_with_strides(operands_[i].toTensor(), declared, state_.symbols);
   }
 }
@@ -213,6 +225,11 @@ void Frame::dispatch_and_measure(const Step& step) {
 void Frame::call_host(const Step& step) {
   const Node& node = executable_.graph.nodes[step.node];
   std::vector<IValue> arguments;
+  Host& host = *executable_.host;
+  if (executable_.ops[step.node].kind == Kind::kPython) {
+    if (step.saves_random) state_.remembered[step.node] = host.remember(index_argument(node));
+    arguments.push_back(step.repeat ? state_.remembered[step.node] : IValue());
+  }
   auto operand = operands_.begin();
   for (const Argument& argument : std::get<Argument::List>(node.arguments[1].data)) {
     if (const auto* expr = std::get_if<Expr>(&argument.data)) {
@@ -223,7 +240,6 @@ void Frame::call_host(const Step& step) {
       arguments.emplace_back();
     }
   }
-  Host& host = *executable_.host;
   results_ = executable_.ops[step.node].kind == Kind::kPython
                  ? host.forward(index_argument(node), std::move(arguments))
                  : host.backward(index_argument(node), std::move(arguments));

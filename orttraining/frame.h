@@ -15,7 +15,8 @@ namespace lowtide {
 // What a forward call learns and its backward needs, besides tensors.
 struct CallState {
   Bindings symbols;
-  std::unordered_map<NodeId, RandomState> random;  // Before each node that is replayed.
+  std::unordered_map<NodeId, RandomState> random;      // Before each node that is replayed.
+  std::unordered_map<NodeId, c10::IValue> remembered;  // The same, for the host.
   std::vector<bool> strayed;  // By storage slot: its strides may not be the graph's.
   bool measures = false;      // Each opaque op is measured as it runs.
   Measurements measurements;

@@ -16,7 +16,10 @@ class Host {
   Host& operator=(const Host&) = delete;
   virtual ~Host() = default;
 
-  // Returns the context, as a capsule, and then the results.
+  // The host's own state that the op reads, as it is now.
+  virtual c10::IValue remember(int handle) = 0;
+  // Takes what remember() gave before the op's first run if this is a repeat, and else None; then
+  // the operands. Returns the context, as a capsule, and then the results.
   virtual std::vector<c10::IValue> forward(int handle, std::vector<c10::IValue> arguments) = 0;
   // Takes the context, the saved values and the gradients. Returns one gradient or None per result.
   virtual std::vector<c10::IValue> backward(int handle, std::vector<c10::IValue> arguments) = 0;

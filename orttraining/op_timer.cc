@@ -62,7 +62,14 @@ std::vector<c10::IValue> invent_operands(const Graph& graph, const Node& node,
   for (const ValueId id : operands(node)) {
     const Value& value = graph.values[id];
     at::Tensor& root = roots[value.root];
-    if (!root.defined()) root = invented(graph.values[value.root], sizes);
+    if (!root.defined()) {
+      Value type = graph.values[value.root];
+      // This kernel reads its seed and offset on the host, though their meta tensors say otherwise.
+      if (node.op.find("efficient_attention_backward") != std::string::npos && type.shape.empty()) {
+        type.device = "cpu";
+      }
+      root = invented(type, sizes);
+    }
     if (graph.values[value.root].dtype != value.dtype) throw Error("a view with another dtype");
     made.emplace_back(
         root.as_strided(evaluate_sizes(value.shape, sizes), evaluate_sizes(value.strides, sizes)));

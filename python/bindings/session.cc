@@ -61,6 +61,7 @@ class PythonHost final : public Host {
  public:
   explicit PythonHost(py::list ops) : ops_(std::move(ops)) {}
 
+  IValue remember(int handle) override { return call("remember", handle, {}).at(0); }
   std::vector<IValue> forward(int handle, std::vector<IValue> arguments) override {
     return call("forward", handle, arguments);
   }

@@ -65,7 +65,7 @@ class ORTModule(torch.nn.Module):
         exact: bool = False,
         fallback_policy: FallbackPolicy | str | None = None,
     ) -> None:
-        # No optimization changes rounding, so both values of `exact` give eager's bits.
+        # No optimization changes rounding, so there is nothing for `exact` to turn off.
         if not isinstance(exact, bool):
             raise TypeError(f"exact must be True or False, not {exact!r}")
         options = resolve_options(

@@ -22,17 +22,15 @@ def host_random_state() -> Any:
 
 
 class RandomState:
-    """PyTorch's generators for the CPU and the current GPU, and `others`, as they are now."""
+    """PyTorch's default generators, and `others`, as they are now."""
 
     def __init__(self, others: Sequence[torch.Generator] = ()) -> None:
-        self._clones = [(item, item.clone_state()) for item in (torch.default_generator, *others)]
-        self._gpu = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+        generators = (torch.default_generator, *torch.cuda.default_generators, *others)
+        self._clones = [(generator, generator.clone_state()) for generator in generators]
 
     def restore(self) -> None:
         for generator, clone in self._clones:
             generator.set_state(clone.get_state())
-        if self._gpu is not None:
-            torch.cuda.set_rng_state(self._gpu)
 
 
 @contextlib.contextmanager

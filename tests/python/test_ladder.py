@@ -135,3 +135,12 @@ def test_a_change_before_backward_is_an_error_in_a_block_too():
         weight.data.add_(1)
     with pytest.raises(LowtideError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_what_the_caller_allocates_and_frees_is_not_the_models():
+    model = ORTModule(build("graphs", "cpu"), memory_budget="1MiB")
+    for _ in range(3):
+        loss = model(torch.randn(64, WIDTH))
+        torch.zeros(4 << 20)
+        loss.backward()
+    assert model.memory_report().predicted_peak_bytes < 1 << 20

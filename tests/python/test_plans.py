@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import json
 import pickle
 from pathlib import Path
@@ -168,7 +169,12 @@ def test_a_saved_plan_gives_the_same_step(options, device, tmp_path, caplog):
     first.save_plan(tmp_path / "saved.json")
     jsonschema.validate(json.loads((tmp_path / "saved.json").read_text()), SCHEMA)
     second = case.train(plan=tmp_path / "saved.json")
-    assert second.memory_report() == first.memory_report()
+    # A plan in Lowtide's form has the default budget.
+    same = [
+        dataclasses.replace(m.memory_report(), budget_bytes=None, planning_seconds=0)
+        for m in (first, second)
+    ]
+    assert same[0] == same[1]
     assert "saved.json" not in caplog.text
 
 

@@ -220,3 +220,67 @@ def test_an_error_in_backward_keeps_its_type():
     with pytest.raises(KeyError, match="from backward"):
         model(torch.randn(4, 8)).sum().backward()
     assert model.memory_report().native_calls == 1
+
+
+class Configured(torch.autograd.Function):
+    offset = 0.0
+
+    @staticmethod
+    def forward(ctx, x, config, factors):
+        out = (x * config.scale + Configured.offset).sin()
+        if config.generator is not None:
+            out = out * torch.rand(x.shape, generator=config.generator)
+        ctx.save_for_backward(out)
+        ctx.factors = factors
+        return out
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0] * ctx.factors[0], None, None
+
+
+@pytest.mark.parametrize("generator", [None, torch.Generator()], ids=["repeated", "own generator"])
+def test_python_state_that_changes_before_backward(generator, monkeypatch):
+    def body(m, x):
+        return m.b(Configured.apply(m.a(x), m.config, m.factors).tanh())
+
+    def step(model):
+        losses = []
+        for scale in (1.0, 3.0):
+            model.config.scale = scale
+            monkeypatch.setattr(Configured, "offset", scale / 2)
+            losses.append(model(torch.ones(4, 8)).sum())
+        model.factors[0] += 1
+        sum(losses).backward()
+
+    config = Net(None, scale=1.0, generator=generator)
+    model = Net(body, a=nn.Linear(8, 8), b=nn.Linear(8, 8), config=config, factors=[1.0])
+    twins = Twins(model, plan=EVERYTHING)
+    twins.both(step)
+    twins.assert_native(2)
+    assert twins.report.recomputed_python_ops == (generator is None)
+
+
+class CountsLarge(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, owner):
+        owner.count.add_((x.abs() > 50).sum())
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, None
+
+
+@pytest.mark.parametrize("branches", [False, True])
+def test_a_write_that_depends_on_data_happens_once(branches):
+    def body(m, x):
+        h = CountsLarge.apply(m.a(x), m)
+        return m.b(h.cos() if branches and x.sum() > 0 else h)
+
+    model = Net(body, a=nn.Linear(8, 8), b=nn.Linear(8, 8), count=torch.zeros(()))
+    twins = Twins(model, plan=EVERYTHING)
+    for value in (1.0, 1000.0, -1000.0):
+        twins.both(lambda m, value=value: m(torch.full((4, 8), value)).sum().backward())
+    assert model.count > 0
+    assert bool(twins.report.fallbacks) == branches

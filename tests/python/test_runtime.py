@@ -287,3 +287,55 @@ def test_a_gradient_may_arrive_in_any_layout(weights, device):
     body = lambda m, x: m.b(m.a(x).tanh().view(8, 8, 16)).view(64, 16).sin()  # noqa: E731
     for model in (two_layers(body), two_layers(lambda m, x: m.a(x).sigmoid())):
         Twins(model.to(device)).step(torch.randn(64, 16, device=device), loss=loss)
+
+
+def test_a_kept_loss_does_not_hold_a_discarded_heads_activations():
+    model = ORTModule(two_layers(lambda m, x: (m.a(x).sum(), m.b(x).tanh().exp())))
+    x = torch.randn(4096, 16)
+    model(x)[0].backward()
+    losses = []
+    with profile_memory() as profile:
+        for _ in range(3):
+            outputs = model(x)
+            outputs[0].backward()
+            losses.append(outputs[0])
+        del outputs
+    assert profile.net_bytes < 1024
+
+
+def test_a_later_call_may_update_a_saved_buffer(device):
+    model = ORTModule(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).to(device))
+    x = torch.randn(8, 4, device=device)
+    (expected,) = torch.autograd.grad(model.eval()(x).square().sum(), model[0].weight)
+    loss = model(x).square().sum()
+    model.train()(x)
+    assert torch.equal(torch.autograd.grad(loss, model[0].weight)[0], expected)
+
+
+def test_the_choice_of_attention_kernel_is_followed(device):
+    body = lambda m, x: F.scaled_dot_product_attention(m.a(x), m.b(x), x)  # noqa: E731
+    twins = Twins(two_layers(body, device))
+    twins.step(torch.randn(2, 2, 32, 16, device=device))
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        twins.step(torch.randn(2, 2, 32, 16, device=device))
+    assert twins.report.captures == 2
+
+
+def test_an_interrupted_capture_leaves_the_model_usable():
+    pending = [KeyboardInterrupt]
+
+    class Interrupted(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            if pending:
+                raise pending.pop()
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient
+
+    twins = Twins(two_layers(lambda m, x: Interrupted.apply(F.dropout(m.a(x)))))
+    with pytest.raises(KeyboardInterrupt):
+        twins.wrapped(torch.ones(4, 16))
+    twins.step(torch.ones(4, 16))

@@ -29,6 +29,7 @@ _SETTINGS = {
     "allow_rnn": True,
     "use_numpy_random_stream": True,  # Else NumPy's draws would come from PyTorch's generator.
     "suppress_errors": False,
+    "enable_dynamo_decompositions": False,  # They round add_, addcmul and others differently.
     "allow_unspec_int_on_nn_module": True,  # A step counter must not need a graph per step.
     # By default these leave hooks, and changes to a weight's dtype or flag, unnoticed.
     "skip_nnmodule_hook_guards": False,

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch._dynamo import variables
-from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._dynamo.variables.tensor import SymNodeVariable
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
@@ -18,8 +18,8 @@ from lowtide._capture.evaluate import evaluate, real_execution
 from lowtide._capture.function_site import FunctionSite
 from lowtide._capture.sources import user_location
 from lowtide._errors import CaptureError
-from lowtide._python_ops.invocation import Invocation, Operand
-from lowtide._python_ops.record import Record, TensorKind, record
+from lowtide._python_ops.invocation import Invocation, Operand, Shared
+from lowtide._python_ops.record import Record, TensorKind, preserved_buffers, record
 from lowtide._python_ops.registry import qualified_name, verdict
 from lowtide._state import Precision
 
@@ -39,7 +39,16 @@ class FunctionCalls:
     def real_values(self, tx: Any, nodes: list[Any]) -> list[Any]:
         if tx.output.current_tracer.parent is not None:
             raise _refusal(tx, "a higher-order op looks at data or calls an autograd.Function")
-        return evaluate(tx.output, nodes, self.precision)
+        buffers = list(self.module.buffers()) if self._records else []  # A Function may write them.
+        with _NoCollectives(tx, "the model"), preserved_buffers(buffers):
+            return evaluate(tx.output, nodes, self.precision)
+
+    def check_restartable(self, tx: Any) -> None:
+        """A call that leaves its graph at a branch starts again."""
+        if any(made.has_effects for made in self._records.values()):
+            raise _refusal(
+                tx, "a branch on data follows an autograd.Function that has side effects"
+            )
 
     def apply(self, _: Any, variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         """Takes the place of Dynamo's own handling of Function.apply."""
@@ -64,7 +73,7 @@ class FunctionCalls:
         requires_grad = tuple(getattr(fake, "requires_grad", False) for fake in fakes)
         invocation = Invocation(function, template, requires_grad)
 
-        self.generators += [item for item in template if isinstance(item, torch.Generator)]
+        self.generators += _generators_of(invocation)
         made = self._record(tx, invocation, nodes, fakes)
         site = FunctionSite(invocation, made, fakes)
         call: Any = wrap_fx_proxy(
@@ -87,7 +96,7 @@ class FunctionCalls:
         kind = repr((name, id(invocation.function), invocation.template, invocation.requires_grad,
                      ranks, Precision.current()))  # fmt: skip
         key = kind + repr([_sizes(fake) for fake in fakes])
-        draws = any(isinstance(item, torch.Generator) for item in invocation.template)
+        draws = bool(_generators_of(invocation))
         if key not in self._records:
             with real_execution(self.generators):
                 operands = self.real_values(tx, nodes)
@@ -140,6 +149,8 @@ def _template(tx: Any, argument: Any, operands: list[Any]) -> Any:
     if isinstance(argument, (variables.TensorVariable, SymNodeVariable)):
         operands.append(argument)
         return Operand(len(operands) - 1)
+    if type(argument) is variables.ListVariable and (found := _list_of_the_model(tx, argument)):
+        return found
     if type(argument) in (variables.TupleVariable, variables.ListVariable):
         return argument.python_type()(_template(tx, item, operands) for item in argument.items)
     if isinstance(argument, variables.lists.SizeVariable) and not argument.is_python_constant():
@@ -154,8 +165,33 @@ def _template(tx: Any, argument: Any, operands: list[Any]) -> Any:
         return Operand(len(operands) - 1)
     if argument.source and hasattr(argument, "value") and not _is_modified(tx, argument):
         install_guard(argument.source.make_guard(GuardBuilder.ID_MATCH))
-        return argument.value
+        return Shared(argument.value)
     raise _refusal(tx, "an autograd.Function takes an object that this call has made or changed")
+
+
+def _list_of_the_model(tx: Any, argument: Any) -> Shared | None:
+    """A Function may keep such a list, and read it again in backward."""
+    source = argument.source
+    if (
+        not source
+        or source.name.startswith(("L['args']", "L['kwargs']"))
+        or _is_modified(tx, argument)
+    ):
+        return None
+    found = eval(
+        source.name,
+        {"L": tx.output.local_scope, "G": tx.output.global_scope, **_get_closure_vars()},
+    )
+    if any(isinstance(item, torch.Tensor) for item in found):
+        return None
+    install_guard(source.make_guard(GuardBuilder.ID_MATCH))
+    return Shared(found)
+
+
+def _generators_of(invocation: Invocation) -> list[torch.Generator]:
+    given = [item.value for item in invocation.template if isinstance(item, Shared)]
+    held = [value for item in invocation.objects for value in vars(item).values()]
+    return [item for item in (*given, *held) if isinstance(item, torch.Generator)]
 
 
 def _is_modified(tx: Any, argument: Any) -> bool:

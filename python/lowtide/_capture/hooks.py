@@ -8,11 +8,14 @@ from typing import Any
 import torch
 
 
-def after_backward(outputs: Sequence[torch.Tensor], callback: Callable[[], None]) -> None:
-    """Calls `callback` at the end of each backward that passes through one of `outputs`."""
+def around_backward(
+    outputs: Sequence[torch.Tensor], before: Callable[[], None], after: Callable[[], None]
+) -> None:
+    """Calls `before` whenever backward reaches one of `outputs`, and `after` when that ends."""
 
     def queue(_: Any) -> None:
-        torch.autograd.Variable._execution_engine.queue_callback(callback)
+        before()
+        torch.autograd.Variable._execution_engine.queue_callback(after)
 
     for output in outputs:
         if output.grad_fn is not None:

@@ -30,7 +30,7 @@ _BRANCHES = [
     if name == "UNARY_NOT" or ("JUMP" in name and ("IF_TRUE" in name or "IF_FALSE" in name))
 ]
 _EAGER_PATHS = ("transformers.masking_utils", "transformers.models.")
-_TRACING_TESTS = ("is_tracing", "is_torchdynamo_compiling")
+_TRACING_TESTS = ("is_tracing", "is_torchdynamo_compiling", "is_torchdynamo_exporting")
 _LOG_METHODS = {"debug", "info", "warning", "warn", "error", "exception", "critical", "log"}
 
 
@@ -86,7 +86,9 @@ class Intercepts:
         if caller.startswith(_EAGER_PATHS) and function.get_name() in _TRACING_TESTS:
             return variables.ConstantVariable.create(False)
         # It installs the hooks that collect hidden states on first use, under a lock.
-        if function.get_name() == "maybe_install_capturing_hooks" and caller.startswith("transformers."):
+        if function.get_name() == "maybe_install_capturing_hooks" and caller.startswith(
+            "transformers."
+        ):
             function.get_function()(args[0].value)
             return variables.ConstantVariable.create(None)
         # This hook exists so that reentrant checkpoints reach adapters behind a frozen embedding.
@@ -117,6 +119,7 @@ class Intercepts:
 
     def _follow(self, tx: Any, condition: Any) -> bool:
         """Takes the branch that the real inputs take, and has the runtime check it on each call."""
+        self.functions.check_restartable(tx)
         proxy = condition.as_proxy()
         with real_execution(self.functions.generators):
             taken = bool(self.functions.real_values(tx, [proxy.node])[0])

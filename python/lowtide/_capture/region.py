@@ -39,13 +39,32 @@ class _Capture:
     translation: Translation
     verdicts: dict[str, bool | None]
     generators: list[torch.Generator]  # The runtime restores only the default ones.
+    backends: tuple[Any, ...]
 
     def accepts(
         self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> bool:
-        return self.translation.accepts(module, args, kwargs) and all(
-            verdict(name) == then for name, then in self.verdicts.items()
+        return (
+            self.backends == _backends()
+            and self.translation.accepts(module, args, kwargs)
+            and all(verdict(name) == then for name, then in self.verdicts.items())
         )
+
+
+def _backends() -> tuple[Any, ...]:
+    """The switches by which PyTorch chooses among ops, and which Dynamo does not guard."""
+    cuda = torch.backends.cuda
+    attention = (
+        cuda.flash_sdp_enabled,
+        cuda.mem_efficient_sdp_enabled,
+        cuda.math_sdp_enabled,
+        cuda.cudnn_sdp_enabled,
+    )
+    return (
+        *(enabled() for enabled in attention),
+        torch.backends.cudnn.enabled,
+        torch.backends.mkldnn.enabled,
+    )
 
 
 class Region:
@@ -133,7 +152,9 @@ class Region:
             raise
         finally:
             job.clear()
-        return _Capture(translation, intercepts.functions.verdicts, intercepts.functions.generators)
+        return _Capture(
+            translation, intercepts.functions.verdicts, intercepts.functions.generators, _backends()
+        )
 
 
 class _GraphCall:

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from lowtide._capture.hooks import after_backward
+from lowtide._capture.hooks import around_backward
 from lowtide._capture.region import Region, Runner
 from lowtide._capture.tape import Tape
 from lowtide._capture.tracer import Trace
@@ -52,11 +52,16 @@ class LayeredModel:
             outputs = [t for t in tree_leaves(result) if torch.is_tensor(t) and t.requires_grad]
             if undo is not None and not is_distributed:
                 self._refuse_if_hopeless(account, outputs, weights, undo)
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
+                self._sessions.budget.note_out_of_memory(account.peak or self._ledger.peak_so_far())
             self._ledger.abandon()
             raise
-        account.peak = max(account.peak, self._ledger.peak_so_far())
-        after_backward(outputs, functools.partial(Ledger.close, self._ledger, account))
+        ledger = self._ledger
+        ledger.end_forward(account)
+        around_backward(
+            outputs, lambda: ledger.begin_backward(account), lambda: ledger.close(account)
+        )
         return result
 
     def report(self) -> MemoryReport:

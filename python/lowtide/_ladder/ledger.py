@@ -57,11 +57,36 @@ class Account:
         )
 
 
+class _Measurement:
+    """Of what the caller does between forward and backward, only what it still holds counts."""
+
+    def __init__(self, account: Account, device: str) -> None:
+        self.account, self._device = account, device
+        self._recording = C.MemoryRecording(device)
+        self._forward_peak: int | None = None
+        self._held: int | None = None  # When backward began.
+
+    def end_forward(self) -> None:
+        self._forward_peak = self._recording.read().peak
+
+    def begin_backward(self) -> None:
+        if self._held is None:
+            before, self._recording = self._recording, C.MemoryRecording(self._device)
+            self._held = before.read().net
+            before.stop()
+
+    def peak(self) -> int:
+        return max(self._forward_peak or 0, (self._held or 0) + self._recording.read().peak)
+
+    def stop(self) -> None:
+        self._recording.stop()
+
+
 class Ledger:
     def __init__(self, sessions: Sessions) -> None:
         self._sessions = sessions
         self._history: dict[Any, Account] = {}
-        self._measuring: tuple[Account, C.MemoryRecording] | None = None
+        self._measuring: _Measurement | None = None
 
     def open(self, arguments: Any, weights: list[torch.Tensor]) -> Account:
         """Raises BudgetError if a call no larger than this was over budget at its leanest."""
@@ -82,15 +107,24 @@ class Ledger:
             account.allowance, account.is_roomy = 0, False
         if not account.is_roomy or not account.is_known:
             devices = (item.device for item in (*weights, *tensors) if item.device.type == "cuda")
-            self._measuring = account, C.MemoryRecording(str(next(devices, "cpu")))
+            self._measuring = _Measurement(account, str(next(devices, "cpu")))
         return account
 
     def peak_so_far(self) -> int:
-        return self._measuring[1].read().peak if self._measuring else 0
+        return self._measuring.peak() if self._measuring else 0
+
+    def end_forward(self, account: Account) -> None:
+        account.peak = max(account.peak, self.peak_so_far())
+        if self._measuring is not None:
+            self._measuring.end_forward()
+
+    def begin_backward(self, account: Account) -> None:
+        if self._measuring is not None and self._measuring.account is account:
+            self._measuring.begin_backward()
 
     def close(self, account: Account) -> None:
         """Backward has ended."""
-        if self._measuring is None or self._measuring[0] is not account:
+        if self._measuring is None or self._measuring.account is not account:
             return
         account.peak = self.peak_so_far()
         self.abandon()
@@ -104,7 +138,7 @@ class Ledger:
 
     def abandon(self) -> None:
         if self._measuring is not None:
-            self._measuring[1].stop()
+            self._measuring.stop()
         self._measuring = None
 
     def _allow(self, account: Account) -> None:
@@ -115,6 +149,7 @@ class Ledger:
         account.budget, account.hard_limit = budget, _UNLIMITED if is_unknown_share else hard
         for past in history:
             if account.covers(past) and not past.kept and past.peak > account.hard_limit:
+                del self._history[past.sizes, past.accumulating]  # The next call measures anew.
                 raise over_budget(account, past.peak)
         larger = [past for past in history if past.covers(account)]
         account.is_known = bool(larger)

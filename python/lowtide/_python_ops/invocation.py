@@ -48,6 +48,16 @@ class Operand:
 
 
 @dataclass(frozen=True)
+class Shared:
+    """In a template: an object of the model's, which is passed itself and not a copy."""
+
+    value: Any
+
+    def __repr__(self) -> str:
+        return f"Shared({id(self.value)})"
+
+
+@dataclass(frozen=True)
 class Invocation:
     function: Any
     template: tuple[Any, ...]  # The arguments, with an Operand for each tensor and symbolic number.
@@ -61,6 +71,12 @@ class Invocation:
             for index, item in enumerate(self.template)
             if isinstance(item, Operand) and self.requires_grad[item.position]
         }
+
+    @property
+    def objects(self) -> list[Any]:
+        """The arguments that have attributes."""
+        shared = [item.value for item in self.template if isinstance(item, Shared)]
+        return [item for item in shared if hasattr(item, "__dict__")]
 
     def run(self, operands: list[Any]) -> tuple[Context, Any]:
         """Replaces `operands` by what the Function was given, and returns its ctx and result."""
@@ -86,6 +102,8 @@ def as_tuple(result: Any) -> tuple[Any, ...]:
 def _filled(template: Any, operands: list[Any]) -> Any:
     if isinstance(template, Operand):
         return operands[template.position]
+    if isinstance(template, Shared):
+        return template.value
     if type(template) in (tuple, list):
         return type(template)(_filled(item, operands) for item in template)
     return template

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from lowtide._errors import CaptureError
 from lowtide._profiler import profile_memory
 from lowtide._python_ops.invocation import Context, Invocation, as_tuple
+from lowtide._python_ops.settings import Settings
 from lowtide._python_ops.sizes import features_of
 from lowtide._state import host_random_state, preserved_randomness
 
@@ -53,6 +55,8 @@ class Record:
     owned_shapes: list[tuple[int, ...]]
     owned_features: list[int]
     workspace: float  # What forward allocates and frees again, per byte of its operands.
+    has_effects: bool  # It changes a buffer, or draws from a generator that is not PyTorch's.
+    counters: set[str]  # Settings that it writes itself.
     repeats: bool = False
     # Features and result shapes, one pair per run with new sizes. Records of one kind share it.
     runs: list[tuple[list[int], list[tuple[int, ...]]]] = field(default_factory=list)
@@ -100,6 +104,7 @@ class _Run:
     result: Any
     changed_state: bool
     workspace: int
+    counted_writes: list[int]  # Operands whose version has changed, even if their values have not.
 
     @property
     def tensors(self) -> list[torch.Tensor]:
@@ -114,6 +119,8 @@ def record(
     check_repeat: bool,
 ) -> Record:
     """Leaves the operands, the buffers and every generator as they were."""
+    settings = Settings(invocation)
+    before = settings.read()
     first = _run(invocation, operands, buffers)
     context, tensors = first.context, first.tensors
     if any(tensor.layout != torch.strided for tensor in tensors):
@@ -142,12 +149,14 @@ def record(
             i for i, t in enumerate(tensors) if _position(t, context.non_differentiable) >= 0
         },
         dirty=dirty,
-        written=sorted({*changed, *dirty.values()}),
+        written=sorted({*changed, *first.counted_writes, *dirty.values()}),
         lent=lent,
         owned=[TensorKind.of(tensor) for tensor in owned],
         owned_shapes=[tuple(tensor.shape) for tensor in owned],
         owned_features=features_of(operands),
         workspace=first.workspace / max(operand_bytes(operands), 1),
+        has_effects=first.changed_state,
+        counters=settings.changed_since(before),
         runs=runs,
     )
     made.observe(operands, tensors)
@@ -161,8 +170,8 @@ def record(
 
 def _run(invocation: Invocation, operands: list[Any], buffers: Sequence[torch.Tensor]) -> _Run:
     copies = [_copy(item) if isinstance(item, torch.Tensor) else item for item in operands]
-    backups = [buffer.clone() for buffer in buffers]
-    with preserved_randomness():
+    versions = [getattr(item, "_version", None) for item in copies]
+    with preserved_randomness(), preserved_buffers(buffers) as changed_buffers:
         before = host_random_state()
         try:
             with profile_memory() as profile:
@@ -171,12 +180,27 @@ def _run(invocation: Invocation, operands: list[Any], buffers: Sequence[torch.Te
             raise  # It may want something of its ctx that only autograd's has.
         except Exception as error:
             raise RaisedByFunction(error) from None
-        finally:
-            changed = [pair for pair in zip(buffers, backups, strict=True) if not _same(*pair)]
-            for buffer, backup in changed:
-                buffer.data.copy_(backup)
-        changed_state = bool(changed) or host_random_state() != before
-    return _Run(copies, context, result, changed_state, profile.peak_bytes - profile.net_bytes)
+        changed_state = bool(changed_buffers()) or host_random_state() != before
+    writes = [i for i, item in enumerate(copies) if getattr(item, "_version", None) != versions[i]]
+    workspace = profile.peak_bytes - profile.net_bytes
+    return _Run(copies, context, result, changed_state, workspace, writes)
+
+
+@contextlib.contextmanager
+def preserved_buffers(buffers: Sequence[torch.Tensor]) -> Iterator[Callable[[], list[Any]]]:
+    """Gives a function that lists the buffers that have been written to, each with its backup."""
+    backups = [(b, b.clone(), b._version) for b in buffers if not b.is_inference()]
+
+    def changed() -> list[Any]:
+        return [
+            (b, old) for b, old, version in backups if b._version != version or not _same(b, old)
+        ]
+
+    try:
+        yield changed
+    finally:
+        for buffer, backup in changed():
+            buffer.data.copy_(backup)
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:

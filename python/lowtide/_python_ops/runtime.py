@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from lowtide._errors import CaptureError, GraphMiss
 from lowtide._python_ops.invocation import Context, Invocation, as_tuple
 from lowtide._python_ops.record import Record, TensorKind, shows
+from lowtide._python_ops.settings import Settings
 from lowtide._python_ops.sizes import Formula, features_of
 from lowtide._state import Precision
 
@@ -40,8 +42,16 @@ class PythonOp:
         """Those that backward is given, in order."""
         return sorted(set(self.record.lent.values()))
 
-    def forward(self, operands: list[Any]) -> list[Any]:
-        with self.precision.applied():
+    @functools.cached_property
+    def _settings(self) -> Settings:
+        return Settings(self.invocation, ignored=self.record.counters)
+
+    def remember(self, _: list[Any]) -> list[Any]:
+        return [self._settings.read()]
+
+    def forward(self, arguments: list[Any]) -> list[Any]:
+        remembered, *operands = arguments
+        with self.precision.applied(), self._settings.as_they_were(remembered):
             context, result = self.invocation.run(operands)
         results = as_tuple(result)
         tensors = [item for item in results if isinstance(item, torch.Tensor)]
