@@ -9,6 +9,8 @@ OLDEST_VENV := .venv-2.11
 BIN := $(VENV)/bin
 BUILD := build/dev
 PIP_INSTALL := -m pip install --quiet --no-compile --constraint constraints.txt
+# For a GCC-only warning flag, and for what libstdc++ 12 deprecates in its own headers.
+TIDY_FLAGS := --extra-arg=-Wno-unknown-warning-option --extra-arg=-Wno-deprecated-declarations
 CXX_FILES = $(shell find core flash_attn recompute orttraining python tests -name '*.cc' -o -name '*.h')
 
 # Lets clones in different folders share one compiler cache.
@@ -47,7 +49,7 @@ lint: build ## Check format, style and types
 	$(BIN)/ruff check
 	@echo clang-format; $(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/mypy
-	@echo clang-tidy; echo $(filter %.cc,$(CXX_FILES)) | xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy -p $(BUILD) --quiet --extra-arg=-Wno-unknown-warning-option
+	@echo clang-tidy; echo $(filter %.cc,$(CXX_FILES)) | xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy -p $(BUILD) --quiet $(TIDY_FLAGS)
 
 format: $(VENV)/.installed ## Format all code
 	$(BIN)/ruff check --select I --fix --quiet

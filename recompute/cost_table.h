@@ -9,7 +9,8 @@ namespace lowtide {
 // What each node of a graph costs at one set of sizes. Both vectors are by node.
 struct CostTable {
   std::vector<double> seconds;
-  std::vector<Bytes> scratch;  // Taken on the planned device while the node runs, beside its results.
+  std::vector<Bytes>
+      scratch;  // Taken on the planned device while the node runs, beside its results.
 };
 
 }  // namespace lowtide

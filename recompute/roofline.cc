@@ -74,8 +74,7 @@ double element_count(const Value& value, const Bindings& sizes) {
 Work work_of(const Graph& graph, NodeId node, const Bindings& sizes) {
   const Node& described = graph.nodes[node];
   Work work;
-  if (graph.is_view(node) || hands_over(described) ||
-      described.op.starts_with("aten.empty")) {
+  if (graph.is_view(node) || hands_over(described) || described.op.starts_with("aten.empty")) {
     return work;
   }
   work.flops = flops_of(graph, described, sizes);

@@ -54,7 +54,7 @@ class _Capture:
 def _backends() -> tuple[Any, ...]:
     """The switches by which PyTorch chooses among ops, and which Dynamo does not guard."""
     cuda = torch.backends.cuda
-    attention = (
+    attention: tuple[Any, ...] = (
         cuda.flash_sdp_enabled,
         cuda.mem_efficient_sdp_enabled,
         cuda.math_sdp_enabled,

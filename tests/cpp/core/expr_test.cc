@@ -64,7 +64,10 @@ TEST(Expr, NormalFormKeepsTheValueAndRoundTrips) {
       const auto [x, m] = pool[random() % pool.size()];
       const auto [y, n] = pool[random() % pool.size()];
       const std::array<std::pair<Expr, std::int64_t>, 4> choices{
-          {{x + y, m + n}, {x - y, m - n}, {x * y, m * n}, {Expr::call("min", {x, y}), std::min(m, n)}}};
+          {{x + y, m + n},
+           {x - y, m - n},
+           {x * y, m * n},
+           {Expr::call("min", {x, y}), std::min(m, n)}}};
       pool.push_back(choices[random() % choices.size()]);
     }
     const auto& [expr, expected] = pool.back();

@@ -132,7 +132,9 @@ output %b)");
 // At each run, adds up the storages that it touches or that a later run reads before they are made.
 Bytes naive_peak(const Graph& graph, const std::vector<NodeId>& runs) {
   const Dataflow flow(graph);
-  const auto has = [](const std::vector<int>& ids, int id) { return std::ranges::count(ids, id) > 0; };
+  const auto has = [](const std::vector<int>& ids, int id) {
+    return std::ranges::count(ids, id) > 0;
+  };
   Bytes peak = 0;
   for (std::size_t now = 0; now < runs.size(); ++now) {
     Bytes held = 0;
