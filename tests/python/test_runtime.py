@@ -78,6 +78,11 @@ def complex_numbers(self, x):
     return torch.view_as_real(z * z.conj().roll(1, 1) * (1 + 2j)).sin()
 
 
+def transposed_batch_norm(self, x):
+    h = self.a(x).view(-1, 4, 4).transpose(1, 2)
+    return F.dropout(F.batch_norm(h, None, None, training=True)).sin()
+
+
 def without_gradients(self, x):
     with torch.no_grad():
         target = self.b(x)
@@ -87,7 +92,7 @@ def without_gradients(self, x):
 BODIES = [
     in_place_on_views, in_place_residual, split_and_join, noise, constants, data_dependent_sizes,
     choices, shared_weights, moving_average, changes_its_argument, aliased_outputs, complex_numbers,
-    without_gradients,
+    without_gradients, transposed_batch_norm,
 ]  # fmt: skip
 
 
