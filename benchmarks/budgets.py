@@ -93,20 +93,19 @@ def sweep(name: str, options: Any, verdicts: reporting.Verdicts) -> None:
     )
 
 
-def compiled(ratio: float, workload: workloads.Workload, model: nn.Module) -> nn.Module:
+def compiled(ratio: float, model: nn.Module) -> nn.Module:
     # Dynamo's cache does not know the ratio, so each one gets a backend of its own.
     def backend(graph: Any, inputs: Any) -> Any:
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+        with functorch_config.patch(activation_memory_budget=ratio):
+            return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     module: Any = torch.compile(model, backend=backend, dynamic=False)
-    with functorch_config.patch(activation_memory_budget=ratio):
-        workload.step(module)
     assert isinstance(module, nn.Module)
     return module
 
 
 def peers_of(workload: workloads.Workload) -> dict[str, measure.Contender]:
-    ratios = {f"ratio {ratio}": partial(compiled, ratio, workload) for ratio in RATIOS}
+    ratios = {f"ratio {ratio}": partial(compiled, ratio) for ratio in RATIOS}
     return {"checkpointing": workload.checkpoint_layers, **ratios}
 
 
