@@ -98,10 +98,10 @@ class Junction {
           "Lowtide does not support create_graph=True: its backward pass cannot be differentiated. "
           "Call the unwrapped model, `model.module`, for second-order gradients.");
     }
-    std::vector<bool> seeded;
-    std::vector<bool> wanted;
-    for (const auto& node : output_nodes_) seeded.push_back(engine_will_run(node));
-    for (const auto& node : gradient_nodes_) wanted.push_back(engine_will_run(node));
+    std::vector<bool> seeded(output_nodes_.size());
+    std::vector<bool> wanted(gradient_nodes_.size());
+    std::transform(output_nodes_.begin(), output_nodes_.end(), seeded.begin(), engine_will_run);
+    std::transform(gradient_nodes_.begin(), gradient_nodes_.end(), wanted.begin(), engine_will_run);
     if (running != kNone) seeded[running] = true;
     const std::size_t visits = std::ranges::count(seeded, true) + std::ranges::count(wanted, true);
     std::vector<bool> held = call_->held_outputs();

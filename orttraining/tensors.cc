@@ -68,6 +68,7 @@ at::Tensor copy_with_storage(const at::Tensor& tensor) {
 }
 
 void move_to_copy(std::span<c10::IValue> operands, const at::Tensor& tensor) {
+  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): `tensor` may be an operand.
   const c10::Storage original = tensor.storage();
   const at::Tensor copy = copy_with_storage(tensor);
   for (c10::IValue& operand : operands) {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,10 +29,24 @@ class Engine:
         self._has_looked_for_shards = False
         self._latest: WholeModel | LayeredModel = self._whole
         self._native_calls = 0
+        # Each method that has replaced the model's forward calls the wrapper's for the one before.
+        self.replaced_forwards: list[Callable[..., Any]] = []
+        self._depth = 0
         if ignored := ignored_variables():
             self._sessions.log.say(LogLevel.INFO, f"no effect in Lowtide: {', '.join(ignored)}")
 
     def call(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self.replaced_forwards:
+            return self._call(module, args, kwargs)
+        self._depth += 1
+        try:
+            if self._depth > 1:
+                return self.replaced_forwards[1 - self._depth](*args, **kwargs)
+            return self._call(module, args, kwargs)
+        finally:
+            self._depth -= 1
+
+    def _call(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not torch.is_grad_enabled():  # Nothing is stashed, so there is nothing to plan.
             return module.forward(*args, **kwargs)
         if not returns_unwanted_cache(module, args, kwargs):

@@ -96,7 +96,11 @@ class ORTModule(torch.nn.Module):
         return self._lowtide_model.named_modules(*args, **kwargs)  # type: ignore[no-any-return]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "forward":  # Accelerate, for one, puts autocast around the forward it finds.
+        if name == "forward" and _is_method_of(self, value):  # As TRL's, which fuses the head.
+            model = self._lowtide_model
+            self._lowtide_engine.replaced_forwards.append(model.forward)
+            model.forward = types.MethodType(value.__func__, model)
+        elif name == "forward":  # Accelerate, for one, puts autocast around the forward it finds.
             object.__setattr__(self, "_lowtide_forward", value)
         elif name == "__class__":  # As FSDP does.
             object.__setattr__(self, name, value)
@@ -127,6 +131,13 @@ class HierarchicalORTModule(ORTModule):
 
 def _unwrapped(module: torch.nn.Module) -> torch.nn.Module:
     return module._lowtide_model if isinstance(module, ORTModule) else module
+
+
+def _is_method_of(wrapper: ORTModule, forward: Any) -> bool:
+    """It takes the model as `self`, so it is model code, and belongs inside the runtime."""
+    code = getattr(getattr(forward, "__func__", None), "__code__", None)
+    is_ours = getattr(forward, "__func__", None) is type(wrapper).forward
+    return code is not None and forward.__self__ is wrapper and code.co_argcount > 0 and not is_ours
 
 
 def _attach(wrapper: ORTModule, model: torch.nn.Module, options: Options) -> None:

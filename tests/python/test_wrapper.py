@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import logging
+import types
 
 import pytest
 import torch
@@ -150,3 +151,19 @@ def test_a_failed_save_leaves_nothing_behind(tmp_path):
         with pytest.raises(OSError, match=path.name):
             wrapped.save_plan(path)
     assert [path.name for path in tmp_path.iterdir()] == ["folder"]
+
+
+def test_a_method_that_replaces_forward_runs_in_the_runtime():
+    def patch(model):
+        original = model.forward
+
+        def forward(self, x, skip=False):
+            return self[0](x) if skip else original(x) * 2
+
+        model.forward = types.MethodType(forward, model)
+
+    twins = Twins(mlp(), whole=False)
+    patch(twins.plain), patch(twins.wrapped)
+    twins.step(torch.ones(2, 16), skip=True)
+    assert twins.report.fallbacks == []
+    twins.step(torch.ones(2, 16))

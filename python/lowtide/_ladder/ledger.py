@@ -7,6 +7,7 @@ and is measured, and each later one keeps as many more bytes as the last one lef
 
 from __future__ import annotations
 
+import gc
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -106,6 +107,8 @@ class Ledger:
         if options.is_layerwise:
             account.allowance, account.is_roomy = 0, False
         if not account.is_roomy or not account.is_known:
+            if not self._history and options.budget is not None:
+                gc.collect()  # Older garbage that is freed during the step would hide its peak.
             devices = (item.device for item in (*weights, *tensors) if item.device.type == "cuda")
             self._measuring = _Measurement(account, str(next(devices, "cpu")))
         return account

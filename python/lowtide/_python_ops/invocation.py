@@ -28,16 +28,19 @@ class Context(FunctionCtx):
     def maybe_clear_saved_tensors(self) -> None:
         self.to_save = ()
 
-    def tensors(self) -> dict[int | str, torch.Tensor]:
-        """Saved tensors by position, and tensor attributes by name."""
-        held: dict[Any, Any] = {**dict(enumerate(self.to_save)), **vars(self)}
-        return {key: item for key, item in held.items() if isinstance(item, torch.Tensor)}
 
-    def replace(self, key: int | str, tensor: torch.Tensor | None) -> None:
-        if isinstance(key, int):
-            self.to_save = (*self.to_save[:key], tensor, *self.to_save[key + 1 :])
-        else:
-            setattr(self, key, tensor)
+# These two are not methods, since a Function may give its ctx an attribute of any name.
+def held_tensors(context: Context) -> dict[int | str, torch.Tensor]:
+    """Saved tensors by position, and tensor attributes by name."""
+    held: dict[Any, Any] = {**dict(enumerate(context.to_save)), **vars(context)}
+    return {key: item for key, item in held.items() if isinstance(item, torch.Tensor)}
+
+
+def replace_held(context: Context, key: int | str, tensor: torch.Tensor | None) -> None:
+    if isinstance(key, int):
+        context.to_save = (*context.to_save[:key], tensor, *context.to_save[key + 1 :])
+    else:
+        setattr(context, key, tensor)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import torch
 
 from lowtide._errors import CaptureError
 from lowtide._profiler import profile_memory
-from lowtide._python_ops.invocation import Context, Invocation, as_tuple
+from lowtide._python_ops.invocation import Context, Invocation, as_tuple, held_tensors
 from lowtide._python_ops.settings import Settings
 from lowtide._python_ops.sizes import features_of
 from lowtide._state import host_random_state, preserved_randomness
@@ -50,7 +50,7 @@ class Record:
     non_differentiable: set[int]  # Among the tensor results.
     dirty: dict[int, int]  # From a tensor result to the operand that it is.
     written: list[int]  # Operands that change, declared or not.
-    lent: dict[int | str, int]  # From a key of Context.tensors() to the carrier that it shows.
+    lent: dict[int | str, int]  # From a key of held_tensors() to the carrier that it shows.
     owned: list[TensorKind]  # The ctx's other tensors.
     owned_shapes: list[tuple[int, ...]]
     owned_features: list[int]
@@ -136,7 +136,7 @@ def record(
     ]
     lent: dict[int | str, int] = {}
     owned = []
-    for key, saved in context.tensors().items():
+    for key, saved in held_tensors(context).items():
         shown = [index for index, carrier in enumerate(carriers) if shows(saved, carrier)]
         if shown:
             lent[key] = shown[0]
@@ -163,7 +163,7 @@ def record(
     if check_repeat and not made.written and not first.changed_state:
         second = _run(invocation, operands, buffers)
         made.repeats = _same(first.result, second.result) and _same(
-            list(context.tensors().values()), list(second.context.tensors().values())
+            list(held_tensors(context).values()), list(held_tensors(second.context).values())
         )
     return made
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from lowtide._errors import CaptureError, GraphMiss
-from lowtide._python_ops.invocation import Context, Invocation, as_tuple
+from lowtide._python_ops.invocation import Context, Invocation, as_tuple, held_tensors, replace_held
 from lowtide._python_ops.record import Record, TensorKind, shows
 from lowtide._python_ops.settings import Settings
 from lowtide._python_ops.sizes import Formula, features_of
@@ -59,11 +59,11 @@ class PythonOp:
 
         carriers = [*operands, *tensors]
         loans = {}
-        for key, saved in context.tensors().items():
+        for key, saved in held_tensors(context).items():
             carrier = carriers[self.record.lent[key]] if key in self.record.lent else None
             if carrier is not None and shows(saved, carrier):
                 loans[key] = _layout(saved), _layout(carrier), saved.requires_grad
-                context.replace(key, None)
+                replace_held(context, key, None)
         context.dirty_tensors = context.non_differentiable = ()
         stash = _Stash(
             context,
@@ -84,7 +84,7 @@ class PythonOp:
             saved = _rebuilt(carriers[self.record.lent[key]], layout, carrier_layout)
             if saved.requires_grad != requires_grad:
                 saved = saved.detach().requires_grad_(requires_grad)
-            context.replace(key, saved)
+            replace_held(context, key, saved)
 
         given = iter(arguments[1 + len(carriers) :])
         gradients = []
