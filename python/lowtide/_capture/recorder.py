@@ -22,6 +22,8 @@ from lowtide._errors import CaptureError, UnsupportedDataError, UnsupportedDevic
 
 aten = torch.ops.aten
 
+# In older releases a C++ composite that asks for a symbolic size gets its value, and no error.
+_FIXES_SIZES_SILENTLY = torch.__version__ < "2.16"
 _IDENTITIES = {aten.detach.default, aten.alias.default, aten.detach_.default}
 # On a CPU, their first result has the memory format that this argument suggests, not its strides.
 _FOLLOW_SUGGESTED_FORMAT = {
@@ -75,6 +77,7 @@ class Recorder(TorchDispatchMode):
         self._aliases: dict[int, tuple[torch.Tensor, _Alias]] = {}  # Holding a tensor pins its id.
         self._storages: dict[int, _Storage] = {}
         self._paused = False
+        self.may_fix_sizes = True
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -135,6 +138,9 @@ class Recorder(TorchDispatchMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        fixes_sizes = _FIXES_SIZES_SILENTLY and func is aten.size.default and not self.may_fix_sizes
+        if fixes_sizes and any(isinstance(size, torch.SymInt) for size in args[0].shape):
+            raise RuntimeError("the op needs concrete values for symbolic sizes")
         if self._paused or func.namespace == "prim":
             return func(*args, **kwargs)
         if not isinstance(func, OpOverload):

@@ -207,6 +207,7 @@ class _Tracer:
                     args[6] if isinstance(a, float) and a == MOMENTUM else a for a in done.arguments
                 ]
             return result
+        self._recorder.may_fix_sizes = False
         try:
             return target(*args, **kwargs)
         except RuntimeError as error:
@@ -215,6 +216,8 @@ class _Tracer:
                 raise
             if any(done.random or done.writes for done in self._recorder.nodes[recorded:]):
                 raise
+        finally:
+            self._recorder.may_fix_sizes = True
         with self._dispatcher(python=True):
             return target(*args, **kwargs)
 
