@@ -1,3 +1,2 @@
-lowtide_library(lowtide_core SOURCES
-  arithmetic.cc dataflow.cc expr.cc graph.cc graph_parser.cc graph_printer.cc line_reader.cc
-  op_traits.cc program.cc schedule.cc simplify.cc simulate.cc verifier.cc)
+# actions/ carries out the optimizer's records, so the minimal build has it too.
+lowtide_library(lowtide_core SOURCES *.cc actions/*.cc)

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -37,6 +38,10 @@ inline constexpr std::string_view kExpect = "lowtide.expect";
 inline constexpr std::string_view kPython = "lowtide.python";
 // (handle, [context, saved values..., gradients...]) -> gradients. Its backward.
 inline constexpr std::string_view kPythonBackward = "lowtide.python_backward";
+// ([operands]) -> results. Its body as one kernel.
+inline constexpr std::string_view kFused = "lowtide.fused";
+// ([operands], ...) -> results. Its body, run on one chunk of rows after another.
+inline constexpr std::string_view kChunked = "lowtide.chunked";
 }  // namespace ops
 
 struct Symbol {
@@ -94,6 +99,8 @@ struct Write {
 
 enum class Phase : std::uint8_t { kForward, kBackward };
 
+struct Body;
+
 struct Node {
   std::string op;                   // "aten.addmm.default", or one of `ops`.
   std::vector<Argument> arguments;  // All of the schema's, in its order.
@@ -112,6 +119,9 @@ struct Node {
   bool random = false;     // Draws from a generator.
   bool pointwise = false;  // May put its result over a dead argument of the same layout.
   bool effect = false;     // Runs even if nothing reads its results, and exactly once.
+  std::string annotation;  // ONNX Runtime's `layer_ann`. If empty, the module path stands for it.
+  std::string provider;    // The one that claimed it. If empty, the default one of its device.
+  std::shared_ptr<const Body> body;  // Of a fused or chunked node.
 };
 
 enum class InputKind : std::uint8_t { kArgument, kParameter, kBuffer };
@@ -145,6 +155,15 @@ struct Graph {
   [[nodiscard]] const std::string& module_path(NodeId node) const;
   // "%h = aten.mm.default (model.py:41)", for messages.
   [[nodiscard]] std::string describe(NodeId node) const;
+};
+
+// The nodes that one node stands for. The graph has forward nodes only, one input per operand of
+// that node and one output per result, and shares the symbols of the graph around it.
+struct Body {
+  Graph graph;
+  // Positions among the operands.
+  std::vector<int> reusable;         // The first result may be written over these.
+  std::vector<int> recomputed_from;  // Only forward ops that run again in here read these.
 };
 
 // The values among a node's arguments, in order and with repeats.

@@ -84,10 +84,18 @@ class Lowering {
   void find_exposed() {
     std::vector<bool> read(program_.slots.size());
     std::vector<bool> reread(program_.slots.size());
+    std::vector<bool> saved_by_eager(graph_.values.size());
     for (std::size_t s = program_.backward_begin; s < program_.steps.size(); ++s) {
-      for (const SlotId slot : program_.steps[s].reads) {
-        read[slot] = true;
-        if (program_.steps[s].repeat) reread[program_.slots[slot].storage] = true;
+      const Step& step = program_.steps[s];
+      const Node& node = graph_.nodes[step.node];
+      for (int i = 0; std::cmp_less(i, step.reads.size()); ++i) {
+        read[step.reads[i]] = true;
+        const SlotId storage = program_.slots[step.reads[i]].storage;
+        if (step.repeat || (node.body && std::ranges::count(node.body->recomputed_from, i) > 0)) {
+          reread[storage] = true;
+        } else if (!graph_.is_view(step.node)) {
+          saved_by_eager[program_.slots[storage].value] = true;
+        }
       }
     }
     std::set<SlotId> reachable;
@@ -95,8 +103,7 @@ class Lowering {
     for (const SlotId slot : program_.outputs) reachable.insert(program_.slots[slot].storage);
     for (const SlotId slot : reachable) {
       if (!read[slot]) continue;
-      const std::vector<NodeId>& readers = flow_.readers[program_.slots[slot].value];
-      const bool saved = !readers.empty() && graph_.nodes[readers.back()].phase == Phase::kBackward;
+      const bool saved = saved_by_eager[program_.slots[slot].value];
       const InputKind kind = std::cmp_less(slot, graph_.inputs.size()) ? graph_.inputs[slot].kind
                                                                        : InputKind::kArgument;
       const bool copied = kind == InputKind::kBuffer || (kind == InputKind::kArgument && !saved);
@@ -145,10 +152,13 @@ void close_over_reads(const Program& program, std::vector<bool>& marked,
 
 std::vector<int> reusable_operands(const Graph& graph, const Node& node) {
   std::vector<int> positions;
-  if (!node.pointwise || !node.writes.empty() || defined_values(node).size() != 1) return positions;
+  const bool is_pointwise =
+      node.pointwise && node.writes.empty() && defined_values(node).size() == 1;
+  if (!is_pointwise && (!node.body || node.body->reusable.empty())) return positions;
   const Value& result = graph.values[defined_values(node).front()];
   const std::vector<ValueId> read = operands(node);
   for (int i = 0; std::cmp_less(i, read.size()); ++i) {
+    if (node.body && std::ranges::count(node.body->reusable, i) == 0) continue;
     const ValueId root = graph.root(read[i]);
     const auto overlaps = [&](ValueId other) {
       return other != read[i] && graph.root(other) == root;

@@ -42,11 +42,13 @@ void remove_dead_nodes(Graph& graph) {
     nodes.push_back(std::move(graph.nodes[n]));
   }
 
+  std::vector<bool> is_input(graph.values.size());
+  for (const Input& input : graph.inputs) is_input[input.value] = true;
   std::vector<ValueId> new_value(graph.values.size(), kNone);
   std::vector<Value> values;
   for (std::size_t v = 0; v < graph.values.size(); ++v) {
     Value& value = graph.values[v];
-    if (value.producer != kNone && !live[value.producer]) continue;
+    if (value.producer == kNone ? !is_input[v] : !live[value.producer]) continue;
     if (value.producer != kNone) value.producer = new_node[value.producer];
     new_value[v] = static_cast<ValueId>(values.size());
     values.push_back(std::move(value));

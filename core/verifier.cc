@@ -154,6 +154,11 @@ class Verifier {
       require(!backward && results == 0 && read.size() == 1 && node.arguments.size() == 2 &&
                   std::holds_alternative<bool>(node.arguments[1].data),
               "it takes a tensor and a truth value in forward");
+    } else if (node.op == ops::kFused || node.op == ops::kChunked) {
+      require(node.body && node.body->graph.inputs.size() == read.size() &&
+                  node.body->graph.outputs.size() == results && node.writes.empty(),
+              "it needs a body with its operands and results");
+      verify(node.body->graph);
     } else {
       require(node.op == ops::kPython || node.op == ops::kPythonBackward, "unknown op");
       index_argument(node);

@@ -1,1 +1,1 @@
-lowtide_library(lowtide_flash_attn SOURCES recompute_rules.cc USES lowtide_core)
+lowtide_library(lowtide_flash_attn SOURCES *.cc USES lowtide_core)

@@ -184,8 +184,6 @@ AtenKernel::AtenKernel(const Node& node)
   }
 }
 
-AtenKernel::AtenKernel(AtenKernel&&) noexcept = default;
-AtenKernel& AtenKernel::operator=(AtenKernel&&) noexcept = default;
 AtenKernel::~AtenKernel() = default;
 
 void AtenKernel::run(std::span<const IValue> operands, const Bindings& symbols,

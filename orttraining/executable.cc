@@ -8,6 +8,7 @@
 #include "core/dataflow.h"
 #include "core/op_traits.h"
 #include "core/simulate.h"
+#include "orttraining/aten_kernel.h"
 
 namespace lowtide {
 namespace {
@@ -21,7 +22,11 @@ Executable::Kind kind_of(const std::string& op) {
   if (op == ops::kExpect) return kExpect;
   if (op == ops::kPython) return kPython;
   if (op == ops::kPythonBackward) return kPythonBackward;
-  return kAten;
+  return kKernel;
+}
+
+std::unique_ptr<const Kernel> make_kernel(const Node& node) {
+  return std::make_unique<AtenKernel>(node);
 }
 
 bool is_plain_sum(const Graph& graph, const Node& node) {
@@ -92,13 +97,13 @@ Executable::Executable(Graph graph_to_run, std::shared_ptr<Host> embedding_host)
     Op op{.kind = kind_of(node.op), .view = graph.is_view(n), .hands_over = hands_over(node)};
     op.accumulates = node.phase == Phase::kBackward && is_plain_sum(graph, node);
     op.any_strides = accepts_any_strides(node.op);
-    const bool is_aten = node.op.starts_with("aten.");
+    const bool is_aten = node.op.starts_with("aten.") || node.body;
     op.opaque =
-        !is_aten && !op.view && (op.kind == Kind::kAten || node.op.starts_with(ops::kPython));
+        !is_aten && !op.view && (op.kind == Kind::kKernel || node.op.starts_with(ops::kPython));
     op.can_run_alone = is_aten && !op.view && !node.effect && bound[n].empty() &&
                        (accepts_zero_indices(node.op) || !reads_indices(graph, node));
     try {
-      if (op.kind == Kind::kAten) op.kernel.emplace(node);
+      if (op.kind == Kind::kKernel) op.kernel = make_kernel(node);
       if (op.kind == Kind::kPython && !host) throw GraphError("it needs Python");
     } catch (const GraphError& error) {
       throw GraphError(concat("cannot run ", graph.describe(n), ": ", error.what()));

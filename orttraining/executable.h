@@ -1,19 +1,18 @@
 #pragma once
 
 #include <memory>
-#include <optional>
 #include <vector>
 
 #include "core/graph.h"
-#include "orttraining/aten_kernel.h"
 #include "orttraining/host.h"
+#include "orttraining/kernel.h"
 
 namespace lowtide {
 
 // A graph with its kernels resolved. It never changes, and every schedule and call shares it.
 struct Executable {
   enum class Kind : std::uint8_t {
-    kAten,
+    kKernel,
     kTangent,
     kShare,
     kGradient,
@@ -24,8 +23,8 @@ struct Executable {
   };
 
   struct Op {
-    Kind kind = Kind::kAten;
-    std::optional<AtenKernel> kernel;
+    Kind kind = Kind::kKernel;
+    std::unique_ptr<const Kernel> kernel;
     bool view = false;
     bool any_strides = false;  // See accepts_any_strides().
     // A sum of two gradients of one type: if one is absent, the result is the other.

@@ -39,6 +39,12 @@ std::string signature(const Graph& graph, const Node& node, const Bindings& size
            << c10::IntArrayRef(evaluate_sizes(value.strides, sizes));
     }
   });
+  if (node.body) {
+    for (const Node& inner : node.body->graph.nodes) {
+      text << '{' << signature(node.body->graph, inner, sizes) << '}';
+    }
+    for (const Output& output : node.body->graph.outputs) text << '>' << output.value;
+  }
   return text.str();
 }
 
@@ -106,7 +112,7 @@ Measurement measure(const Executable& executable, NodeId n, const Bindings& size
   for (int run = 0; run < kMaxRuns && (run < 2 || spent < kEnoughSeconds); ++run) {
     results.clear();
     const Stopwatch watch(executable.planned);
-    executable.ops[n].kernel->run(arguments, sizes, {}, results);  // NOLINT(*-optional-access)
+    executable.ops[n].kernel->run(arguments, sizes, {}, results);
     const auto [seconds, peak] = watch.read();
     spent += seconds;
     best = {std::min(best.seconds, seconds), workspace(executable, node, sizes, peak, results)};

@@ -6,8 +6,6 @@
 #include <chrono>
 #include <utility>
 
-#include "core/simplify.h"
-#include "core/verifier.h"
 #include "orttraining/autograd_glue.h"
 #include "orttraining/call.h"
 #include "orttraining/op_timer.h"
@@ -18,24 +16,6 @@ namespace lowtide {
 namespace {
 
 using BudgetKind = MemoryBudget::Kind;
-
-struct Pass {
-  const char* name;
-  void (*run)(Graph&);
-};
-
-Graph simplified(Graph graph) {
-  for (const Pass& pass :
-       {Pass{"remove_dead_nodes", remove_dead_nodes}, Pass{"mark_pointwise", mark_pointwise}}) {
-    pass.run(graph);
-    try {
-      verify(graph);
-    } catch (const GraphError& error) {
-      throw GraphError(concat("after ", pass.name, ": ", error.what()));
-    }
-  }
-  return graph;
-}
 
 // The few small tensors of a step that are not in its graph: the gradient that starts backward, the
 // content sample and its second reading, and on a CPU the kernels' scalar arguments.
@@ -48,14 +28,6 @@ std::function<void()> poller(const Executable& executable) {
   return [host = executable.host.get()] {
     if (host != nullptr) host->poll();
   };
-}
-
-PlanCache make_plan_cache(const Executable& executable, const CostModel& costs,
-                          const RecomputeOptions& options, std::vector<std::string>& warnings) {
-  RecomputeResult asked = optimize_memory(executable.graph, options, {});
-  warnings = std::move(asked.warnings);
-  return {executable.graph, costs, std::move(asked.schedule), std::move(asked.demands),
-          poller(executable)};
 }
 
 bool parameters_have_gradients(const Graph& graph, const std::vector<c10::IValue>& inputs) {
@@ -78,12 +50,16 @@ bool has_outside_effects(const Graph& graph) {
 
 }  // namespace
 
-Session::Session(Graph graph, const RecomputeOptions& options, std::shared_ptr<BudgetState> budget,
+Session::Session(Graph graph, const PipelineOptions& options, std::shared_ptr<BudgetState> budget,
                  std::shared_ptr<Host> host)
-    : executable_(std::make_shared<Executable>(simplified(std::move(graph)), std::move(host))),
+    : captured_(simplified(std::move(graph))),
+      optimized_(optimize(captured_, options)),
+      executable_(std::make_shared<Executable>(optimized_.graph, std::move(host))),
       budget_(std::move(budget)),
+      warnings_(optimized_.warnings),
       costs_(executable_->graph, overhead_of(*executable_)),
-      plans_(make_plan_cache(*executable_, costs_, options, warnings_)),
+      plans_(executable_->graph, costs_, optimized_.preferred, optimized_.demands,
+             poller(*executable_)),
       planned_sizes_(complete_bindings(executable_->graph)),
       actual_sizes_(planned_sizes_),
       usage_(default_usage(executable_->graph)) {}
@@ -232,20 +208,22 @@ SessionReport Session::report() const {
   }
   if (!choice_.plan) return report;
 
-  const Schedule& schedule = choice_.plan->schedule;
   report.predicted_peak = peak_of(choice_.plan->program);
-  report.table = plan_table(graph(), schedule, actual_sizes_);
-  std::vector<int> runs(graph().nodes.size());
-  for (const NodeId node : schedule.runs) {
-    ++runs[node];
-    report.predicted_seconds += costs.seconds[node];
+  for (const NodeId n : choice_.plan->schedule.runs) {
+    report.predicted_seconds += costs.seconds[n];
+    report.fused_kernels += static_cast<int>(graph().nodes[n].op == ops::kFused);
   }
+  const Graph& plain = optimized_.plain;
+  const Schedule schedule = optimized_.unfused(choice_.plan->schedule);
+  report.table = plan_table(plain, schedule, actual_sizes_);
+  std::vector<int> runs(plain.nodes.size());
+  for (const NodeId node : schedule.runs) ++runs[node];
   for (NodeId n = 0; std::cmp_less(n, runs.size()); ++n) {
     if (runs[n] < 2) continue;
-    const Node& node = graph().nodes[n];
+    const Node& node = plain.nodes[n];
     report.recomputed_ops += runs[n] - 1;
     if (node.op == ops::kPython) report.recomputed_python_ops += runs[n] - 1;
-    report.recomputed.push_back({graph().module_path(n), node.op, node.origin});
+    report.recomputed.push_back({plain.module_path(n), node.op, node.origin});
   }
   return report;
 }
@@ -268,7 +246,7 @@ std::vector<std::pair<Bytes, double>> Session::curve(int points) const {
 Plan Session::plan() const {
   const std::scoped_lock lock(mutex_);
   if (!choice_.plan) throw Error("there is no plan: none fitted the latest call");
-  return plan_for(graph(), choice_.plan->schedule);
+  return plan_for(optimized_.plain, optimized_.unfused(choice_.plan->schedule));
 }
 
 const Graph& Session::graph() const {

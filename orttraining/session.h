@@ -11,8 +11,8 @@
 #include <vector>
 
 #include "orttraining/host.h"
+#include "orttraining/pipeline.h"
 #include "orttraining/plan_cache.h"
-#include "recompute/memory_optimizer.h"
 
 namespace lowtide {
 
@@ -31,6 +31,7 @@ struct SessionReport {
   double predicted_seconds = 0;
   int recomputed_ops = 0;  // Runs, so a node that is rebuilt twice counts twice.
   int recomputed_python_ops = 0;
+  int fused_kernels = 0;
   std::vector<RecomputedNode> recomputed;  // In forward order.
   std::vector<PlanRow> table;
 };
@@ -38,7 +39,7 @@ struct SessionReport {
 // Takes one captured graph through the pipeline, and plans and runs its calls.
 class Session : public std::enable_shared_from_this<Session> {
  public:
-  Session(Graph graph, const RecomputeOptions& options, std::shared_ptr<BudgetState> budget,
+  Session(Graph graph, const PipelineOptions& options, std::shared_ptr<BudgetState> budget,
           std::shared_ptr<Host> host);
 
   // The outputs carry autograd history; their backward runs in the runtime too. Throws BudgetError
@@ -69,6 +70,8 @@ class Session : public std::enable_shared_from_this<Session> {
   bool tighten(Bytes failed_peak);
   void after_backward(BackwardOutcome outcome, const Choice& choice, const Bindings& sizes);
 
+  Graph captured_;  // Simplified.
+  Optimized optimized_;
   std::shared_ptr<const Executable> executable_;
   std::shared_ptr<BudgetState> budget_;
 

@@ -101,11 +101,14 @@ class PythonHost final : public Host {
 };
 
 std::shared_ptr<Session> make_session(const std::string& graph, const Plan& plan, int level,
-                                      std::shared_ptr<BudgetState> budget, py::list python_ops) {
+                                      bool exact, std::shared_ptr<BudgetState> budget,
+                                      py::list python_ops) {
   auto host = std::make_shared<PythonHost>(std::move(python_ops));
   const py::gil_scoped_release unlocked;
-  return std::make_shared<Session>(parse_graph(graph), RecomputeOptions{plan, level},
-                                   std::move(budget), host);
+  const PipelineOptions options{.recompute = {plan, level},
+                                .has_budget = budget->kind() != MemoryBudget::Kind::kNone,
+                                .exact = exact};
+  return std::make_shared<Session>(parse_graph(graph), options, std::move(budget), host);
 }
 
 std::shared_ptr<BudgetState> make_budget(const std::optional<std::string>& text) {
@@ -170,6 +173,7 @@ void bind_session(py::module_& module) {
       .def_readonly("unoptimized_peak", &SessionReport::unoptimized_peak)
       .def_readonly("recomputed_ops", &SessionReport::recomputed_ops)
       .def_readonly("recomputed_python_ops", &SessionReport::recomputed_python_ops)
+      .def_readonly("fused_kernels", &SessionReport::fused_kernels)
       .def_readonly("table", &SessionReport::table)
       .def_property_readonly("recomputed", [](const SessionReport& report) {
         py::list nodes;
@@ -183,7 +187,7 @@ void bind_session(py::module_& module) {
   const py::call_guard<py::gil_scoped_release> unlocked;
   py::class_<Session, std::shared_ptr<Session>>(module, "Session")
       .def(py::init(&make_session), py::arg("graph"), py::arg("plan"), py::arg("level"),
-           py::arg("budget"), py::arg("python_ops"))
+           py::arg("exact"), py::arg("budget"), py::arg("python_ops"))
       .def("forward", &forward)
       .def("stash_bytes",
            [](const Session& session, const py::sequence& arguments) {

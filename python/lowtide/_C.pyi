@@ -68,12 +68,13 @@ class SessionReport:
     unoptimized_peak: int
     recomputed_ops: int
     recomputed_python_ops: int
+    fused_kernels: int
     recomputed: list[tuple[str, str, str]]
     table: list[PlanRow]
 
 class Session:
     def __init__(
-        self, graph: str, plan: Plan, level: int, budget: Budget, python_ops: list[Any]
+        self, graph: str, plan: Plan, level: int, exact: bool, budget: Budget, python_ops: list[Any]
     ) -> None: ...
     def forward(self, inputs: Sequence[Any], /) -> list[torch.Tensor]: ...
     def stash_bytes(self, inputs: Sequence[Any], /) -> int: ...

@@ -65,11 +65,8 @@ class ORTModule(torch.nn.Module):
         exact: bool = False,
         fallback_policy: FallbackPolicy | str | None = None,
     ) -> None:
-        # No optimization changes rounding, so there is nothing for `exact` to turn off.
-        if not isinstance(exact, bool):
-            raise TypeError(f"exact must be True or False, not {exact!r}")
         options = resolve_options(
-            debug_options, memory_budget, plan, memory_opt_level, fallback_policy
+            debug_options, memory_budget, plan, memory_opt_level, exact, fallback_policy
         )
         _attach(self, _unwrapped(module), options)
 

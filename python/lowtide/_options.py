@@ -108,6 +108,7 @@ class Options:
     budget: str | None  # None where the plan or the level decides alone.
     plan: C.Plan
     level: int
+    exact: bool
     policy: FallbackPolicy
     retry: bool
 
@@ -136,11 +137,14 @@ def resolve_options(
     memory_budget: BudgetSource | None,
     plan: PlanSource | None,
     memory_opt_level: int | None,
+    exact: bool,
     fallback_policy: FallbackPolicy | str | None,
 ) -> Options:
     """An argument that is given wins over its variable."""
     if not isinstance(debug_options, (DebugOptions, type(None))):
         raise TypeError(f"debug_options must be a DebugOptions, not {debug_options!r}")
+    if not isinstance(exact, bool):
+        raise TypeError(f"exact must be True or False, not {exact!r}")
     source = _variable("ORTMODULE_MEMORY_OPT_CONFIG") if plan is None else plan
     parsed = _read_plan(source)
     is_prescribed = (
@@ -155,6 +159,7 @@ def resolve_options(
         debug=debug_options or DebugOptions(),
         plan=parsed,
         level=_level(memory_opt_level),
+        exact=exact,
         policy=_policy(fallback_policy),
         retry=_variable("ORTMODULE_FALLBACK_RETRY").lower() in ("true", "1", "yes"),
     )

@@ -26,7 +26,7 @@ class Sessions:
         self._free_memory = FreeMemory() if self.budget.is_auto else None
 
     def make(self, trace: Trace, budget: C.Budget, plan: C.Plan, level: int) -> C.Session:
-        return C.Session(trace.text, plan, level, budget, trace.python_ops)
+        return C.Session(trace.text, plan, level, self.options.exact, budget, trace.python_ops)
 
     def note_capture(self, session: C.Session) -> None:
         self.captures += 1

@@ -11,8 +11,8 @@ from lowtide import ORTModule
 EVERYTHING = {"version": 1, "rules": [{"action": "recompute", "module": "*"}]}
 
 
-def assert_same(actual, expected, what=""):
-    """Bit for bit on a CPU. On a GPU, eager does not always repeat its own bits."""
+def assert_same(actual, expected, what="", exact=True):
+    """Bit for bit on a CPU, if `exact`. On a GPU, eager does not always repeat its own bits."""
     actual, expected = tree_leaves(actual), tree_leaves(expected)
     assert len(actual) == len(expected), what
     for index, (a, b) in enumerate(zip(actual, expected, strict=True)):
@@ -22,7 +22,8 @@ def assert_same(actual, expected, what=""):
         assert isinstance(a, torch.Tensor), f"{what} {index} is {a}"
         assert a.requires_grad == b.requires_grad, f"{what} {index}"
         low = b.element_size() < 4 or torch.is_autocast_enabled("cuda")
-        tolerance = (2e-2 if low else 1e-4) if b.is_cuda and b.is_floating_point() else 0
+        rounds = (b.is_cuda or not exact) and b.is_floating_point()
+        tolerance = (2e-2 if low else 1e-4) if rounds else 0
         torch.testing.assert_close(
             a,
             b,
@@ -41,10 +42,11 @@ def total_loss(output):
 
 
 class Twins:
-    def __init__(self, model, whole=True, **options):
+    def __init__(self, model, whole=True, exact=True, **options):
         self.whole = whole  # All of the model must run as one graph.
+        self.exact = exact
         self.plain = copy.deepcopy(model)
-        self.wrapped = ORTModule(model, **options)
+        self.wrapped = ORTModule(model, exact=exact, **options)
         self._seed = 0
 
     def both(self, action):
@@ -65,7 +67,7 @@ class Twins:
             )
         assert states[0].keys() == states[1].keys()
         for name, expected in states[0].items():
-            assert_same(states[1][name], expected, name)
+            assert_same(states[1][name], expected, name, self.exact)
         return states[1]["result"]
 
     def step(self, *args, loss=total_loss, **kwargs):

@@ -1,0 +1,43 @@
+#include "core/replay.h"
+
+#include <algorithm>
+#include <map>
+#include <string_view>
+
+#include "core/error.h"
+#include "core/simplify.h"
+#include "core/verifier.h"
+
+namespace lowtide {
+namespace {
+
+RecordAction find_action(const std::string& name) {
+  static const std::map<std::string_view, RecordAction> actions{};
+  const auto found = actions.find(name);
+  if (found == actions.end()) {
+    throw GraphError(concat("a record has the unknown action \"", name, "\""));
+  }
+  return found->second;
+}
+
+}  // namespace
+
+std::vector<SkippedRecord> replay(Graph& graph, std::span<const Record> records) {
+  std::vector<SkippedRecord> skipped;
+  while (!records.empty()) {
+    const std::string& action = records.front().action;
+    const auto end =
+        std::ranges::find_if(records, [&](const Record& other) { return other.action != action; });
+    find_action(action)(graph, {records.begin(), end}, skipped);
+    mark_pointwise(graph);
+    try {
+      verify(graph);
+    } catch (const GraphError& error) {
+      throw GraphError(concat("after ", action, ": ", error.what()));
+    }
+    records = {end, records.end()};
+  }
+  return skipped;
+}
+
+}  // namespace lowtide

@@ -1,0 +1,59 @@
+#include "orttraining/pipeline.h"
+
+#include <utility>
+
+#include "core/error.h"
+#include "core/replay.h"
+#include "core/simplify.h"
+#include "core/verifier.h"
+
+namespace lowtide {
+namespace {
+
+// Carries out what a pass has decided for `result.graph`.
+[[maybe_unused]] void commit(std::vector<Record> records, Optimized& result) {
+  for (const SkippedRecord& skipped : replay(result.graph, records)) {
+    result.warnings.push_back(concat(skipped.record.action, " was skipped: ", skipped.reason));
+  }
+  std::ranges::move(records, std::back_inserter(result.records));
+}
+
+}  // namespace
+
+Schedule Optimized::unfused(const Schedule& schedule) const {
+  Schedule result;
+  for (std::size_t at = 0; at < schedule.runs.size(); ++at) {
+    std::ranges::copy(members[schedule.runs[at]], std::back_inserter(result.runs));
+    if (at < schedule.backward_begin) result.backward_begin = result.runs.size();
+  }
+  return result;
+}
+
+Graph simplified(Graph captured) {
+  remove_dead_nodes(captured);
+  mark_pointwise(captured);
+  verify(captured);
+  return captured;
+}
+
+Optimized optimize(Graph graph, const PipelineOptions& options) {
+  Optimized result{.graph = std::move(graph)};
+  // Assign.
+
+  // Rewrite.
+
+  // Chunk.
+
+  // Plan and fuse.
+  result.plain = result.graph;
+  RecomputeResult asked = optimize_memory(result.plain, options.recompute, {});
+  std::ranges::move(asked.warnings, std::back_inserter(result.warnings));
+  result.preferred = std::move(asked.schedule);
+  result.demands = std::move(asked.demands);
+  for (NodeId n = 0; std::cmp_less(n, result.graph.nodes.size()); ++n) {
+    result.members.push_back({n});
+  }
+  return result;
+}
+
+}  // namespace lowtide

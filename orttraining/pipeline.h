@@ -1,0 +1,40 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "core/graph.h"
+#include "core/record.h"
+#include "core/schedule.h"
+#include "recompute/memory_optimizer.h"
+
+// The passes between capture and the budget planner. They need no LibTorch.
+namespace lowtide {
+
+struct PipelineOptions {
+  RecomputeOptions recompute;
+  bool has_budget = false;  // Otherwise nothing is recomputed but what `recompute` asks for.
+  bool exact = false;       // Nothing may change rounding.
+};
+
+struct Optimized {
+  Graph plain;  // After every pass but fusion. Plans and reports speak of its nodes.
+  Graph graph;  // What runs.
+  // Replayed on the simplified graph, these give `graph`.
+  std::vector<Record> records;
+  std::vector<std::vector<NodeId>> members;  // By node of `graph`: the plain nodes that it runs.
+  Schedule preferred;                        // What the plan asks for.
+  std::vector<Demand> demands;               // By value of `graph`. Empty if the plan has none.
+  std::vector<std::string> warnings;
+
+  // The runs of plain nodes that a schedule of `graph` amounts to.
+  [[nodiscard]] Schedule unfused(const Schedule& schedule) const;
+};
+
+// Without dead nodes, and with the ops marked that may overwrite an operand.
+Graph simplified(Graph captured);
+
+// Takes a simplified graph through the passes.
+Optimized optimize(Graph graph, const PipelineOptions& options);
+
+}  // namespace lowtide

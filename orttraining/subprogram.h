@@ -1,0 +1,27 @@
+#pragma once
+
+#include <ATen/core/ivalue.h>
+
+#include <span>
+#include <vector>
+
+#include "core/program.h"
+#include "orttraining/executable.h"
+
+namespace lowtide {
+
+// Runs the body of a node op by op, freeing each value after its last read.
+class Subprogram {
+ public:
+  explicit Subprogram(Graph body);
+
+  // Takes one operand per input of the body, and returns its outputs.
+  [[nodiscard]] std::vector<c10::IValue> run(std::span<const c10::IValue> operands,
+                                             const Bindings& symbols) const;
+
+ private:
+  Executable executable_;
+  Program program_;
+};
+
+}  // namespace lowtide
