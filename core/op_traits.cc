@@ -108,4 +108,10 @@ bool accepts_any_strides(std::string_view op) {
          std::ranges::find(kOthers, without_overload(op)) != kOthers.end();
 }
 
+bool chooses_algorithm_by_size(std::string_view op) {
+  static constexpr auto kWords = std::to_array<std::string_view>(
+      {"conv", "attention", "rnn", "fft", "sort", "topk", "embedding", "index", "chunked"});
+  return std::ranges::any_of(kWords, [&](auto word) { return op.find(word) != op.npos; });
+}
+
 }  // namespace lowtide

@@ -26,4 +26,7 @@ bool accepts_zero_indices(std::string_view op);
 // whose callers make their arguments contiguous.
 bool accepts_any_strides(std::string_view op);
 
+// The op may take a workspace at some sizes though it takes none at others.
+bool chooses_algorithm_by_size(std::string_view op);
+
 }  // namespace lowtide

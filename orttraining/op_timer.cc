@@ -6,22 +6,27 @@
 
 #include <algorithm>
 #include <mutex>
+#include <optional>
 #include <sstream>
 #include <utility>
 
+#include "core/op_traits.h"
 #include "orttraining/kernel_scope.h"
 #include "orttraining/random_state.h"
 #include "orttraining/stopwatch.h"
 #include "orttraining/tensors.h"
+#include "recompute/roofline.h"
 
 namespace lowtide {
 namespace {
 
 constexpr std::size_t kMaxRemembered = 1 << 16;
-// The first run pays for one-time set-up. A slow op runs no more often, as that hardly matters to
-// it.
+// The first run pays for one-time set-up. On a CPU that hardly matters to a slow op, which runs
+// once; a GPU loads its kernel then.
 constexpr int kMaxRuns = 4;
-constexpr double kEnoughSeconds = 0.02;
+constexpr double kEnoughSeconds = 0.004;
+// An op that took no workspace is not run again for sizes up to this many times as large.
+constexpr double kMaxGrowth = 8;
 
 // Everything that an op's cost depends on.
 std::string signature(const Graph& graph, const Node& node, const Bindings& sizes) {
@@ -47,6 +52,48 @@ std::string signature(const Graph& graph, const Node& node, const Bindings& size
   }
   return text.str();
 }
+
+// What stays the same for one op of a model when the sizes of its inputs change.
+std::string family(const Graph& graph, NodeId n, const Bindings& sizes) {
+  const Node& node = graph.nodes[n];
+  std::ostringstream text;
+  text << node.op << '/' << at::get_num_threads() << '/' << graph.module_path(n) << '/'
+       << node.location << '/' << (node.body ? node.body->graph.nodes.size() : 0);
+  for (const ValueId id : operands(node)) {
+    const Value& value = graph.values[id];
+    text << ';' << value.dtype << value.device;
+    std::int64_t before = 0;
+    for (const std::int64_t stride : evaluate_sizes(value.strides, sizes)) {
+      text << std::min<std::int64_t>(stride, 2) << (stride < std::exchange(before, stride));
+    }
+  }
+  return text.str();
+}
+
+// Times of ops that took no workspace. Time scales with work, so they need no second measuring.
+class PlainOps {
+ public:
+  void add(std::string family, Work work, Measurement measured) {
+    if (timed_.size() > kMaxRemembered) timed_.clear();
+    if (measured.scratch > 0) {
+      timed_.erase(family);
+    } else if (work.bytes >= kSmallestTimedBytes) {
+      timed_[std::move(family)] = {work, measured.seconds};
+    }
+  }
+
+  [[nodiscard]] std::optional<Measurement> scaled(const std::string& family, Work work) const {
+    const auto found = timed_.find(family);
+    if (found == timed_.end()) return {};
+    const auto& [then, seconds] = found->second;
+    const double growth = then.flops > 0 ? work.flops / then.flops : work.bytes / then.bytes;
+    if (growth > kMaxGrowth || growth < 1 / kMaxGrowth) return {};
+    return Measurement{.seconds = seconds * growth};
+  }
+
+ private:
+  std::unordered_map<std::string, TimedWork> timed_;
+};
 
 // Zero is a valid index, and one half is in the domain of nearly every function.
 at::Tensor invented(const Value& root, const Bindings& sizes) {
@@ -109,7 +156,8 @@ Measurement measure(const Executable& executable, NodeId n, const Bindings& size
   Measurement best{.seconds = HUGE_VAL};
   std::vector<c10::IValue> results;
   double spent = 0;
-  for (int run = 0; run < kMaxRuns && (run < 2 || spent < kEnoughSeconds); ++run) {
+  const int min_runs = executable.planned.is_cpu() ? 1 : 2;
+  for (int run = 0; run < kMaxRuns && (run < min_runs || spent < kEnoughSeconds); ++run) {
     results.clear();
     const Stopwatch watch(executable.planned);
     executable.ops[n].kernel->run(arguments, sizes, {}, results);
@@ -127,6 +175,7 @@ Measurements measure_ops(const Executable& executable, const Bindings& sizes,
                          const std::function<void()>& poll) {
   static std::mutex mutex;  // Also keeps two threads from seeing each other's allocations.
   static std::unordered_map<std::string, Measurement> remembered;
+  static PlainOps plain;
   const std::scoped_lock lock(mutex);
   if (remembered.size() > kMaxRemembered) remembered.clear();
 
@@ -137,6 +186,12 @@ Measurements measure_ops(const Executable& executable, const Bindings& sizes,
     if (!executable.ops[n].can_run_alone) continue;
     const std::string key = signature(graph, graph.nodes[n], sizes);
     if (!remembered.contains(key)) {
+      const std::string kind = family(graph, n, sizes);
+      const Work work = work_of(graph, n, sizes);
+      if (const auto scaled = plain.scaled(kind, work)) {
+        measurements.emplace(n, remembered[key] = *scaled);
+        continue;
+      }
       poll();
       const KernelScope scope;
       // A dispatch mode of the user's must not count these runs.
@@ -148,6 +203,7 @@ Measurements measure_ops(const Executable& executable, const Bindings& sizes,
       } catch (const c10::Error&) {
         continue;  // It rejects the invented data, or memory is short. The roofline stands in.
       }
+      if (!chooses_algorithm_by_size(graph.nodes[n].op)) plain.add(kind, work, remembered.at(key));
     }
     measurements.emplace(n, remembered.at(key));
   }
