@@ -1,0 +1,89 @@
+#pragma once
+
+#include <vector>
+
+#include "core/fusion/formula.h"
+
+namespace lowtide::fusion {
+
+// An element of a buffer at each point of a loop.
+struct Access {
+  int buffer = 0;
+  std::int64_t offset = 0;
+  Sizes strides;  // By axis.
+  bool operator==(const Access&) const = default;
+};
+
+struct Instruction {
+  enum class Kind : std::uint8_t {
+    kLoad,
+    kIndex,  // The position that `access` names, as a number.
+    kConstant,
+    kMap,
+    kRowReduce,  // kAdd or kMax over all columns.
+  };
+
+  Kind kind = Kind::kConstant;
+  Fn fn = Fn::kAdd;
+  std::vector<int> arguments;  // Earlier instructions.
+  Access access;
+  double value = 0;
+  bool by_row = false, by_column = false;  // What it varies with.
+  int sweep = 0;  // The number of sweeps over a row that must come before it.
+};
+
+struct Store {
+  enum class Kind : std::uint8_t { kElement, kRow, kColumnSum };
+
+  Kind kind = Kind::kElement;
+  int value = 0;  // An instruction.
+  Access access;
+};
+
+// The first `row_axes` axes count the rows, and the others, at least one, the columns.
+struct Loop {
+  Sizes extents;
+  int row_axes = 0;
+  std::vector<Instruction> instructions;
+  std::vector<Store> stores;
+
+  [[nodiscard]] std::int64_t rows() const;
+  [[nodiscard]] std::int64_t columns() const;
+  [[nodiscard]] bool reduces_rows() const;
+  [[nodiscard]] std::vector<int> stores_of(Store::Kind kind) const;
+};
+
+// Loops that run one after another.
+struct LoopProgram {
+  Type arithmetic = Type::kFloat;
+  std::vector<Type> buffers;  // The formula's inputs, its outputs, and then scratch buffers.
+  int inputs = 0;
+  Sizes scratch;  // The number of elements of each. Zero if it is not used.
+  std::vector<Loop> loops;
+
+  // Whether the first output may be given that input's memory.
+  [[nodiscard]] bool may_overwrite(int input) const;
+};
+
+// Throws Unfusable, if a view cannot be followed or the program would be too large.
+LoopProgram lower_to_loops(const Formula& formula);
+
+// The order in which a back end runs a loop's instructions.
+struct Sweeps {
+  struct Sweep {
+    std::vector<int> per_row;     // Before it begins.
+    std::vector<int> per_column;  // Then these for each stretch of columns, kRowReduce among them.
+  };
+
+  std::vector<int> uniform;  // Once.
+  std::vector<int> hoisted;  // Once for a stretch of columns, before all rows.
+  // Elements and column sums are stored in the last of these.
+  std::vector<Sweep> sweeps;
+  std::vector<int> finally;  // For each row, before its stores.
+};
+
+// A `resident` loop keeps one stretch of columns at hand, and so computes nothing twice. With row
+// reductions, that stretch must be the whole row.
+Sweeps plan_sweeps(const Loop& loop, bool resident);
+
+}  // namespace lowtide::fusion

@@ -1,0 +1,386 @@
+#include "orttraining/kernels/tiled_loop.h"
+
+#include <ATen/Parallel.h>
+#include <ATen/Version.h>
+#include <c10/core/CPUAllocator.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cmath>
+#include <utility>
+
+#include "orttraining/kernels/tile_math.h"
+
+namespace lowtide::fusion {
+namespace {
+
+using Kind = Instruction::Kind;
+using std::int64_t;
+
+constexpr int64_t kTile = 1024;
+constexpr int64_t kLongestResidentRow = 8192;
+constexpr int64_t kPointsPerThread = 1 << 15;
+constexpr int kSpares = 3;  // Tiles for broadcasting the arguments of one instruction.
+
+int64_t ceil_div(int64_t a, int64_t b) {
+  return (a + b - 1) / b;
+}
+
+int64_t padded(int64_t count) {
+  return ceil_div(count, kLanes) * kLanes;
+}
+
+// It follows ATEN_CPU_CAPABILITY, as PyTorch's own kernels do.
+const TileMaths& maths() {
+#ifdef __x86_64__
+  static const std::string capability = at::get_cpu_capability();
+  if (capability == "AVX512") return tile_maths_AVX512();
+  if (capability == "AVX2") return tile_maths_AVX2();
+#endif
+  return tile_maths_DEFAULT();
+}
+
+template <typename T>
+constexpr Type kTypeOf = std::is_same_v<T, float> ? Type::kFloat : Type::kDouble;
+
+template <typename T>
+const TileMath<T>& math_of() {
+  if constexpr (std::is_same_v<T, float>) {
+    return maths().floats;
+  } else {
+    return maths().doubles;
+  }
+}
+
+}  // namespace
+
+// One thread's tiles.
+template <typename T>
+class TiledLoop::Worker {
+ public:
+  Worker(const TiledLoop& plan, std::span<void* const> buffers)
+      : plan_(plan),
+        loop_(plan.loop_),
+        code_(loop_.instructions),
+        buffers_(buffers),
+        tile_(padded(plan.tile_rows_ * plan.tile_columns_)),
+        column_(padded(plan.tile_rows_)),
+        values_(code_.size()),
+        totals_(code_.size() * column_),
+        position_(loop_.extents.size()) {
+    const int64_t size = (plan.register_count_ + kSpares) * tile_ + std::ssize(code_) * column_;
+    static thread_local std::vector<T> memory;
+    memory.resize(std::max<std::size_t>(memory.size(), size + kLanes));
+    const auto misalignment = reinterpret_cast<std::uintptr_t>(memory.data()) / sizeof(T) % kLanes;
+    memory_ = memory.data() + (kLanes - misalignment);
+    for (const int i : plan.sweeps_.uniform) compute(i);
+  }
+
+  [[nodiscard]] bool failed() const { return failed_; }
+
+  // `sums` has one row of totals for each column sum.
+  void run(int64_t first_row, int64_t end_row, int64_t first_stretch, int64_t end_stretch,
+           double* sums) {
+    sums_ = sums;
+    if (!plan_.resident_) {
+      for (int64_t row = first_row; row < end_row; ++row) run_rows(row, row + 1, 0, end_stretch);
+      return;
+    }
+    for (int64_t stretch = first_stretch; stretch < end_stretch; ++stretch) {
+      move_to_stretch(stretch);
+      rows_ = plan_.tile_rows_;
+      for (const int i : plan_.sweeps_.hoisted) compute(i);
+      for (int64_t row = first_row; row < end_row; row += rows_) {
+        run_rows(row, end_row, stretch, stretch + 1);
+      }
+    }
+  }
+
+  void store_sums(int64_t stretch, const double* sums, int64_t parts) {
+    move_to_stretch(stretch);
+    rows_ = 1;
+    const std::vector<int> stores = loop_.stores_of(Store::Kind::kColumnSum);
+    const int64_t width = loop_.columns();
+    for (int64_t k = 0; k < std::ssize(stores); ++k) {
+      for (int64_t c = 0; c < columns_; ++c) {
+        double total = 0;
+        for (int64_t part = 0; part < parts; ++part) {
+          total += sums[(part * std::ssize(stores) + k) * width + first_column_ + c];
+        }
+        spare(0)[c] = static_cast<T>(total);
+      }
+      math_.store(spare(0), patch(loop_.stores[stores[k]].access, 1, columns_));
+    }
+  }
+
+ private:
+  void run_rows(int64_t row, int64_t end_row, int64_t first_stretch, int64_t end_stretch) {
+    move_to_row(row, end_row);
+    for (const Sweeps::Sweep& sweep : plan_.sweeps_.sweeps) {
+      for (const int i : sweep.per_row) compute(i);
+      for (int64_t stretch = first_stretch; stretch < end_stretch; ++stretch) {
+        if (!plan_.resident_) move_to_stretch(stretch);
+        for (const int i : sweep.per_column) {
+          if (code_[i].kind == Kind::kRowReduce) {
+            reduce(i, stretch == first_stretch, stretch + 1 == end_stretch);
+          } else {
+            compute(i);
+          }
+        }
+        if (&sweep == &plan_.sweeps_.sweeps.back()) store_tiles();
+      }
+    }
+    for (const int i : plan_.sweeps_.finally) compute(i);
+    for (const Store& store : loop_.stores) {
+      if (store.kind != Store::Kind::kRow) continue;
+      Operand<T> value = values_[store.value];
+      if (value.step == 0) value.data = repeat(value, rows_, 1, spare(0));
+      math_.store(value.data, along_rows(store.access));
+    }
+  }
+
+  // A tile does not go past the end of the last axis of rows, or of columns.
+  void move_to_row(int64_t row, int64_t end_row) {
+    rows_ = std::min(plan_.tile_rows_, end_row - row);
+    for (int a = loop_.row_axes; a-- > 0; row /= loop_.extents[a]) {
+      position_[a] = row % loop_.extents[a];
+      if (a + 1 == loop_.row_axes) rows_ = std::min(rows_, loop_.extents[a] - position_[a]);
+    }
+  }
+
+  void move_to_stretch(int64_t stretch) {
+    const int64_t extent = loop_.extents.back();
+    const int64_t per_run = ceil_div(extent, plan_.tile_columns_);
+    int64_t run = stretch / per_run;
+    position_.back() = stretch % per_run * plan_.tile_columns_;
+    first_column_ = run * extent + position_.back();
+    columns_ = std::min(plan_.tile_columns_, extent - position_.back());
+    for (auto a = std::ssize(position_) - 1; a-- > loop_.row_axes; run /= loop_.extents[a]) {
+      position_[a] = run % loop_.extents[a];
+    }
+  }
+
+  [[nodiscard]] int64_t offset(const Access& access) const {
+    int64_t at = access.offset;
+    for (std::size_t a = 0; a < position_.size(); ++a) at += position_[a] * access.strides[a];
+    return at;
+  }
+
+  [[nodiscard]] int64_t row_stride(const Access& access) const {
+    return loop_.row_axes == 0 ? 0 : access.strides[loop_.row_axes - 1];
+  }
+
+  [[nodiscard]] Patch patch(const Access& access, int64_t rows, int64_t columns) const {
+    const Type type = plan_.program_.buffers[access.buffer];
+    return {static_cast<char*>(buffers_[access.buffer]) + offset(access) * width(type),
+            type,
+            rows,
+            columns,
+            row_stride(access),
+            access.strides.back()};
+  }
+
+  // One element for each row, as a single run.
+  [[nodiscard]] Patch along_rows(const Access& access) const {
+    Patch run = patch(access, 1, rows_);
+    run.column_stride = run.row_stride;
+    return run;
+  }
+
+  [[nodiscard]] T* spare(int64_t k) const { return memory_ + (plan_.register_count_ + k) * tile_; }
+  [[nodiscard]] T* home(int i) const {
+    return code_[i].by_column ? memory_ + plan_.registers_[i] * tile_ : spare(kSpares) + i * column_;
+  }
+
+  const T* repeat(Operand<T> value, int64_t rows, int64_t columns, T* out) const {
+    math_.load({const_cast<T*>(value.data), kTypeOf<T>, rows, columns, value.step, 0}, out);
+    return out;
+  }
+
+  // An instruction's value at each point of the tile.
+  const T* dense(int i, int64_t spare_number) const {
+    if (code_[i].by_column) return values_[i].data;
+    return repeat(values_[i], rows_, columns_, spare(spare_number));
+  }
+
+  Operand<T> spread(int i, int64_t spare_number) const {
+    if (code_[i].by_column || !code_[i].by_row) return values_[i];
+    if (rows_ > 1) return {dense(i, spare_number)};
+    return {repeat(values_[i], 1, kLanes, spare(spare_number)), 0};
+  }
+
+  void compute(int i) {
+    const Instruction& instruction = code_[i];
+    const bool varies = instruction.by_row || instruction.by_column;
+    const int64_t count = instruction.by_column ? rows_ * columns_ : varies ? rows_ : kLanes;
+    T* out = home(i);
+    values_[i] = {out, varies ? 1 : 0};
+    if (instruction.kind == Kind::kConstant) {
+      std::fill_n(out, kLanes, static_cast<T>(instruction.value));
+    } else if (instruction.kind == Kind::kIndex) {
+      count_positions(instruction, out);
+    } else if (instruction.kind == Kind::kLoad) {
+      load(i);
+    } else {
+      std::array<Operand<T>, kSpares> arguments;
+      for (int k = 0; std::cmp_less(k, instruction.arguments.size()); ++k) {
+        const int argument = instruction.arguments[k];
+        arguments[k] = instruction.by_column ? spread(argument, k) : values_[argument];
+      }
+      math_.map(instruction.fn, arguments.data(), out, count);
+      if (instruction.fn == Fn::kRequire && std::count(out, out + count, T{0}) > 0) failed_ = true;
+    }
+  }
+
+  void count_positions(const Instruction& instruction, T* out) const {
+    const bool varies = instruction.by_row || instruction.by_column;
+    const int64_t columns = instruction.by_column ? columns_ : varies ? 1 : kLanes;
+    const auto step = static_cast<T>(instruction.access.strides.back());
+    for (int64_t r = 0; r < (varies ? rows_ : 1); ++r, out += columns) {
+      const auto first = static_cast<T>(offset(instruction.access) + r * row_stride(instruction.access));
+      for (int c = 0; c < static_cast<int>(columns); ++c) out[c] = first + static_cast<T>(c) * step;
+    }
+  }
+
+  void load(int i) {
+    const Instruction& instruction = code_[i];
+    if (!instruction.by_column) {
+      const Access& access = instruction.access;
+      math_.load(instruction.by_row ? along_rows(access) : patch(access, 1, kLanes), home(i));
+      return;
+    }
+    const Patch from = patch(instruction.access, rows_, columns_);
+    // It is read where it lies, unless the first output is written over it.
+    if (from.type == kTypeOf<T> && from.column_stride == 1 && rows_ * columns_ % kLanes == 0 &&
+        (rows_ == 1 || from.row_stride == columns_) && !(is_overwritten(instruction.access.buffer))) {
+      values_[i].data = static_cast<const T*>(from.data);
+    } else {
+      math_.load(from, home(i));
+    }
+  }
+
+  [[nodiscard]] bool is_overwritten(int buffer) const {
+    return loop_.stores.size() > 1 && buffers_[buffer] == buffers_[plan_.program_.inputs];
+  }
+
+  void reduce(int i, bool is_first, bool is_last) {
+    double* totals = &totals_[i * column_];
+    if (is_first) std::fill_n(totals, rows_, code_[i].fn == Fn::kAdd ? 0 : -HUGE_VAL);
+    math_.reduce_rows(code_[i].fn, dense(code_[i].arguments.front(), 0), rows_, columns_, totals);
+    if (!is_last) return;
+    std::transform(totals, totals + rows_, home(i), [](double x) { return static_cast<T>(x); });
+    values_[i] = {home(i)};
+  }
+
+  void store_tiles() {
+    double* sums = sums_;
+    for (const Store& store : loop_.stores) {
+      if (store.kind == Store::Kind::kElement) {
+        math_.store(dense(store.value, 0), patch(store.access, rows_, columns_));
+      } else if (store.kind == Store::Kind::kColumnSum) {
+        math_.sum_columns(dense(store.value, 0), rows_, columns_, sums + first_column_);
+        sums += plan_.columns_;
+      }
+    }
+  }
+
+  const TiledLoop& plan_;
+  const Loop& loop_;
+  const std::vector<Instruction>& code_;
+  const TileMath<T>& math_ = math_of<T>();
+  std::span<void* const> buffers_;
+  int64_t tile_, column_;  // Padded sizes: of a tile, and of one value for each of its rows.
+  T* memory_;
+  std::vector<Operand<T>> values_;  // By instruction.
+  std::vector<double> totals_;
+  double* sums_ = nullptr;
+  Sizes position_;  // Of the tile's first point.
+  int64_t rows_ = 1, columns_ = 1, first_column_ = 0;
+  bool failed_ = false;
+};
+
+TiledLoop::TiledLoop(const LoopProgram& program, const Loop& loop)
+    : program_(program), loop_(loop), columns_(loop.columns()) {
+  const int64_t extent = loop.extents.back();
+  const bool fits = extent == columns_ && extent <= kLongestResidentRow;
+  resident_ = fits || !loop.reduces_rows();
+  tile_columns_ = fits ? extent : std::min(extent, kTile);
+  tile_rows_ = resident_ ? std::clamp<int64_t>(kTile / tile_columns_, 1, loop.rows()) : 1;
+  stretches_ = columns_ / extent * ceil_div(extent, tile_columns_);
+  sweeps_ = plan_sweeps(loop, resident_);
+  assign_registers();
+}
+
+// One order of the instructions holds for all sweeps of a loop that is not resident, since each of
+// those begins afresh.
+void TiledLoop::assign_registers() {
+  const std::vector<Instruction>& code = loop_.instructions;
+  std::vector<int> order = sweeps_.hoisted;
+  for (const Sweeps::Sweep& sweep : sweeps_.sweeps) {
+    order.insert(order.end(), sweep.per_column.begin(), sweep.per_column.end());
+  }
+  if (!resident_) {
+    std::ranges::sort(order);
+    order.erase(std::unique(order.begin(), order.end()), order.end());
+  }
+  std::vector<int> reads_left(code.size());
+  for (const int i : order) {
+    for (const int argument : code[i].arguments) ++reads_left[argument];
+  }
+  for (const Store& store : loop_.stores) ++reads_left[store.value];
+  for (const int i : sweeps_.hoisted) ++reads_left[i];
+
+  registers_.assign(code.size(), -1);
+  std::vector<int> unused;
+  for (const int i : order) {
+    for (const int argument : code[i].arguments) {
+      if (--reads_left[argument] == 0 && code[argument].by_column) {
+        unused.push_back(registers_[argument]);
+      }
+    }
+    if (!code[i].by_column) continue;
+    if (unused.empty()) unused.push_back(register_count_++);
+    registers_[i] = unused.back();
+    unused.pop_back();
+  }
+}
+
+bool TiledLoop::run(std::span<void* const> buffers) const {
+  return program_.arithmetic == Type::kFloat ? run_as<float>(buffers) : run_as<double>(buffers);
+}
+
+template <typename T>
+bool TiledLoop::run_as(std::span<void* const> buffers) const {
+  const int64_t rows = loop_.rows();
+  const int64_t threads =
+      std::clamp<int64_t>(rows * columns_ / kPointsPerThread, 1, at::get_num_threads());
+  // Threads share out long rows by their columns, so that column sums take little memory.
+  const int64_t column_parts = resident_ ? std::min(threads, stretches_) : 1;
+  const int64_t row_parts = std::clamp<int64_t>(threads / column_parts, 1, rows);
+  const int64_t totals = std::ssize(loop_.stores_of(Store::Kind::kColumnSum)) * columns_;
+  const c10::DataPtr memory = c10::GetCPUAllocator()->allocate(row_parts * totals * sizeof(double));
+  auto* sums = static_cast<double*>(memory.get());
+  std::fill_n(sums, row_parts * totals, 0.0);
+
+  std::atomic<bool> failed = false;
+  at::parallel_for(0, row_parts * column_parts, 1, [&](int64_t first, int64_t end) {
+    Worker<T> worker(*this, buffers);
+    for (int64_t part = first; part < end; ++part) {
+      const int64_t r = part / column_parts;
+      const int64_t c = part % column_parts;
+      worker.run(rows * r / row_parts, rows * (r + 1) / row_parts, stretches_ * c / column_parts,
+                 stretches_ * (c + 1) / column_parts, sums + r * totals);
+    }
+    if (worker.failed()) failed = true;
+  });
+  if (totals > 0) {
+    Worker<T> worker(*this, buffers);
+    for (int64_t stretch = 0; stretch < stretches_; ++stretch) {
+      worker.store_sums(stretch, sums, row_parts);
+    }
+  }
+  return !failed;
+}
+
+}  // namespace lowtide::fusion

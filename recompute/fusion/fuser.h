@@ -1,0 +1,19 @@
+#pragma once
+
+#include <vector>
+
+#include "core/graph.h"
+#include "core/record.h"
+
+namespace lowtide {
+
+// What the plan has settled before fusion. Both are by node.
+struct FusionLimits {
+  std::vector<bool> repeated;     // The plan recomputes it.
+  std::vector<bool> recomputable;  // It may be recomputed inside a backward kernel.
+};
+
+// Fuses the graph, and returns the records that do so.
+std::vector<Record> fuse(Graph& graph, const FusionLimits& limits);
+
+}  // namespace lowtide
