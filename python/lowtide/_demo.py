@@ -1,14 +1,18 @@
 """`lowtide demo`: one small transformer, trained plain and wrapped, side by side."""
 
+from __future__ import annotations
+
 import copy
 import statistics
 import time
+from dataclasses import dataclass
 from pydoc_data.topics import topics
 
 import torch
 from torch import Tensor, nn
 
 from lowtide import ORTModule, profile_memory
+from lowtide._progress import progress
 
 _LAYERS = 8
 _HEAD_WIDTH = 32
@@ -72,11 +76,12 @@ class _Trainer:
         self.losses.append(loss.item())
         self.optimizer.step()
 
-    def peak_bytes(self, text: Tensor) -> int:
+    def figures(self, text: Tensor) -> Figures:
         self.optimizer.zero_grad()
         with profile_memory(text.device) as profile:
             self.model(text).backward()
-        return profile.peak_bytes
+        seconds = statistics.median(self.seconds[1:])
+        return Figures(profile.peak_bytes, seconds, self.losses[0], self.losses[-1])
 
 
 def _clock(device: torch.device) -> float:
@@ -93,33 +98,56 @@ def _gradient_difference(first: nn.Module, second: nn.Module) -> Tensor:
     return (a - b).abs().max()
 
 
-def run_demo(plan: str | None, steps: int) -> None:
-    """Trains for one step that captures and `steps` that are timed, and prints the comparison."""
+@dataclass(frozen=True)
+class Figures:
+    peak_bytes: int
+    step_seconds: float
+    first_loss: float
+    last_loss: float
+
+
+@dataclass(frozen=True)
+class Comparison:
+    setting: str
+    report: str
+    plain: Figures
+    lowtide: Figures
+    largest_gradient_difference: float
+
+    def __str__(self) -> str:
+        lines = [self.setting, "", self.report, ""]
+        lines.append(f"{'':<8}{'measured peak':>16}{'step time':>13}{'loss':>20}")
+        for name, figures in (("plain", self.plain), ("Lowtide", self.lowtide)):
+            peak = f"{figures.peak_bytes / 2**20:,.1f} MiB"
+            duration = f"{figures.step_seconds * 1e3:,.1f} ms"
+            losses = f"{figures.first_loss:.4f} -> {figures.last_loss:.4f}"
+            lines.append(f"{name:<8}{peak:>16}{duration:>13}{losses:>20}")
+        lines += ["", f"Largest gradient difference: {self.largest_gradient_difference:.1e}"]
+        return "\n".join(lines)
+
+
+def run_demo(plan: str | None, steps: int) -> Comparison:
+    """Trains for one step that captures and `steps` that are timed."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     width, rows, length = _SIZES[device]
     torch.manual_seed(0)
     model = _Transformer(width, length).to(device)
     wrapper = ORTModule(copy.deepcopy(model), plan=plan, memory_opt_level=None if plan else 1)
     plain, wrapped = _Trainer(model), _Trainer(wrapper)
-    print(
-        f"Training a transformer of {_LAYERS} layers and width {width} on {device}, "
-        f"with {rows} x {length} bytes of text a step.\nPlan: {plan or 'level 1'}\n",
-        flush=True,
-    )
 
     corpus = torch.tensor(list("".join(topics.values()).encode())).unfold(0, length + 1, 1)
     differences = []
-    for _ in range(1 + steps):
-        text = corpus[torch.randint(len(corpus), (rows,))].to(device)
-        plain.step(text)
-        wrapped.step(text)
-        differences.append(_gradient_difference(model, wrapper))
-
-    print(f"{wrapper.memory_report()}\n")
-    print(f"{'':<8}{'measured peak':>16}{'step time':>13}{'loss':>20}")
-    for name, trainer in (("plain", plain), ("Lowtide", wrapped)):
-        peak = f"{trainer.peak_bytes(text) / 2**20:,.1f} MiB"
-        duration = f"{statistics.median(trainer.seconds[1:]) * 1e3:,.1f} ms"
-        losses = f"{trainer.losses[0]:.4f} -> {trainer.losses[-1]:.4f}"
-        print(f"{name:<8}{peak:>16}{duration:>13}{losses:>20}")
-    print(f"\nLargest gradient difference: {torch.stack(differences).max():.1e}")
+    with progress("training"):
+        for _ in range(1 + steps):
+            text = corpus[torch.randint(len(corpus), (rows,))].to(device)
+            plain.step(text)
+            wrapped.step(text)
+            differences.append(_gradient_difference(model, wrapper))
+        return Comparison(
+            f"Trained a transformer of {_LAYERS} layers and width {width} on {device}, "
+            f"with {rows} x {length} bytes of text a step.\nPlan: {plan or 'level 1'}",
+            str(wrapper.memory_report()),
+            plain.figures(text),
+            wrapped.figures(text),
+            torch.stack(differences).max().item(),
+        )

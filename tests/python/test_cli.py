@@ -1,11 +1,19 @@
+import contextlib
 import importlib.metadata
+import io
+import json
+import os
 import re
+import runpy
+import sys
+import threading
 from pathlib import Path
 
 import pytest
 import torch
 
-from lowtide._cli import main
+from lowtide import LowtideError, _progress
+from lowtide._cli import demo, main
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 
@@ -61,3 +69,81 @@ def test_demo_saves_memory_with_the_same_gradients(device, plan, capsys, monkeyp
     assert re.search(r"\bON\b", printed)
     assert wrapped < plain / 2
     assert float(printed.rpartition("Largest gradient difference:")[2]) < 1e-5
+
+
+def failing_with(error, monkeypatch):
+    def run_demo(*_):
+        raise error
+
+    monkeypatch.setattr(demo, "run_demo", run_demo)
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "line"),
+    [
+        (KeyboardInterrupt(), 130, "interrupted"),
+        (LowtideError("two\n  lines"), 1, "two lines"),
+        (FileNotFoundError(2, "No such file", "a.json"), 1, "a.json: No such file"),
+        (KeyError("x"), 1, "KeyError: 'x' (LOWTIDE_TRACEBACK=1 shows where)"),
+    ],
+)
+@pytest.mark.parametrize("arguments", [["demo"], ["--json", "demo"], ["demo", "--json"]])
+def test_a_failure_is_one_line(error, status, line, arguments, capsys, monkeypatch):
+    failing_with(error, monkeypatch)
+    assert main(arguments) == status
+    printed = capsys.readouterr()
+    assert printed.err == f"lowtide: {line}\n"
+    assert printed.out == (json.dumps({"error": line}) + "\n" if "--json" in arguments else "")
+
+
+def test_the_traceback_can_be_asked_for(monkeypatch):
+    failing_with(KeyError("x"), monkeypatch)
+    monkeypatch.setenv("LOWTIDE_TRACEBACK", "1")
+    with pytest.raises(KeyError):
+        main(["demo"])
+
+
+def test_a_closed_pipe_ends_quietly(capsys, monkeypatch):
+    monkeypatch.setattr(demo, "run", lambda _: print("a result") or 0)
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w") as pipe, contextlib.redirect_stdout(pipe):
+        assert main(["demo"]) == 141
+    assert not capsys.readouterr().err
+
+
+def test_the_package_runs_as_a_module(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["lowtide", "--version"])
+    with pytest.raises(SystemExit) as stop:
+        runpy.run_module("lowtide", run_name="__main__")
+    assert stop.value.code == 0
+    assert capsys.readouterr().out.startswith("lowtide ")
+
+
+class Screen(io.StringIO):
+    def __init__(self, is_terminal):
+        super().__init__()
+        self.is_terminal, self.painted = is_terminal, threading.Event()
+
+    def isatty(self):
+        return self.is_terminal
+
+    def write(self, text):
+        if "inner" in text:
+            self.painted.set()
+        return super().write(text)
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_progress_shows_on_a_terminal_only_and_is_erased(is_terminal, monkeypatch):
+    monkeypatch.setattr(_progress, "_QUIET_SECONDS", 0)
+    monkeypatch.setenv("TERM", "xterm")
+    screen = Screen(is_terminal)
+    with (
+        contextlib.redirect_stderr(screen),
+        _progress.progress("outer"),
+        _progress.progress("inner"),
+    ):
+        assert screen.painted.wait(30 if is_terminal else 0.1) == is_terminal
+    shown = screen.getvalue()
+    assert ("outer: inner" in shown and shown.endswith("\r\x1b[K")) if is_terminal else not shown

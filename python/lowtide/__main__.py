@@ -1,0 +1,5 @@
+import sys
+
+from lowtide._cli import main
+
+sys.exit(main())
