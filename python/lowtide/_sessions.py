@@ -13,6 +13,7 @@ from lowtide._free_memory import FreeMemory
 from lowtide._log import Log
 from lowtide._native import C
 from lowtide._options import LogLevel, Options
+from lowtide._progress import progress
 
 
 class Sessions:
@@ -48,7 +49,10 @@ class Sessions:
     def run(self, session: C.Session, inputs: list[Any]) -> list[torch.Tensor]:
         spent = session.planning_seconds()
         try:
-            return session.forward(inputs)
+            if spent:
+                return session.forward(inputs)
+            with progress("measuring ops and planning"):
+                return session.forward(inputs)
         finally:
             self.planning_seconds += session.planning_seconds() - spent
 

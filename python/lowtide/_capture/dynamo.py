@@ -20,6 +20,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from lowtide._capture.intercepts import Intercepts
 from lowtide._capture.sources import definition_of, user_location
 from lowtide._errors import CaptureError, LowtideError
+from lowtide._progress import progress
 from lowtide._python_ops.record import RaisedByFunction
 
 _SETTINGS = {
@@ -79,7 +80,12 @@ class Translator:
             f_builtins=vars(builtins),
             closure=(),
         )
-        with convert_frame.compile_lock, _capturing(), intercepts.installed():
+        with (
+            convert_frame.compile_lock,
+            progress("capturing"),
+            _capturing(),
+            intercepts.installed(),
+        ):
             try:
                 convert = convert_frame.convert_frame_assert(backend, one_graph=True)
                 translated = convert(frame, None, Hooks(), {}).guarded_code
