@@ -17,12 +17,14 @@ from typing import Any
 
 import torch
 
-from lowtide._cli import demo
+from lowtide._cli import demo, estimate, plan
 from lowtide._cli.common import FAILURE
 from lowtide._errors import LowtideError
 
 _COMMANDS = [
     demo,
+    estimate,
+    plan,
 ]
 _TRACEBACK_VARIABLE = "LOWTIDE_TRACEBACK"
 

@@ -1,0 +1,1 @@
+"""Predicts a training run's memory with no GPU and no weights."""
