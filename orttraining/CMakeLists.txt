@@ -2,6 +2,8 @@
 lowtide_library(lowtide_optimizer SOURCES pipeline.cc plan_cache.cc
   USES lowtide_budget lowtide_recompute)
 
+target_sources(lowtide_optimizer PRIVATE forecast.cc)
+
 if(NOT LOWTIDE_RUNTIME)
   return()
 endif()

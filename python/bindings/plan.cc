@@ -47,6 +47,7 @@ void bind_plan(py::module_& module) {
   py::class_<Plan>(module, "Plan", "What to recompute. The default one recomputes nothing.")
       .def(py::init<>())
       .def_readonly("source", &Plan::source, "The file that it was read from.")
+      .def_readonly("warnings", &Plan::warnings, "From reading it.")
       .def("to_json", &to_json)
       .def(py::pickle(&pickle_plan, &unpickle_plan));
 

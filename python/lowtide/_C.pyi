@@ -7,6 +7,7 @@ torch_version: str
 
 class Plan:
     source: str
+    warnings: list[str]
     def __init__(self) -> None: ...
     def to_json(self) -> str: ...
 
@@ -30,6 +31,20 @@ def plan_trace(
     nodes: Sequence[tuple[Sequence[int], Sequence[int], float, int, bool, bool]],
     budget: int | None,
 ) -> tuple[list[int], int]: ...
+
+class StepForecast:
+    peak: int
+    seconds: float
+
+class PlanForecast:
+    step: StepForecast
+    recomputed: list[tuple[str, str]]
+    table: list[PlanRow]
+    warnings: list[str]
+
+def forecast_eager(graph: str) -> StepForecast: ...
+def forecast_curve(graph: str, points: int, exact: bool) -> list[StepForecast]: ...
+def forecast_plan(graph: str, plan: Plan, exact: bool) -> PlanForecast: ...
 
 class MemoryReading:
     peak: int

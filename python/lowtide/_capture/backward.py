@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 import torch
 
@@ -11,7 +12,10 @@ from lowtide._capture.recorder import Recorder
 
 
 def record_backward(
-    recorder: Recorder, outputs: dict[int, torch.Tensor], leaves: dict[int, torch.Tensor]
+    recorder: Recorder,
+    outputs: dict[int, torch.Tensor],
+    leaves: dict[int, torch.Tensor],
+    engine: Callable[..., object] = torch.autograd.grad,
 ) -> None:
     """`outputs` and `leaves` are keyed by their index among the graph's outputs and inputs."""
     outputs = {index: output for index, output in outputs.items() if output.requires_grad}
@@ -24,7 +28,7 @@ def record_backward(
         leaf.register_hook(functools.partial(_gradient, recorder, index))
     # Backward runs outside autocast, as PyTorch recommends.
     with torch._C._DisableAutocast(), torch.autograd.set_multithreading_enabled(False):
-        torch.autograd.grad(list(outputs.values()), list(leaves.values()), seeds, allow_unused=True)
+        engine(list(outputs.values()), list(leaves.values()), seeds, allow_unused=True)
     # The caller's gradients exist before any backward op runs.
     recorder.nodes.sort(
         key=lambda node: node.op != "lowtide.tangent" or node.arguments[1] is not None
