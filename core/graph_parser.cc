@@ -1,234 +1,296 @@
+#include "core/graph_parser.h"
+
 #include <algorithm>
-#include <unordered_map>
+#include <deque>
 #include <utility>
 
 #include "core/error.h"
 #include "core/graph_text.h"
-#include "core/line_reader.h"
 #include "core/verifier.h"
 
 namespace lowtide {
 namespace {
 
-class Parser {
- public:
-  Graph parse(std::string_view text) {
-    for (int number = 1; !text.empty(); ++number) {
-      const std::size_t end = std::min(text.find('\n'), text.size());
-      in_ = LineReader(text.substr(0, end));
-      text.remove_prefix(std::min(end + 1, text.size()));
-      try {
-        if (!in_.at_end()) read_line();
-        if (!in_.at_end()) throw GraphError("expected the end of the line");
-      } catch (const GraphError& error) {
-        throw GraphError(concat("line ", number, ", column ", in_.column(), ": ", error.what()));
-      }
-    }
-    if (!has_header_) throw GraphError("the text is empty");
-    verify(graph_);
-    return std::move(graph_);
+// Each body holds a copy of what it inherits, so a short text could ask for any amount of memory.
+constexpr std::size_t kMaxInheritedBytes = std::size_t{512} << 20;
+
+std::size_t size_of(const Symbol& symbol) {
+  return sizeof(Symbol) + symbol.name.size() + symbol.label.size();
+}
+
+std::size_t size_of(const Scope& scope) {
+  return sizeof(Scope) + scope.path.size() + scope.type.size();
+}
+
+std::vector<Expr> read_sizes(LineReader& in) {
+  in.expect("[");
+  return in.list("]", [&] { return in.expression(); });
+}
+
+std::string read_name(LineReader& in) {
+  in.expect("%");
+  return in.word();
+}
+
+std::string* text_attribute(Node& node, std::string_view name) {
+  if (name == "origin") return &node.origin;
+  if (name == "at") return &node.location;
+  if (name == "annotation") return &node.annotation;
+  return name == "provider" ? &node.provider : nullptr;
+}
+
+void read_attribute(LineReader& in, Node& node) {
+  const std::string name = in.word();
+  const bool has_value = in.accept("=");
+  if (has_value && (name == "scope" || name == "call")) {
+    (name == "scope" ? node.scope : node.call) = in.index();
+  } else if (std::string* text = text_attribute(node, name); has_value && text != nullptr) {
+    *text = in.quoted();
+  } else if (has_value && name == "scratch") {
+    node.scratch = in.expression();
+  } else if (!has_value && name == "random") {
+    node.random = true;
+  } else if (!has_value && name == "pointwise") {
+    node.pointwise = true;
+  } else if (!has_value && name == "effect") {
+    node.effect = true;
+  } else {
+    throw GraphError(concat("unknown attribute '", name, "'"));
   }
-
- private:
-  void read_line() {
-    if (!has_header_) {
-      read_header();
-    } else if (in_.accept("symbol")) {
-      read_symbol();
-    } else if (in_.accept("scope")) {
-      read_scope();
-    } else if (in_.accept("input")) {
-      read_input();
-    } else if (in_.accept("output")) {
-      const ValueId value = reference();
-      graph_.outputs.push_back({value, in_.accept("updates") ? in_.index() : kNone});
-    } else if (in_.accept("forward")) {
-      phase_ = Phase::kForward;
-    } else if (in_.accept("backward")) {
-      phase_ = Phase::kBackward;
-    } else {
-      read_node();
-    }
-  }
-
-  void read_header() {
-    if (!in_.accept("lowtide")) throw GraphError("this is not a Lowtide graph");
-    if (const int version = in_.index(); version != kGraphTextVersion) {
-      throw GraphError(concat("the graph has format version ", version,
-                              ", and this Lowtide reads version ", kGraphTextVersion));
-    }
-    has_header_ = true;
-  }
-
-  void read_symbol() {
-    Symbol symbol{.name = in_.word()};
-    in_.expect("=");
-    symbol.hint = in_.number();
-    symbol.data_dependent = in_.accept("dynamic");
-    if (in_.accept("max")) symbol.upper_bound = in_.expression();
-    if (in_.accept("label")) symbol.label = in_.quoted();
-    graph_.symbols.push_back(std::move(symbol));
-  }
-
-  void read_scope() {
-    if (std::cmp_not_equal(in_.index(), graph_.scopes.size())) {
-      throw GraphError(concat("expected scope ", graph_.scopes.size()));
-    }
-    Scope scope{.path = in_.quoted(), .type = in_.quoted()};
-    if (in_.accept("in")) scope.parent = in_.index();
-    graph_.scopes.push_back(std::move(scope));
-  }
-
-  void read_input() {
-    Input input{.value = definition(value_name(), kNone)};
-    if (in_.accept("parameter")) input.kind = InputKind::kParameter;
-    if (in_.accept("buffer")) input.kind = InputKind::kBuffer;
-    if (in_.next_is('"')) input.label = in_.quoted();
-    graph_.inputs.push_back(std::move(input));
-  }
-
-  void read_node() {
-    Node node{.phase = phase_};
-    if (in_.next_is('%') || in_.accept("_")) {
-      if (in_.next_is('%')) {
-        read_result(node);
-      } else {
-        node.results.push_back(kNone);
-      }
-      while (in_.accept(",")) read_result(node);
-      in_.expect("=");
-    }
-    node.op = in_.word();
-    in_.expect("(");
-    node.arguments = list(")", [&] { return argument(0); });
-    if (in_.accept("{")) {
-      read_attribute(node);
-      while (in_.accept(",")) read_attribute(node);
-      in_.expect("}");
-    }
-    graph_.nodes.push_back(std::move(node));
-  }
-
-  void read_result(Node& node) {
-    const auto producer = static_cast<NodeId>(graph_.nodes.size());
-    if (in_.accept("_")) {
-      node.results.push_back(kNone);
-      return;
-    }
-    std::string name = value_name();
-    if (in_.accept("=>")) {
-      node.writes.push_back({find(name), definition(value_name(), producer)});
-    } else {
-      node.results.push_back(definition(std::move(name), producer));
-    }
-  }
-
-  void read_attribute(Node& node) {
-    const std::string name = in_.word();
-    const bool has_value = in_.accept("=");
-    if (has_value && (name == "scope" || name == "call")) {
-      (name == "scope" ? node.scope : node.call) = in_.index();
-    } else if (has_value && (name == "origin" || name == "at")) {
-      (name == "origin" ? node.origin : node.location) = in_.quoted();
-    } else if (has_value && name == "scratch") {
-      node.scratch = in_.expression();
-    } else if (!has_value && name == "random") {
-      node.random = true;
-    } else if (!has_value && name == "pointwise") {
-      node.pointwise = true;
-    } else if (!has_value && name == "effect") {
-      node.effect = true;
-    } else {
-      throw GraphError(concat("unknown attribute '", name, "'"));
-    }
-  }
-
-  template <typename Read>
-  auto list(std::string_view close, const Read& read) -> std::vector<decltype(read())> {
-    std::vector<decltype(read())> items;
-    while (!in_.accept(close)) {
-      if (!items.empty()) in_.expect(",");
-      items.push_back(read());
-    }
-    return items;
-  }
-
-  Argument argument(int depth) {
-    if (depth > LineReader::kMaxDepth) {
-      throw GraphError(concat("nested more than ", LineReader::kMaxDepth, " deep"));
-    }
-    if (in_.accept("None")) return {};
-    if (in_.accept("true")) return {true};
-    if (in_.accept("false")) return {false};
-    if (in_.next_is('"')) return {in_.quoted()};
-    if (in_.next_is('%')) return {ValueRef{reference()}};
-    if (in_.accept("[")) return {list("]", [&] { return argument(depth + 1); })};
-    return {in_.expression()};
-  }
-
-  std::vector<Expr> sizes() {
-    in_.expect("[");
-    return list("]", [&] { return in_.expression(); });
-  }
-
-  std::string value_name() {
-    in_.expect("%");
-    return in_.word();
-  }
-
-  ValueId find(const std::string& name) const {
-    const auto found = ids_.find(name);
-    if (found == ids_.end()) throw GraphError(concat("%", name, " is not defined"));
-    return found->second;
-  }
-
-  ValueId reference() { return find(value_name()); }
-
-  ValueId definition(std::string name, NodeId producer) {
-    const auto id = static_cast<ValueId>(graph_.values.size());
-    Value value{.name = std::move(name), .root = id, .producer = producer};
-    in_.expect(":");
-    if (in_.accept("scalar")) {
-      value.kind = ValueKind::kScalar;
-    } else if (in_.accept("context")) {
-      value.kind = ValueKind::kContext;
-      if (in_.accept("on")) value.device = in_.quoted();
-      in_.expect("bytes");
-      value.bytes = in_.expression();
-    } else {
-      read_tensor_type(value);
-    }
-    if (!ids_.emplace(value.name, id).second) {
-      throw GraphError(concat("%", value.name, " is defined twice"));
-    }
-    graph_.values.push_back(std::move(value));
-    return id;
-  }
-
-  void read_tensor_type(Value& value) {
-    value.dtype = in_.word();
-    const Bytes element = element_bytes(value.dtype);
-    value.shape = sizes();
-    value.strides = in_.accept("strides") ? sizes() : contiguous_strides(value.shape);
-    if (in_.accept("on")) value.device = in_.quoted();
-    if (in_.accept("view")) {
-      value.root = reference();
-    } else {
-      value.bytes = in_.accept("bytes") ? in_.expression() : product(value.shape) * element;
-    }
-  }
-
-  LineReader in_{""};
-  Graph graph_;
-  std::unordered_map<std::string, ValueId> ids_;
-  Phase phase_ = Phase::kForward;
-  bool has_header_ = false;
-};
+}
 
 }  // namespace
 
+GraphParser::GraphParser(GraphParser* outer)
+    : outer_(outer), depth_(outer == nullptr ? 0 : outer->depth_ + 1) {
+  if (depth_ > kMaxBodyDepth) {
+    throw GraphError(concat("bodies are nested more than ", kMaxBodyDepth, " deep"));
+  }
+  if (outer != nullptr && (outer->graph_.nodes.empty() || outer->graph_.nodes.back().body)) {
+    throw GraphError("a body must follow its node");
+  }
+}
+
+void GraphParser::read_item(LineReader& in) {
+  if (read_declaration(in)) return;
+  if (in.accept("input")) {
+    read_input(in);
+  } else if (in.accept("output")) {
+    read_output(in, reference(in));
+  } else if (in.accept("forward")) {
+    phase_ = Phase::kForward;
+  } else if (in.accept("backward")) {
+    phase_ = Phase::kBackward;
+  } else {
+    read_node(in, phase_);
+  }
+}
+
+bool GraphParser::read_declaration(LineReader& in) {
+  if (in.accept("symbol")) {
+    Symbol symbol{.name = in.word()};
+    in.expect("=");
+    symbol.hint = in.number();
+    symbol.data_dependent = in.accept("dynamic");
+    if (in.accept("max")) symbol.upper_bound = in.expression();
+    if (in.accept("label")) symbol.label = in.quoted();
+    graph_.symbols.push_back(std::move(symbol));
+    return true;
+  }
+  if (!in.accept("scope")) return false;
+  if (std::cmp_not_equal(in.index(), graph_.scopes.size())) {
+    throw GraphError(concat("expected scope ", graph_.scopes.size()));
+  }
+  Scope scope{.path = in.quoted(), .type = in.quoted()};
+  if (in.accept("in")) scope.parent = in.index();
+  graph_.scopes.push_back(std::move(scope));
+  return true;
+}
+
+ValueId GraphParser::read_input(LineReader& in) {
+  Input input{.value = definition(in, read_name(in), kNone)};
+  if (in.accept("parameter")) input.kind = InputKind::kParameter;
+  if (in.accept("buffer")) input.kind = InputKind::kBuffer;
+  if (in.next_is('"')) input.label = in.quoted();
+  return graph_.inputs.emplace_back(std::move(input)).value;
+}
+
+void GraphParser::read_output(LineReader& in, ValueId value) {
+  graph_.outputs.push_back({value, in.accept("updates") ? in.index() : kNone});
+}
+
+Node& GraphParser::read_node(LineReader& in, Phase phase, std::span<const ValueId> operands) {
+  if (outer_ != nullptr && phase != Phase::kForward) throw GraphError("a body has no backward");
+  operands_ = operands;
+  Node node{.phase = phase};
+  const bool is_undefined = in.accept("_");
+  if (is_undefined || in.next_is('%') || in.next_is('$')) {
+    if (is_undefined) {
+      node.results.push_back(kNone);
+    } else {
+      read_result(in, node);
+    }
+    while (in.accept(",")) read_result(in, node);
+    in.expect("=");
+  }
+  node.op = in.word();
+  in.expect("(");
+  node.arguments = in.list(")", [&] { return argument(in, 0); });
+  if (in.accept("{")) {
+    read_attribute(in, node);
+    while (in.accept(",")) read_attribute(in, node);
+    in.expect("}");
+  }
+  operands_ = {};
+  return graph_.nodes.emplace_back(std::move(node));
+}
+
+void GraphParser::read_body_header(LineReader& in) {
+  const auto positions = [&] {
+    in.expect("[");
+    return in.list("]", [&] { return in.index(); });
+  };
+  if (in.accept("reusable")) reusable_ = positions();
+  if (in.accept("recomputed_from")) recomputed_from_ = positions();
+}
+
+void GraphParser::read_result(LineReader& in, Node& node) {
+  const auto producer = static_cast<NodeId>(graph_.nodes.size());
+  if (in.accept("_")) {
+    node.results.push_back(kNone);
+    return;
+  }
+  ValueId target = kNone;
+  if (in.next_is('$')) {
+    target = reference(in);
+    in.expect("=>");
+  } else if (std::string name = read_name(in); in.accept("=>")) {
+    target = find(name);
+  } else {
+    node.results.push_back(definition(in, std::move(name), producer));
+    return;
+  }
+  node.writes.push_back({target, definition(in, read_name(in), producer)});
+}
+
+Argument GraphParser::argument(LineReader& in, int depth) const {
+  if (depth > LineReader::kMaxDepth) {
+    throw GraphError(concat("nested more than ", LineReader::kMaxDepth, " deep"));
+  }
+  if (in.accept("None")) return {};
+  if (in.accept("true")) return {true};
+  if (in.accept("false")) return {false};
+  if (in.next_is('"')) return {in.quoted()};
+  if (in.next_is('%') || in.next_is('$')) return {ValueRef{reference(in)}};
+  if (in.accept("[")) return {in.list("]", [&] { return argument(in, depth + 1); })};
+  return {in.expression()};
+}
+
+ValueId GraphParser::find(const std::string& name) const {
+  const auto found = ids_.find(name);
+  if (found == ids_.end()) throw GraphError(concat("%", name, " is not defined"));
+  return found->second;
+}
+
+ValueId GraphParser::reference(LineReader& in) const {
+  if (!in.accept("$")) return find(read_name(in));
+  const int position = in.index();
+  if (std::cmp_greater_equal(position, operands_.size())) {
+    throw GraphError(concat("there is no operand ", position));
+  }
+  return operands_[position];
+}
+
+ValueId GraphParser::definition(LineReader& in, std::string name, NodeId producer) {
+  const auto id = static_cast<ValueId>(graph_.values.size());
+  Value value{.name = std::move(name), .root = id, .producer = producer};
+  in.expect(":");
+  if (in.accept("scalar")) {
+    value.kind = ValueKind::kScalar;
+  } else if (in.accept("context")) {
+    value.kind = ValueKind::kContext;
+    if (in.accept("on")) value.device = in.quoted();
+    in.expect("bytes");
+    value.bytes = in.expression();
+  } else {
+    read_tensor_type(in, value);
+  }
+  if (!ids_.emplace(value.name, id).second) {
+    throw GraphError(concat("%", value.name, " is defined twice"));
+  }
+  graph_.values.push_back(std::move(value));
+  return id;
+}
+
+void GraphParser::read_tensor_type(LineReader& in, Value& value) const {
+  value.dtype = in.word();
+  const Bytes element = element_bytes(value.dtype);
+  value.shape = read_sizes(in);
+  if (value.shape.size() > kMaxRank) {
+    throw GraphError(concat("a tensor has more than ", kMaxRank, " dimensions"));
+  }
+  value.strides = in.accept("strides") ? read_sizes(in) : contiguous_strides(value.shape);
+  if (in.accept("on")) value.device = in.quoted();
+  if (in.accept("view")) {
+    value.root = reference(in);
+  } else {
+    value.bytes = in.accept("bytes") ? in.expression() : product(value.shape) * element;
+  }
+}
+
+template <typename Item>
+void GraphParser::inherit(std::vector<Item> Graph::* items) {
+  if (!(graph_.*items).empty()) return;
+  GraphParser* at = this;
+  for (; at->outer_ != nullptr; at = at->outer_) {
+    if ((graph_.*items).empty()) graph_.*items = at->outer_->graph_.*items;
+  }
+  for (const Item& item : graph_.*items) at->inherited_bytes_ += size_of(item);
+  if (at->inherited_bytes_ > kMaxInheritedBytes) {
+    throw GraphError(concat("the bodies inherit more than ", kMaxInheritedBytes >> 20, " MiB"));
+  }
+}
+
+Graph GraphParser::finish() {
+  verify(graph_);
+  return std::move(graph_);
+}
+
+void GraphParser::finish_body() {
+  inherit(&Graph::symbols);
+  if (std::ranges::any_of(graph_.nodes, [](const Node& node) { return node.scope != kNone; })) {
+    inherit(&Graph::scopes);
+  }
+  for (const std::vector<int>* positions : {&reusable_, &recomputed_from_}) {
+    for (const int position : *positions) {
+      if (std::cmp_less(position, graph_.inputs.size())) continue;
+      throw GraphError(concat("the body has no operand ", position));
+    }
+  }
+  outer_->graph_.nodes.back().body = std::make_shared<const Body>(
+      Body{finish(), std::move(reusable_), std::move(recomputed_from_)});
+}
+
 Graph parse_graph(std::string_view text) {
-  return Parser().parse(text);
+  std::deque<GraphParser> open;  // The graph, and the bodies that have not ended.
+  for_each_line(text, [&](LineReader& in) {
+    if (open.empty()) {
+      if (!in.accept("lowtide")) throw GraphError("this is not a Lowtide graph");
+      check_format_version("graph", in.index(), kGraphTextVersion);
+      open.emplace_back();
+    } else if (in.accept("body")) {
+      open.emplace_back(&open.back()).read_body_header(in);
+    } else if (in.accept("end")) {
+      if (open.size() == 1) throw GraphError("no body is open");
+      open.back().finish_body();
+      open.pop_back();
+    } else {
+      open.back().read_item(in);
+    }
+  });
+  if (open.empty()) throw GraphError("the text is empty");
+  if (open.size() > 1) throw GraphError("the text ends inside a body");
+  return open.front().finish();
 }
 
 }  // namespace lowtide

@@ -1,4 +1,6 @@
-#include <sstream>
+#include <algorithm>
+#include <functional>
+#include <utility>
 
 #include "core/error.h"
 #include "core/graph_text.h"
@@ -47,88 +49,148 @@ std::string definition(const Graph& graph, ValueId id) {
   return text;
 }
 
-std::string arguments_text(const Graph& graph, const std::vector<Argument>& arguments) {
+using NameOperand = std::function<std::string(ValueId)>;
+
+std::string arguments_text(const std::vector<Argument>& arguments, const NameOperand& name) {
   return joined(arguments, [&](const Argument& argument) -> std::string {
     const auto& data = argument.data;
     if (const auto* truth = std::get_if<bool>(&data)) return *truth ? "true" : "false";
     if (const auto* expr = std::get_if<Expr>(&data)) return expr->text();
     if (const auto* string = std::get_if<std::string>(&data)) return quote(*string);
-    if (const auto* value = std::get_if<ValueRef>(&data)) return reference(graph, value->id);
+    if (const auto* value = std::get_if<ValueRef>(&data)) return name(value->id);
     if (const auto* list = std::get_if<Argument::List>(&data)) {
-      return "[" + arguments_text(graph, *list) + "]";
+      return "[" + arguments_text(*list, name) + "]";
     }
     return "None";
   });
 }
 
-void print_node(std::ostream& out, const Graph& graph, const Node& node) {
-  std::vector<std::string> results;
-  results.reserve(node.results.size() + node.writes.size());
-  for (const ValueId id : node.results)
-    results.push_back(id == kNone ? "_" : definition(graph, id));
-  for (const Write& write : node.writes) {
-    results.push_back(reference(graph, write.target) + " => " + definition(graph, write.result));
-  }
-  out << "  " << joined(results) << (results.empty() ? "" : " = ") << node.op << '('
-      << arguments_text(graph, node.arguments) << ')';
-
+std::string attributes_text(const Node& node, bool with_annotation) {
   std::vector<std::string> attributes;
-  if (node.scope != kNone) attributes.push_back(concat("scope=", node.scope));
+  if (node.scope != kNone) attributes.push_back("scope=" + std::to_string(node.scope));
   if (!node.origin.empty()) attributes.push_back("origin=" + quote(node.origin));
-  if (node.call != kNone) attributes.push_back(concat("call=", node.call));
+  if (node.call != kNone) attributes.push_back("call=" + std::to_string(node.call));
   if (!node.location.empty()) attributes.push_back("at=" + quote(node.location));
-  if (node.scratch != 0) attributes.push_back(concat("scratch=", node.scratch));
+  if (with_annotation && !node.annotation.empty()) {
+    attributes.push_back("annotation=" + quote(node.annotation));
+  }
+  if (!node.provider.empty()) attributes.push_back("provider=" + quote(node.provider));
+  if (node.scratch != 0) attributes.push_back("scratch=" + node.scratch.text());
   if (node.random) attributes.emplace_back("random");
   if (node.pointwise) attributes.emplace_back("pointwise");
   if (node.effect) attributes.emplace_back("effect");
-  if (!attributes.empty()) out << " {" << joined(attributes) << '}';
-  out << '\n';
+  return joined(attributes);
 }
 
-void print_declarations(std::ostream& out, const Graph& graph) {
+std::string symbol_lines(const Graph& graph) {
+  std::string out;
   for (const Symbol& symbol : graph.symbols) {
-    const auto* integer = std::get_if<std::int64_t>(&symbol.hint);
-    out << "symbol " << symbol.name << " = "
-        << (integer != nullptr ? std::to_string(*integer) : real_text(as_double(symbol.hint)));
-    if (symbol.data_dependent) out << " dynamic";
-    if (symbol.upper_bound) out << " max " << *symbol.upper_bound;
-    if (!symbol.label.empty()) out << " label " << quote(symbol.label);
-    out << '\n';
+    out += "symbol " + symbol.name + " = " + number_text(symbol.hint);
+    if (symbol.data_dependent) out += " dynamic";
+    if (symbol.upper_bound) out += " max " + symbol.upper_bound->text();
+    if (!symbol.label.empty()) out += " label " + quote(symbol.label);
+    out += '\n';
   }
+  return out;
+}
+
+std::string scope_lines(const Graph& graph) {
+  std::string out;
   for (std::size_t s = 0; s < graph.scopes.size(); ++s) {
     const Scope& scope = graph.scopes[s];
-    out << "scope " << s << ' ' << quote(scope.path) << ' ' << quote(scope.type);
-    if (scope.parent != kNone) out << " in " << scope.parent;
-    out << '\n';
+    out += "scope " + std::to_string(s) + ' ' + quote(scope.path) + ' ' + quote(scope.type);
+    if (scope.parent != kNone) out += " in " + std::to_string(scope.parent);
+    out += '\n';
   }
-  for (const Input& input : graph.inputs) {
-    out << "input " << definition(graph, input.value);
-    if (input.kind == InputKind::kParameter) out << " parameter";
-    if (input.kind == InputKind::kBuffer) out << " buffer";
-    if (!input.label.empty()) out << ' ' << quote(input.label);
-    out << '\n';
+  return out;
+}
+
+void print(std::string& out, const Graph& graph, text::Declarations inherited, int depth) {
+  const auto line = [&](int level, std::string_view content) {
+    out.append(2 * static_cast<std::size_t>(level), ' ').append(content) += '\n';
+  };
+  const int level = depth == 0 ? 0 : depth + 1;
+  const std::string declared = text::declarations(graph, inherited);
+  for (std::size_t at = 0; at < declared.size(); at = declared.find('\n', at) + 1) {
+    line(level, std::string_view(declared).substr(at, declared.find('\n', at) - at));
+  }
+  for (const Input& input : graph.inputs) line(level, "input " + text::input(graph, input));
+  for (const Phase phase : {Phase::kForward, Phase::kBackward}) {
+    if (depth == 0) line(0, phase == Phase::kForward ? "forward" : "backward");
+    for (const Node& node : graph.nodes) {
+      if (node.phase != phase) continue;
+      line(depth + 1, text::node(node.op, text::node_parts(graph, node, false)));
+      if (!node.body) continue;
+      line(depth + 1, "body" + text::body_header(*node.body));
+      print(out, node.body->graph, inherited, depth + 1);
+      line(depth + 1, "end");
+    }
+  }
+  for (const auto& [value, updates] : graph.outputs) {
+    line(level, "output " + reference(graph, value) +
+                    (updates == kNone ? "" : " updates " + std::to_string(updates)));
   }
 }
 
 }  // namespace
 
+std::string text::declarations(const Graph& graph, Declarations& inherited) {
+  std::string out;
+  const auto declare = [&](std::string lines, std::string& known) {
+    if (lines.empty() || lines == known) return;
+    out += lines;
+    known = std::move(lines);
+  };
+  declare(symbol_lines(graph), inherited.symbols);
+  declare(scope_lines(graph), inherited.scopes);
+  return out;
+}
+
+std::string text::input(const Graph& graph, const Input& input) {
+  std::string out = definition(graph, input.value);
+  if (input.kind == InputKind::kParameter) out += " parameter";
+  if (input.kind == InputKind::kBuffer) out += " buffer";
+  return input.label.empty() ? out : out + ' ' + quote(input.label);
+}
+
+std::string text::body_header(const Body& body) {
+  const auto positions = [](const std::string& name, const std::vector<int>& items) {
+    if (items.empty()) return std::string();
+    return ' ' + name + '[' + joined(items, [](int item) { return std::to_string(item); }) + ']';
+  };
+  return positions("reusable", body.reusable) + positions("recomputed_from", body.recomputed_from);
+}
+
+text::NodeParts text::node_parts(const Graph& graph, const Node& node, bool standalone) {
+  std::vector<std::string> results;
+  results.reserve(node.results.size() + node.writes.size());
+  for (const ValueId id : node.results) {
+    results.push_back(id == kNone ? "_" : definition(graph, id));
+  }
+  for (const auto& [target, result] : node.writes) {
+    const std::vector<ValueId> read = operands(node);
+    const auto position = std::ranges::find(read, target) - read.begin();
+    results.push_back((standalone ? "$" + std::to_string(position) : reference(graph, target)) +
+                      " => " + definition(graph, result));
+  }
+  int position = 0;
+  const auto name = [&](ValueId id) {
+    return standalone ? "$" + std::to_string(position++) : reference(graph, id);
+  };
+  return {joined(results), arguments_text(node.arguments, name),
+          attributes_text(node, !standalone)};
+}
+
+std::string text::node(std::string_view op, const NodeParts& parts) {
+  std::string out = parts.results.empty() ? "" : parts.results + " = ";
+  out.append(op) += '(' + parts.arguments + ')';
+  return parts.attributes.empty() ? out : out + " {" + parts.attributes + '}';
+}
+
 std::string to_text(const Graph& graph) {
-  std::ostringstream out;
-  out.imbue(std::locale::classic());
-  out << "lowtide " << kGraphTextVersion << '\n';
-  print_declarations(out, graph);
-  for (const Phase phase : {Phase::kForward, Phase::kBackward}) {
-    out << (phase == Phase::kForward ? "forward\n" : "backward\n");
-    for (const Node& node : graph.nodes) {
-      if (node.phase == phase) print_node(out, graph, node);
-    }
-  }
-  for (const Output& output : graph.outputs) {
-    out << "output " << reference(graph, output.value);
-    if (output.updates != kNone) out << " updates " << output.updates;
-    out << '\n';
-  }
-  return out.str();
+  std::string out = concat("lowtide ", kGraphTextVersion, '\n');
+  print(out, graph, {}, 0);
+  return out;
 }
 
 }  // namespace lowtide

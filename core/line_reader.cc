@@ -49,6 +49,10 @@ void LineReader::expect(std::string_view token) {
   if (!accept(token)) throw GraphError(concat("expected '", token, "'"));
 }
 
+void LineReader::expect_end() {
+  if (!at_end()) throw GraphError("expected the end of the line");
+}
+
 std::string LineReader::word() {
   skip_spaces();
   const std::string_view found = leading_word(line_.substr(at_));
@@ -141,6 +145,32 @@ Expr LineReader::factor(int depth) {
   while (accept(",")) arguments.push_back(expression(depth + 1));
   expect(")");
   return Expr::call(name, std::move(arguments));
+}
+
+void for_each_line(std::string_view text, const std::function<void(LineReader&)>& read,
+                   std::size_t first_line) {
+  for (std::size_t number = first_line; !text.empty(); ++number) {
+    const std::size_t end = std::min(text.find('\n'), text.size());
+    LineReader in(text.substr(0, end));
+    text.remove_prefix(std::min(end + 1, text.size()));
+    try {
+      if (!in.at_end()) read(in);
+      in.expect_end();
+    } catch (const GraphError& error) {
+      throw GraphError(concat("line ", number, ", column ", in.column(), ": ", error.what()));
+    }
+  }
+}
+
+void check_format_version(std::string_view what, int found, int supported) {
+  if (found == supported) return;
+  throw GraphError(concat("the ", what, " has format version ", found,
+                          ", and this Lowtide reads version ", supported));
+}
+
+std::string number_text(Number number) {
+  const auto* integer = std::get_if<std::int64_t>(&number);
+  return integer != nullptr ? std::to_string(*integer) : real_text(as_double(number));
 }
 
 std::string quote(std::string_view text) {

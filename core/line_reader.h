@@ -1,8 +1,10 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "core/expr.h"
 
@@ -21,6 +23,7 @@ class LineReader {
   // Consumes `token` if it comes next. A word must stand whole.
   bool accept(std::string_view token);
   void expect(std::string_view token);
+  void expect_end();
 
   // Letters, digits, underscores and dots.
   std::string word();
@@ -28,6 +31,17 @@ class LineReader {
   Number number();
   int index();
   Expr expression(int depth = 0);
+
+  // Items with commas between them, up to and including `close`.
+  template <typename Read>
+  auto list(std::string_view close, const Read& read) -> std::vector<decltype(read())> {
+    std::vector<decltype(read())> items;
+    while (!accept(close)) {
+      if (!items.empty()) expect(",");
+      items.push_back(read());
+    }
+    return items;
+  }
 
  private:
   void skip_spaces();
@@ -39,7 +53,15 @@ class LineReader {
   std::size_t at_ = 0;
 };
 
-// The inverse of LineReader::quoted.
+// Has `read` consume each line that is not blank, and adds the line and column to its faults.
+void for_each_line(std::string_view text, const std::function<void(LineReader&)>& read,
+                   std::size_t first_line = 1);
+
+// Throws GraphError unless the two are equal.
+void check_format_version(std::string_view what, int found, int supported);
+
+// The inverses of LineReader::quoted and LineReader::number.
 std::string quote(std::string_view text);
+std::string number_text(Number number);
 
 }  // namespace lowtide

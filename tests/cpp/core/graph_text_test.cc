@@ -18,9 +18,9 @@ using testing::HasSubstr;
 using testing::Not;
 using testing::ThrowsMessage;
 
-std::string sample() {
+std::string sample(const std::string& name = "graph_v1.txt") {
   std::ostringstream text;
-  text << std::ifstream(LOWTIDE_SOURCE_DIR "/tests/samples/graph_v1.txt").rdbuf();
+  text << std::ifstream(LOWTIDE_SOURCE_DIR "/tests/samples/" + name).rdbuf();
   return text.str();
 }
 
@@ -52,6 +52,35 @@ backward
 output %u updates 0
 )";
   EXPECT_EQ(to_text(parse_graph(text)), text);
+}
+
+TEST(GraphText, BodiesRoundTripAndInheritDeclarations) {
+  const std::string text = sample("graph_bodies_v1.txt");
+  const Graph graph = parse_graph(text);
+  EXPECT_EQ(to_text(graph), text);
+  EXPECT_EQ(graph.nodes[0].annotation, "head");
+  EXPECT_EQ(graph.nodes[0].provider, "cpu");
+  const Body& outer = *graph.nodes[0].body;
+  EXPECT_EQ(outer.graph.symbols.size(), 2);
+  const Body& inner = *outer.graph.nodes[0].body;
+  EXPECT_EQ(inner.reusable, std::vector{0});
+  EXPECT_EQ(inner.recomputed_from, std::vector{1});
+  EXPECT_EQ(inner.graph.symbols.size(), 2);
+  EXPECT_EQ(inner.graph.module_path(0), "fc");
+}
+
+TEST(GraphText, RefusesBrokenBodies) {
+  const std::string node = "%y: float32[4] = lowtide.fused([%x])\n";
+  const std::string opening = node + "body\ninput %x: float32[4]\n";
+  expect_refusal("body\nend", "must follow its node");
+  expect_refusal("end", "no body is open");
+  expect_refusal(opening, "ends inside a body");
+  expect_refusal(opening + "end", "needs a body with its operands and results");
+  expect_refusal(node + "body reusable[1]\ninput %x: float32[4]\nend", "no operand 1");
+  expect_refusal(opening + "backward\nf.g()", "a body has no backward");
+  std::string nested;
+  for (int depth = 0; depth < 9; ++depth) nested += opening;
+  expect_refusal(nested, "nested more than 8 deep");
 }
 
 TEST(GraphText, FaultsNameTheirPlace) {
