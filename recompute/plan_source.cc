@@ -1,43 +1,16 @@
 #include "recompute/plan_source.h"
 
-#include <iconv.h>
-
 #include <algorithm>
-#include <cstdint>
 #include <utility>
 
+#include "core/text_encoding.h"
 #include "recompute/plan.h"
 
 namespace lowtide {
 namespace {
 
-constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
-
 bool continues_character(char byte) {
   return (static_cast<unsigned char>(byte) & 0xC0) == 0x80;
-}
-
-// A plan starts with an ASCII character, so UTF-16 shows in its first two bytes, marked or not.
-const char* encoding_of(std::string_view bytes) {
-  if (bytes.size() < 2) return "UTF-8";
-  if (bytes.starts_with("\xFF\xFE") || bytes[1] == '\0') return "UTF-16LE";
-  if (bytes.starts_with("\xFE\xFF") || bytes[0] == '\0') return "UTF-16BE";
-  return "UTF-8";
-}
-
-// Fills `text` up to the first invalid character. Returns whether that was all of `bytes`.
-bool decode(std::string_view bytes, const char* encoding, std::string& text) {
-  iconv_t converter = iconv_open("UTF-8", encoding);
-  if (reinterpret_cast<std::intptr_t>(converter) == -1) return false;
-  text.resize(2 * bytes.size());
-  char* in = const_cast<char*>(bytes.data());  // iconv only reads it.
-  char* out = text.data();
-  std::size_t in_left = bytes.size();
-  std::size_t out_left = text.size();
-  if (in_left != 0) iconv(converter, &in, &in_left, &out, &out_left);
-  iconv_close(converter);
-  text.resize(text.size() - out_left);
-  return in_left == 0;
 }
 
 }  // namespace
@@ -46,9 +19,8 @@ PlanSource::PlanSource(std::string_view bytes, std::string name) : name_(std::mo
   if (bytes.size() > kMaxPlanBytes) {
     throw PlanError(name_, 0, 0, concat("the plan is larger than ", kMaxPlanBytes >> 20, " MiB"));
   }
-  const char* encoding = encoding_of(bytes);
-  const bool valid = decode(bytes, encoding, text_);
-  if (text_.starts_with(kByteOrderMark)) text_.erase(0, kByteOrderMark.size());
+  auto [text, encoding, valid] = decode_text(bytes);
+  text_ = std::move(text);
   const std::size_t null = text_.find('\0');
   if (!valid || null != std::string::npos) {
     fail(std::min(null, text_.size()),
