@@ -1,4 +1,4 @@
-# nlohmann_json and GoogleTest: from the system, else from a pinned download.
+# nlohmann_json, protozero and GoogleTest: from the system, else from a pinned download.
 include(FetchContent)
 
 # A machine with no network finds in .deps what `make offline-deps` put there.
@@ -8,6 +8,16 @@ if(NOT nlohmann_json_FOUND)
     URL https://github.com/nlohmann/json/releases/download/v3.11.3/json.tar.xz
     URL_HASH SHA256=d6c65aca6b1ed68e7a182f4757257b107ae403032760ed6ef121c9d55e81757d)
   FetchContent_MakeAvailable(nlohmann_json)
+endif()
+
+find_path(PROTOZERO_INCLUDE_DIR protozero/pbf_reader.hpp PATHS ${PROJECT_SOURCE_DIR}/.deps/include)
+if(NOT PROTOZERO_INCLUDE_DIR)
+  # Only its headers are wanted, and naming their folder keeps its own build out.
+  FetchContent_Declare(protozero SOURCE_SUBDIR include
+    URL https://github.com/mapbox/protozero/archive/refs/tags/v1.7.1.tar.gz
+    URL_HASH SHA256=27e0017d5b3ba06d646a3ec6391d5ccc8500db821be480aefd2e4ddc3de5ff99)
+  FetchContent_MakeAvailable(protozero)
+  set(PROTOZERO_INCLUDE_DIR ${protozero_SOURCE_DIR}/include)
 endif()
 
 if(LOWTIDE_TESTS)

@@ -1,2 +1,3 @@
 # actions/ carries out the optimizer's records, so the minimal build has it too.
 lowtide_library(lowtide_core SOURCES *.cc actions/*.cc)
+add_subdirectory(onnx)
