@@ -16,7 +16,7 @@ CXX_FILES = $(shell find core flash_attn recompute orttraining python tests -nam
 # Lets clones in different folders share one compiler cache.
 export CCACHE_BASEDIR := $(CURDIR)
 
-.PHONY: help build compile demo test test-oldest sanitize lint format benchmark gpu offline-deps clean
+.PHONY: help build compile demo test test-oldest sanitize fuzz lint format benchmark gpu offline-deps clean
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -43,6 +43,9 @@ sanitize: $(VENV)/.tools ## Run the C++ tests under ASan and UBSan
 	  -DCMAKE_CXX_FLAGS='-fsanitize=address,undefined -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS -g1' -DCMAKE_CXX_FLAGS_DEBUG=
 	$(BIN)/cmake --build build/sanitize --parallel $(JOBS)
 	$(BIN)/ctest --test-dir build/sanitize --output-on-failure --no-tests=error
+
+fuzz: $(VENV)/.tools ## Fuzz the plan, text and ONNX readers under ASan, for FUZZ_SECONDS each
+	PATH='$(CURDIR)/$(BIN)':"$$PATH" sh tests/fuzz/run.sh $(or $(FUZZ_SECONDS),600)
 
 lint: build ## Check format, style and types
 	$(BIN)/ruff format --check
@@ -73,10 +76,10 @@ gpu: ## With this machine's own PyTorch and no network: build, CUDA tests, full-
 	$(PYTHON) benchmarks/flash_attention.py --full
 	$(PYTHON) benchmarks/budgets.py --full
 
-offline-deps: ## Copy Debian's nlohmann_json into .deps, to take to a machine with no network
+offline-deps: ## Copy Debian's nlohmann_json and protozero into .deps, to take to a machine with no network
 	sh scripts/install-system-packages.sh
 	mkdir -p .deps/include .deps/share/cmake
-	cp -r /usr/include/nlohmann .deps/include
+	cp -r /usr/include/nlohmann /usr/include/protozero .deps/include
 	cp -r /usr/share/cmake/nlohmann_json .deps/share/cmake
 
 clean: ## Remove what was built, and keep the environments

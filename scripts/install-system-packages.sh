@@ -1,12 +1,13 @@
 #!/bin/sh
 # Installs the Debian packages that the build uses, if they are missing and this is root.
-# Elsewhere it does nothing: CMake downloads the two libraries, and ccache is optional.
+# Arguments name further packages.
+# Elsewhere it does nothing: CMake downloads the libraries, and ccache is optional.
 set -eu
 command -v apt-get >/dev/null || exit 0
 
 missing=
 command -v "${CXX:-c++}" >/dev/null || missing="g++"
-packages="ccache nlohmann-json3-dev libgtest-dev libgmock-dev"
+packages="ccache nlohmann-json3-dev libprotozero-dev libgtest-dev libgmock-dev $*"
 case "$(command -v "${PYTHON:-python3}" || true)" in
   /usr/bin/* | /bin/* | "") packages="$packages python3-dev python3-venv" ;;
 esac

@@ -1,5 +1,5 @@
 file(GLOB sources CONFIGURE_DEPENDS */*_test.cc)
 add_executable(lowtide_tests ${sources})
-target_link_libraries(lowtide_tests PRIVATE lowtide_optimizer GTest::gtest_main GTest::gmock)
+target_link_libraries(lowtide_tests PRIVATE lowtide_onnx lowtide_optimizer GTest::gtest_main GTest::gmock)
 target_compile_definitions(lowtide_tests PRIVATE LOWTIDE_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 add_test(NAME lowtide_tests COMMAND lowtide_tests --gtest_brief=1)
