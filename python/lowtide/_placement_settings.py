@@ -1,0 +1,88 @@
+"""Reads `layer_assignment` and `resource_limits`."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from lowtide._errors import PlanError
+from lowtide._native import C
+
+LimitSource = int | float | str | Mapping[str, int | float | str]
+
+_MAX_STATISTICS_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class PlacementSettings:
+    rules: str = ""
+    # By a rule's word for a device. None stands for what is free there.
+    limits: dict[str, int | None] = field(default_factory=dict)
+    statistics: str = ""
+
+
+def read_placement(rules: str | None, limits: LimitSource | None) -> PlacementSettings | None:
+    """None if there is nothing to place."""
+    if not isinstance(rules, (str, type(None))):
+        raise TypeError(f"layer_assignment must be a string such as 'gpu(encoder)', not {rules!r}")
+    rules = (rules or "").encode(errors="replace").decode().replace("\xa0", " ")
+    C.check_layer_rules(rules)
+    given = {} if limits is None else limits if isinstance(limits, Mapping) else {"gpu": limits}
+    sizes: dict[str, int | None] = {}
+    statistics = []
+    for device, limit in given.items():
+        if not isinstance(device, str):
+            raise TypeError(f"the keys of resource_limits name devices, as 'gpu' does: {device!r}")
+        if isinstance(limit, str) and "," in limit:
+            sizes[device], path = _read_ort_setting(limit)
+            statistics += [_read_statistics(path)] if path else []
+        else:
+            sizes[device] = _read_size(limit)
+    if not rules.strip() and not sizes:
+        return None
+    return PlacementSettings(rules, sizes, "\n".join(statistics))
+
+
+def _read_size(limit: object) -> int:
+    is_spelled = isinstance(limit, (str, numbers.Real)) and not isinstance(limit, bool)
+    text = " ".join(str(limit).split()).encode(errors="replace").decode()
+    size = C.parse_size(text) if is_spelled else None
+    if size is None or not math.isfinite(size):
+        raise ValueError(
+            f"resource_limits: {limit!r} is not a limit. Give a positive number of bytes, a size "
+            '("20GiB"), or ONNX Runtime\'s "<KB>,<statistics file>".'
+        )
+    return min(int(size), 1 << 62)
+
+
+def _read_ort_setting(setting: str) -> tuple[int | None, str]:
+    kilobytes, *rest = (part.strip() for part in setting.split(","))
+    is_number = kilobytes.isascii() and kilobytes.isdecimal() and len(kilobytes) < 16
+    if len(rest) != 1 or (kilobytes and not is_number):
+        raise ValueError(
+            f"resource_limits: {setting!r} must be a whole number of KB, one comma, and the path "
+            "of a statistics file. Either may be left out."
+        )
+    return int(kilobytes) * 1024 if kilobytes else None, rest[0]
+
+
+def _read_statistics(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(_MAX_STATISTICS_BYTES + 1)
+        if len(data) > _MAX_STATISTICS_BYTES:
+            raise ValueError(f"it is larger than {_MAX_STATISTICS_BYTES >> 20} MiB")
+        text = data.decode(_encoding_of(data)).removeprefix("\ufeff")
+    except (OSError, ValueError) as error:
+        cause = f"cannot read the statistics file: {getattr(error, 'strerror', None) or error}"
+        raise PlanError(f"{path}: {cause}", path, cause=cause) from None
+    C.check_statistics(text, path.encode(errors="replace").decode())
+    return text
+
+
+def _encoding_of(data: bytes) -> str:
+    if data.startswith(b"\xff\xfe") or data[1:2] == b"\0":
+        return "utf-16-le"
+    return "utf-16-be" if data.startswith((b"\xfe\xff", b"\0")) else "utf-8"
