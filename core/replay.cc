@@ -4,6 +4,7 @@
 #include <map>
 #include <string_view>
 
+#include "core/actions/assign.h"
 #include "core/error.h"
 #include "core/simplify.h"
 #include "core/verifier.h"
@@ -12,7 +13,9 @@ namespace lowtide {
 namespace {
 
 RecordAction find_action(const std::string& name) {
-  static const std::map<std::string_view, RecordAction> actions{};
+  static const std::map<std::string_view, RecordAction> actions{
+      {kAssignAction, assign},
+  };
   const auto found = actions.find(name);
   if (found == actions.end()) {
     throw GraphError(concat("a record has the unknown action \"", name, "\""));

@@ -11,7 +11,7 @@ namespace lowtide {
 namespace {
 
 // Carries out what a pass has decided for `result.graph`.
-[[maybe_unused]] void commit(std::vector<Record> records, Optimized& result) {
+void commit(std::vector<Record> records, Optimized& result) {
   for (const SkippedRecord& skipped : replay(result.graph, records)) {
     result.warnings.push_back(concat(skipped.record.action, " was skipped: ", skipped.reason));
   }
@@ -39,6 +39,7 @@ Graph simplified(Graph captured) {
 Optimized optimize(Graph graph, const PipelineOptions& options) {
   Optimized result{.graph = std::move(graph)};
   // Assign.
+  commit(find_assignment(result.graph, options.placement, result.warnings), result);
 
   // Rewrite.
 

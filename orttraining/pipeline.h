@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/graph.h"
+#include "core/providers/assignment.h"
 #include "core/record.h"
 #include "core/schedule.h"
 #include "recompute/memory_optimizer.h"
@@ -15,6 +16,7 @@ struct PipelineOptions {
   RecomputeOptions recompute;
   bool has_budget = false;  // Otherwise nothing is recomputed but what `recompute` asks for.
   bool exact = false;       // Nothing may change rounding.
+  PlacementOptions placement;
 };
 
 struct Optimized {

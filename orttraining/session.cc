@@ -253,6 +253,11 @@ const Graph& Session::graph() const {
   return executable_->graph;
 }
 
+NodeStatistics Session::node_statistics() const {
+  const std::scoped_lock lock(mutex_);
+  return collect_statistics(captured_, actual_sizes_, graph(), costs_.at(actual_sizes_).scratch);
+}
+
 double Session::planning_seconds() const {
   const std::scoped_lock lock(mutex_);
   return planning_seconds_;

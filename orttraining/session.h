@@ -53,6 +53,9 @@ class Session : public std::enable_shared_from_this<Session> {
   [[nodiscard]] std::vector<std::pair<Bytes, double>> curve(int points) const;
   [[nodiscard]] Plan plan() const;
   [[nodiscard]] const Graph& graph() const;
+  [[nodiscard]] const Optimized& optimized() const { return optimized_; }
+  // Of the captured nodes, at the latest call's sizes.
+  [[nodiscard]] NodeStatistics node_statistics() const;
   // Spent on measuring ops and choosing schedules.
   [[nodiscard]] double planning_seconds() const;
   // What planning had to say since this was last asked.

@@ -102,12 +102,14 @@ class PythonHost final : public Host {
 
 std::shared_ptr<Session> make_session(const std::string& graph, const Plan& plan, int level,
                                       bool exact, std::shared_ptr<BudgetState> budget,
-                                      py::list python_ops) {
+                                      py::list python_ops,
+                                      const std::optional<PlacementOptions>& placement) {
   auto host = std::make_shared<PythonHost>(std::move(python_ops));
   const py::gil_scoped_release unlocked;
   const PipelineOptions options{.recompute = {plan, level},
                                 .has_budget = budget->kind() != MemoryBudget::Kind::kNone,
-                                .exact = exact};
+                                .exact = exact,
+                                .placement = placement.value_or(PlacementOptions{})};
   return std::make_shared<Session>(parse_graph(graph), options, std::move(budget), host);
 }
 
@@ -187,7 +189,8 @@ void bind_session(py::module_& module) {
   const py::call_guard<py::gil_scoped_release> unlocked;
   py::class_<Session, std::shared_ptr<Session>>(module, "Session")
       .def(py::init(&make_session), py::arg("graph"), py::arg("plan"), py::arg("level"),
-           py::arg("exact"), py::arg("budget"), py::arg("python_ops"))
+           py::arg("exact"), py::arg("budget"), py::arg("python_ops"),
+           py::arg("placement") = py::none())
       .def("forward", &forward)
       .def("stash_bytes",
            [](const Session& session, const py::sequence& arguments) {

@@ -45,6 +45,35 @@ class MemoryRecording:
     def stop(self) -> None: ...
     def read(self) -> MemoryReading: ...
 
+CPU_PROVIDER: str
+CUDA_PROVIDER: str
+
+class Provider:
+    name: str
+    device: str
+    def __init__(
+        self, name: str, device: str, is_gpu: bool, index: int, vendor: str, /
+    ) -> None: ...
+
+class Placement:
+    def __init__(
+        self,
+        providers: Sequence[Provider],
+        home: str,
+        rules: str,
+        limits: dict[str, int],
+        statistics: str,
+        weights: dict[str, str],
+        /,
+    ) -> None: ...
+
+def find_provider(providers: Sequence[Provider], designation: str, /) -> int: ...
+def parse_size(text: str, /) -> float | None: ...
+def check_layer_rules(rules: str, /) -> None: ...
+def check_statistics(text: str, name: str, /) -> None: ...
+def weight_providers(session: Session, /) -> dict[str, str]: ...
+def statistics_csv(session: Session, /) -> str: ...
+
 class Budget:
     is_auto: bool
     def __init__(self, text: str | None) -> None: ...
@@ -74,7 +103,14 @@ class SessionReport:
 
 class Session:
     def __init__(
-        self, graph: str, plan: Plan, level: int, exact: bool, budget: Budget, python_ops: list[Any]
+        self,
+        graph: str,
+        plan: Plan,
+        level: int,
+        exact: bool,
+        budget: Budget,
+        python_ops: list[Any],
+        placement: Placement | None = None,
     ) -> None: ...
     def forward(self, inputs: Sequence[Any], /) -> list[torch.Tensor]: ...
     def stash_bytes(self, inputs: Sequence[Any], /) -> int: ...

@@ -37,14 +37,18 @@ class Engine:
 
     def call(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.replaced_forwards:
-            return self._call(module, args, kwargs)
+            return self._place(module, args, kwargs)
         self._depth += 1
         try:
             if self._depth > 1:
                 return self.replaced_forwards[1 - self._depth](*args, **kwargs)
-            return self._call(module, args, kwargs)
+            return self._place(module, args, kwargs)
         finally:
             self._depth -= 1
+
+    def _place(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with self._sessions.placement.around(module, (args, kwargs)):
+            return self._call(module, args, kwargs)
 
     def _call(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not torch.is_grad_enabled():  # Nothing is stashed, so there is nothing to plan.
@@ -67,6 +71,9 @@ class Engine:
 
     def plan_json(self) -> str:
         return self._planned().plan().to_json()
+
+    def statistics_csv(self) -> str:
+        return C.statistics_csv(self._planned())
 
     def curve(self, points: int) -> list[CurvePoint]:
         if isinstance(points, bool) or not isinstance(points, int) or not 2 <= points <= 1000:
@@ -96,6 +103,7 @@ class Engine:
             else:
                 self._native_calls += 1
                 return result
+        self._sessions.placement.check_layerwise(refusal)
         # If the call itself is wrong, this raises eager's error, and the next call is captured.
         result = self._layered.call(module, args, kwargs)
         self._latest = self._layered

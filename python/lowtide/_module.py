@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
 import os
@@ -23,6 +24,7 @@ from lowtide._options import (
     PlanSource,
     resolve_options,
 )
+from lowtide._placement_settings import LimitSource, read_placement
 from lowtide._report import CurvePoint, MemoryReport
 
 _NO_DATA_PARALLEL = "DataParallel is not supported; use DistributedDataParallel"
@@ -63,11 +65,15 @@ class ORTModule(torch.nn.Module):
         plan: PlanSource | None = None,
         memory_opt_level: int | None = None,
         exact: bool = False,
+        layer_assignment: str | None = None,
+        resource_limits: LimitSource | None = None,
         fallback_policy: FallbackPolicy | str | None = None,
     ) -> None:
         options = resolve_options(
             debug_options, memory_budget, plan, memory_opt_level, exact, fallback_policy
         )
+        placement = read_placement(layer_assignment, resource_limits)
+        options = dataclasses.replace(options, placement=placement)
         _attach(self, _unwrapped(module), options)
 
     @property
@@ -86,6 +92,10 @@ class ORTModule(torch.nn.Module):
     def save_plan(self, path: str | os.PathLike[str]) -> None:
         """Writes a JSON plan that gives the latest call's schedule again."""
         write_atomically(path, self._lowtide_engine.plan_json())
+
+    def save_node_statistics(self, path: str | os.PathLike[str]) -> None:
+        """Writes each node's memory in the latest call, as a file for `resource_limits`."""
+        write_atomically(path, self._lowtide_engine.statistics_csv())
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.nn.Module]]:
         if is_sharded(self):  # FSDP keeps its state under the module that it was given.

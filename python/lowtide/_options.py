@@ -19,6 +19,7 @@ from lowtide._errors import (
     UnsupportedDeviceError,
 )
 from lowtide._native import C
+from lowtide._placement_settings import PlacementSettings
 
 PlanSource = str | os.PathLike[str] | list[Any] | tuple[Any, ...] | dict[str, Any]
 _Named = TypeVar("_Named", bound=enum.Enum)
@@ -111,6 +112,7 @@ class Options:
     exact: bool
     policy: FallbackPolicy
     retry: bool
+    placement: PlacementSettings | None = None
 
     @property
     def is_share(self) -> bool:

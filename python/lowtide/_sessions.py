@@ -13,6 +13,7 @@ from lowtide._free_memory import FreeMemory
 from lowtide._log import Log
 from lowtide._native import C
 from lowtide._options import LogLevel, Options
+from lowtide._placement import Placement
 
 
 class Sessions:
@@ -20,13 +21,23 @@ class Sessions:
         self.options = options
         self.log = Log(options.debug.log_level)
         self.budget = C.Budget(options.budget)
+        self.placement = Placement(options.placement, self.log)
         self.captures = 0
         self.planning_seconds = 0.0
         self.fallbacks: list[str] = []
         self._free_memory = FreeMemory() if self.budget.is_auto else None
 
-    def make(self, trace: Trace, budget: C.Budget, plan: C.Plan, level: int) -> C.Session:
-        return C.Session(trace.text, plan, level, self.options.exact, budget, trace.python_ops)
+    def make(
+        self,
+        trace: Trace,
+        budget: C.Budget,
+        plan: C.Plan,
+        level: int,
+        placement: C.Placement | None = None,
+    ) -> C.Session:
+        return C.Session(
+            trace.text, plan, level, self.options.exact, budget, trace.python_ops, placement
+        )
 
     def note_capture(self, session: C.Session) -> None:
         self.captures += 1

@@ -10,6 +10,7 @@ import torch
 from torch import fx
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
+from lowtide._capture.away import weights_at_home
 from lowtide._capture.symbols import SYMBOLIC
 from lowtide._state import Precision, preserved_randomness
 
@@ -17,7 +18,12 @@ from lowtide._state import Precision, preserved_randomness
 @contextlib.contextmanager
 def real_execution(generators: Sequence[torch.Generator]) -> Iterator[None]:
     """Leaves the fake mode; random numbers that are drawn inside will be drawn again later."""
-    with unset_fake_temporarily(), torch.no_grad(), preserved_randomness(generators):
+    with (
+        unset_fake_temporarily(),
+        torch.no_grad(),
+        preserved_randomness(generators),
+        weights_at_home(),
+    ):
         yield
 
 

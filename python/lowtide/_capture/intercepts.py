@@ -14,12 +14,13 @@ from unittest import mock
 
 import torch
 from torch._dynamo import symbolic_convert, variables
-from torch._dynamo.variables import misc
+from torch._dynamo.variables import builder, misc
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
 from torch._dynamo.variables.tensor import SymNodeVariable
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from lowtide._capture.away import fake_at_home
 from lowtide._capture.evaluate import real_execution
 from lowtide._capture.function_calls import FunctionCalls
 from lowtide._capture.markers import batch_norm, expect_branch
@@ -58,6 +59,7 @@ class Intercepts:
             replace(CheckpointHigherOrderVariable, "call_function", _call_without_checkpoint)
             replace(variables.TorchInGraphFunctionVariable, "call_function", self._call_torch)
             replace(variables.UserFunctionVariable, "call_function", self._call_function)
+            replace(builder, "wrap_to_fake_tensor_and_record", fake_at_home)
             base = symbolic_convert.InstructionTranslatorBase
             for translator in base.__subclasses__():
                 table = list(translator.dispatch_table)

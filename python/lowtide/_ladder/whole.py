@@ -45,8 +45,13 @@ class WholeModel:
     def _compile(self, trace: Trace) -> Runner:
         sessions = self._sessions
         session = sessions.make(
-            trace, sessions.budget, sessions.options.plan, sessions.options.level
+            trace,
+            sessions.budget,
+            sessions.options.plan,
+            sessions.options.level,
+            sessions.placement.options(),
         )
+        sessions.placement.settle(session)
         sessions.note_capture(session)
         return functools.partial(WholeModel._run, weakref.proxy(self), session)
 
