@@ -100,6 +100,7 @@ bool accepts_any_strides(std::string_view op) {
                                        "aten.sin",
                                        "aten.cos",
                                        "aten.sort",
+                                       "lowtide.fused",
                                        "lowtide.python",
                                        "aten.native_batch_norm_backward",
                                        "aten.native_layer_norm_backward",

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "core/actions/assign.h"
+#include "core/actions/fuse.h"
 #include "core/error.h"
 #include "core/simplify.h"
 #include "core/verifier.h"
@@ -15,6 +16,8 @@ namespace {
 RecordAction find_action(const std::string& name) {
   static const std::map<std::string_view, RecordAction> actions{
       {kAssignAction, assign},
+      {kFuseBackward, apply_fusion},
+      {kFuseForward, apply_fusion},
   };
   const auto found = actions.find(name);
   if (found == actions.end()) {

@@ -1,13 +1,12 @@
 # The passes, and the choice of each call's schedule. They need no LibTorch.
-lowtide_library(lowtide_optimizer SOURCES pipeline.cc plan_cache.cc
-  USES lowtide_budget lowtide_recompute)
-
-target_sources(lowtide_optimizer PRIVATE forecast.cc)
+lowtide_library(lowtide_optimizer SOURCES forecast.cc pipeline.cc plan_cache.cc
+  USES lowtide_fuser)
 
 if(NOT LOWTIDE_RUNTIME)
   return()
 endif()
 
+add_subdirectory(kernels/simd)
 add_subdirectory(profiler)
 
 # Runs a graph and a schedule. It needs no optimizer and no Python.
@@ -15,7 +14,7 @@ lowtide_library(lowtide_executor
   SOURCES aten_kernel.cc autograd_glue.cc call.cc content_sample.cc executable.cc frame.cc
     random_state.cc subprogram.cc tensors.cc
     kernels/*.cc
-  USES lowtide_core lowtide_profiler lowtide_torch)
+  USES lowtide_core lowtide_profiler lowtide_tiles lowtide_torch ${CMAKE_DL_LIBS})
 
 lowtide_library(lowtide_session SOURCES op_timer.cc session.cc
   USES lowtide_executor lowtide_optimizer)

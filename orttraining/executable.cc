@@ -9,6 +9,7 @@
 #include "core/op_traits.h"
 #include "core/simulate.h"
 #include "orttraining/aten_kernel.h"
+#include "orttraining/kernels/fused_kernel.h"
 
 namespace lowtide {
 namespace {
@@ -25,7 +26,9 @@ Executable::Kind kind_of(const std::string& op) {
   return kKernel;
 }
 
-std::unique_ptr<const Kernel> make_kernel(const Node& node) {
+std::unique_ptr<const Kernel> make_kernel(const Node& node,
+                                          const std::shared_ptr<const DiskCache>& cache) {
+  if (node.op == ops::kFused) return make_fused_kernel(node, cache);
   return std::make_unique<AtenKernel>(node);
 }
 
@@ -86,7 +89,8 @@ void trace_tangents(const Graph& graph, std::vector<Executable::Op>& ops) {
 
 }  // namespace
 
-Executable::Executable(Graph graph_to_run, std::shared_ptr<Host> embedding_host)
+Executable::Executable(Graph graph_to_run, std::shared_ptr<Host> embedding_host,
+                       const std::shared_ptr<const DiskCache>& cache)
     : graph(std::move(graph_to_run)),
       host(std::move(embedding_host)),
       devices{c10::kCPU},
@@ -100,10 +104,11 @@ Executable::Executable(Graph graph_to_run, std::shared_ptr<Host> embedding_host)
     const bool is_aten = node.op.starts_with("aten.") || node.body;
     op.opaque =
         !is_aten && !op.view && (op.kind == Kind::kKernel || node.op.starts_with(ops::kPython));
-    op.can_run_alone = is_aten && !op.view && !node.effect && bound[n].empty() &&
-                       (accepts_zero_indices(node.op) || !reads_indices(graph, node));
+    op.can_run_alone =
+        is_aten && !op.view && !node.effect && bound[n].empty() &&
+        (accepts_zero_indices(node.op) || node.op == ops::kFused || !reads_indices(graph, node));
     try {
-      if (op.kind == Kind::kKernel) op.kernel = make_kernel(node);
+      if (op.kind == Kind::kKernel) op.kernel = make_kernel(node, cache);
       if (op.kind == Kind::kPython && !host) throw GraphError("it needs Python");
     } catch (const GraphError& error) {
       throw GraphError(concat("cannot run ", graph.describe(n), ": ", error.what()));
@@ -116,6 +121,14 @@ Executable::Executable(Graph graph_to_run, std::shared_ptr<Host> embedding_host)
   for (const Value& value : graph.values) names.insert(value.device);
   names.erase("cpu");
   for (const std::string& name : names) devices.emplace_back(name);
+}
+
+std::vector<std::string> Executable::fallbacks() const {
+  std::vector<std::string> reasons;
+  for (const Op& op : ops) {
+    if (op.kernel) op.kernel->list_fallbacks(reasons);
+  }
+  return reasons;
 }
 
 }  // namespace lowtide

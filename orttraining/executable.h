@@ -9,6 +9,8 @@
 
 namespace lowtide {
 
+class DiskCache;
+
 // A graph with its kernels resolved. It never changes, and every schedule and call shares it.
 struct Executable {
   enum class Kind : std::uint8_t {
@@ -40,7 +42,12 @@ struct Executable {
   };
 
   // Throws GraphError for an op that cannot run. `host` may be null if there is no PythonOp.
-  Executable(Graph graph, std::shared_ptr<Host> host);
+  // `cache` keeps compiled kernels.
+  Executable(Graph graph, std::shared_ptr<Host> host,
+             const std::shared_ptr<const DiskCache>& cache = nullptr);
+
+  // Why some of its kernels have had to run in a slower way than was planned.
+  [[nodiscard]] std::vector<std::string> fallbacks() const;
 
   Graph graph;
   std::shared_ptr<Host> host;

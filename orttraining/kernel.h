@@ -3,6 +3,7 @@
 #include <ATen/core/ivalue.h>
 
 #include <span>
+#include <string>
 #include <vector>
 
 #include "core/expr.h"
@@ -21,6 +22,8 @@ class Kernel {
   // one of reusable_operands(), that should receive the first result.
   virtual void run(std::span<const c10::IValue> operands, const Bindings& symbols,
                    const at::Tensor& out, std::vector<c10::IValue>& results) const = 0;
+  // Adds why, if it has had to run in a slower way than was planned.
+  virtual void list_fallbacks(std::vector<std::string>& /*reasons*/) const {}
 };
 
 }  // namespace lowtide

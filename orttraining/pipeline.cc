@@ -6,6 +6,7 @@
 #include "core/replay.h"
 #include "core/simplify.h"
 #include "core/verifier.h"
+#include "recompute/fusion/planned_fusion.h"
 
 namespace lowtide {
 namespace {
@@ -48,12 +49,15 @@ Optimized optimize(Graph graph, const PipelineOptions& options) {
   // Plan and fuse.
   result.plain = result.graph;
   RecomputeResult asked = optimize_memory(result.plain, options.recompute, {});
+  if (!options.exact && !asked.is_pinned) {
+    std::ranges::move(fuse(result.graph, limits_from(result.plain, asked, options.has_budget)),
+                      std::back_inserter(result.records));
+    asked = carried_over(result.plain, result.graph, std::move(asked));
+  }
   std::ranges::move(asked.warnings, std::back_inserter(result.warnings));
   result.preferred = std::move(asked.schedule);
   result.demands = std::move(asked.demands);
-  for (NodeId n = 0; std::cmp_less(n, result.graph.nodes.size()); ++n) {
-    result.members.push_back({n});
-  }
+  result.members = plain_members(result.plain, result.graph);
   return result;
 }
 

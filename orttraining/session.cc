@@ -263,6 +263,10 @@ double Session::planning_seconds() const {
   return planning_seconds_;
 }
 
+std::vector<std::string> Session::kernel_fallbacks() const {
+  return executable_->fallbacks();
+}
+
 std::vector<std::string> Session::take_warnings() {
   const std::scoped_lock lock(mutex_);
   return std::exchange(warnings_, {});

@@ -58,6 +58,7 @@ class Session : public std::enable_shared_from_this<Session> {
   [[nodiscard]] NodeStatistics node_statistics() const;
   // Spent on measuring ops and choosing schedules.
   [[nodiscard]] double planning_seconds() const;
+  [[nodiscard]] std::vector<std::string> kernel_fallbacks() const;
   // What planning had to say since this was last asked.
   std::vector<std::string> take_warnings();
 

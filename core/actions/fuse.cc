@@ -74,7 +74,8 @@ class Fusion {
     for (const NodeId n : members) {
       const bool is_own = graph_.nodes[n].phase == phase;
       if (is_own) own.push_back(n);
-      if (!groups_.may_fuse(n) || (is_own ? groups_.is_grouped(n) : !groups_.flow().repeatable[n])) {
+      if (!groups_.may_fuse(n) ||
+          (is_own ? groups_.is_grouped(n) : !groups_.flow().repeatable[n])) {
         throw Unfusable(concat(graph_.describe(n), " cannot be in a kernel"));
       }
       if (graph_.nodes[n].provider != graph_.nodes[members.back()].provider) {
@@ -122,7 +123,8 @@ void apply_fusion(Graph& graph, std::span<const Record> records,
     std::ranges::sort(members);
     members.erase(std::unique(members.begin(), members.end()), members.end());
     try {
-      if ((graph.nodes[members.back()].phase == Phase::kForward) != (record.action == kFuseForward)) {
+      if ((graph.nodes[members.back()].phase == Phase::kForward) !=
+          (record.action == kFuseForward)) {
         throw Unfusable("its nodes are in the other pass");
       }
       std::vector<NodeId> own;

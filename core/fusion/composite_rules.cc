@@ -196,7 +196,8 @@ void batch_norm(const OpCall& call) {
   call.define(2, scale);
   call.define(0, call.has(2) ? weighted + batch.kept(call[2]) : weighted);
   const auto track = [&](int at, const Array& statistic) {
-    if (call.has(at)) call.overwrite(at, call[6] * statistic + (1 - call[6]) * batch.kept(call[at]));
+    if (call.has(at))
+      call.overwrite(at, call[6] * statistic + (1 - call[6]) * batch.kept(call[at]));
   };
   track(3, mean);
   track(4, squares / (batch.count() - 1));

@@ -151,7 +151,8 @@ class KernelWriter {
 
   std::string constant(double number) {
     if (program_.arithmetic == Type::kDouble) {
-      return concat("__longlong_as_double(", word({.value = std::bit_cast<std::int64_t>(number)}), ')');
+      return concat("__longlong_as_double(", word({.value = std::bit_cast<std::int64_t>(number)}),
+                    ')');
     }
     const auto bits = std::bit_cast<std::uint32_t>(static_cast<float>(number));
     return concat("__uint_as_float((unsigned)", word({.value = bits}), ')');
@@ -167,7 +168,8 @@ class KernelWriter {
       return text;
     }
     const Access& access = instruction.access;
-    const std::string lane = access.strides.back() != 0 ? "j * " + integer(access.strides.back()) : "0";
+    const std::string lane =
+        access.strides.back() != 0 ? "j * " + integer(access.strides.back()) : "0";
     if (instruction.kind == Kind::kLoad) return concat("widen(", address(access), '[', lane, "])");
     const std::string offset = integer(access.offset);
     return concat("(T)(", offset, " + ", position(access), " + ", lane, ')');
@@ -184,7 +186,8 @@ class KernelWriter {
 
   void store(const std::string& lane_value, const Access& access) {
     if (is_packed(access)) {
-      return line("{ T x[V]; LANES x[j] = ", lane_value, "; store_pack(x, ", address(access), "); }");
+      return line("{ T x[V]; LANES x[j] = ", lane_value, "; store_pack(x, ", address(access),
+                  "); }");
     }
     const std::string to = address(access);
     line("LANES narrow(", lane_value, ", ", to, "[j * ", integer(access.strides.back()), "]);");

@@ -61,11 +61,11 @@ Loop summing_loop(const Loop& loop, const CudaGeometry& geometry) {
   sum.extents.insert(sum.extents.end(), loop.extents.begin() + loop.row_axes, loop.extents.end());
   for (const int s : loop.stores_of(Store::Kind::kColumnSum)) {
     const auto k = static_cast<int>(sum.stores.size());
-    sum.instructions.push_back(
-        {.kind = Instruction::Kind::kLoad,
-         .access = {geometry.partial_buffer, k * parts * loop.columns(), dense_strides(sum.extents)},
-         .by_row = true,
-         .by_column = true});
+    sum.instructions.push_back({.kind = Instruction::Kind::kLoad,
+                                .access = {geometry.partial_buffer, k * parts * loop.columns(),
+                                           dense_strides(sum.extents)},
+                                .by_row = true,
+                                .by_column = true});
     Access access = loop.stores[s].access;
     access.strides.erase(access.strides.begin(), access.strides.begin() + loop.row_axes);
     access.strides.insert(access.strides.begin(), 0);

@@ -90,7 +90,8 @@ class Decomposition {
 
   [[nodiscard]] Layout layout_of(ValueId id) const {
     const Value& value = graph_.values[id];
-    return {type_named(value.dtype), evaluate(value.shape, sizes_), evaluate(value.strides, sizes_)};
+    return {type_named(value.dtype), evaluate(value.shape, sizes_),
+            evaluate(value.strides, sizes_)};
   }
 
   [[nodiscard]] Layout dense_layout_of(ValueId id) const {

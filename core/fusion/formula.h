@@ -70,10 +70,16 @@ class Array {
 Array map(Fn fn, const std::vector<Array>& arguments);
 Array join(const std::vector<Array>& parts, int dimension);
 
-#define LOWTIDE_ARRAY_OPERATOR(name, fn)                                                 \
-  inline Array name(const Array& a, const Array& b) { return map(fn, {a, b}); }          \
-  inline Array name(const Array& a, double b) { return map(fn, {a, a.constant(b)}); }    \
-  inline Array name(double a, const Array& b) { return map(fn, {b.constant(a), b}); }
+#define LOWTIDE_ARRAY_OPERATOR(name, fn)              \
+  inline Array name(const Array& a, const Array& b) { \
+    return map(fn, {a, b});                           \
+  }                                                   \
+  inline Array name(const Array& a, double b) {       \
+    return map(fn, {a, a.constant(b)});               \
+  }                                                   \
+  inline Array name(double a, const Array& b) {       \
+    return map(fn, {b.constant(a), b});               \
+  }
 LOWTIDE_ARRAY_OPERATOR(operator+, Fn::kAdd)
 LOWTIDE_ARRAY_OPERATOR(operator-, Fn::kSub)
 LOWTIDE_ARRAY_OPERATOR(operator*, Fn::kMul)

@@ -184,8 +184,8 @@ int LoopWriter::apply(Fn fn, std::vector<int> arguments) {
   const bool is_rounded = first.kind == Kind::kLoad &&
                           std::cmp_less(first.access.buffer, formula_.inputs.size()) &&
                           rounds_to(instruction, formula_.inputs[first.access.buffer].type);
-  const bool rounds_again = fn >= Fn::kToHalf && fn <= Fn::kToFloat && first.kind == Kind::kMap &&
-                            first.fn == fn;
+  const bool rounds_again =
+      fn >= Fn::kToHalf && fn <= Fn::kToFloat && first.kind == Kind::kMap && first.fn == fn;
   if (is_rounded || rounds_again) return arguments.front();
   const auto [at, is_new] = results_.try_emplace({fn, std::move(arguments)});
   if (is_new) at->second = append(std::move(instruction));

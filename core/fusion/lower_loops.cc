@@ -129,7 +129,8 @@ class Lowering {
     for (auto number = static_cast<int>(nests_.size()); number-- > 0;) {
       Loop loop = write(nests_[number], number).finish(nests_[number].columns, is_wanted);
       for (const Instruction& instruction : loop.instructions) {
-        if (instruction.kind == Instruction::Kind::kLoad) is_wanted[instruction.access.buffer] = true;
+        if (instruction.kind == Instruction::Kind::kLoad)
+          is_wanted[instruction.access.buffer] = true;
       }
       if (!loop.stores.empty()) program_.loops.push_back(std::move(loop));
     }

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/fusion/decompose.h"
+#include "core/providers/provider.h"
 #include "core/schedule.h"
 
 namespace lowtide::fusion {
@@ -31,7 +32,9 @@ NodeGroups::NodeGroups(const Graph& graph)
 }
 
 bool NodeGroups::may_fuse(NodeId node) const {
-  return !graph_.is_view(node) && has_rule(graph_.nodes[node]) && classes_[node] != kMixed;
+  const Node& described = graph_.nodes[node];
+  return !graph_.is_view(node) && has_rule(described) && compiles(described.provider) &&
+         classes_[node] != kMixed;
 }
 
 bool NodeGroups::escapes(ValueId storage, const std::vector<NodeId>& members) const {
@@ -95,7 +98,8 @@ void NodeGroups::merge(const std::vector<NodeId>& nodes) {
 Partition NodeGroups::partition(const std::vector<NodeId>& members) const {
   const Phase phase = graph_.nodes[members.back()].phase;
   return make_partition(graph_, members, sizes_, [&](ValueId storage) {
-    return graph_.nodes[graph_.values[storage].producer].phase == phase && escapes(storage, members);
+    return graph_.nodes[graph_.values[storage].producer].phase == phase &&
+           escapes(storage, members);
   });
 }
 

@@ -23,7 +23,6 @@ class NodeGroups {
     return members_[leader_[node]];
   }
   [[nodiscard]] bool is_grouped(NodeId node) const { return is_grouped_[node]; }
-  [[nodiscard]] bool reads_gradient(NodeId node) const { return classes_[node] != kNoGradient; }
 
   // The fuser has a rule for it, and its provider compiles.
   [[nodiscard]] bool may_fuse(NodeId node) const;

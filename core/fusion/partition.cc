@@ -76,7 +76,8 @@ std::vector<int> gradient_classes(const Graph& graph) {
     const bool is_own = node.op.starts_with("aten.") || node.body;
     const bool branches = node.op == ops::kTangent || (own != kNoGradient && !is_own);
     const int shared = own == kMixed ? ++classes : own;
-    for (const ValueId value : defined_values(node)) of_value[value] = branches ? ++classes : shared;
+    for (const ValueId value : defined_values(node))
+      of_value[value] = branches ? ++classes : shared;
   }
   return of_node;
 }

@@ -196,7 +196,8 @@ class FusedKernel final : public Kernel {
 
 }  // namespace
 
-std::unique_ptr<Kernel> make_fused_kernel(const Node& node, std::shared_ptr<const DiskCache> cache) {
+std::unique_ptr<Kernel> make_fused_kernel(const Node& node,
+                                          std::shared_ptr<const DiskCache> cache) {
   return std::make_unique<FusedKernel>(node, std::move(cache));
 }
 

@@ -190,7 +190,8 @@ class TiledLoop::Worker {
 
   [[nodiscard]] T* spare(int64_t k) const { return memory_ + (plan_.register_count_ + k) * tile_; }
   [[nodiscard]] T* home(int i) const {
-    return code_[i].by_column ? memory_ + plan_.registers_[i] * tile_ : spare(kSpares) + i * column_;
+    return code_[i].by_column ? memory_ + plan_.registers_[i] * tile_
+                              : spare(kSpares) + i * column_;
   }
 
   const T* repeat(Operand<T> value, int64_t rows, int64_t columns, T* out) const {
@@ -238,7 +239,8 @@ class TiledLoop::Worker {
     const int64_t columns = instruction.by_column ? columns_ : varies ? 1 : kLanes;
     const auto step = static_cast<T>(instruction.access.strides.back());
     for (int64_t r = 0; r < (varies ? rows_ : 1); ++r, out += columns) {
-      const auto first = static_cast<T>(offset(instruction.access) + r * row_stride(instruction.access));
+      const auto first =
+          static_cast<T>(offset(instruction.access) + r * row_stride(instruction.access));
       for (int c = 0; c < static_cast<int>(columns); ++c) out[c] = first + static_cast<T>(c) * step;
     }
   }
@@ -253,7 +255,8 @@ class TiledLoop::Worker {
     const Patch from = patch(instruction.access, rows_, columns_);
     // It is read where it lies, unless the first output is written over it.
     if (from.type == kTypeOf<T> && from.column_stride == 1 && rows_ * columns_ % kLanes == 0 &&
-        (rows_ == 1 || from.row_stride == columns_) && !(is_overwritten(instruction.access.buffer))) {
+        (rows_ == 1 || from.row_stride == columns_) &&
+        !(is_overwritten(instruction.access.buffer))) {
       values_[i].data = static_cast<const T*>(from.data);
     } else {
       math_.load(from, home(i));

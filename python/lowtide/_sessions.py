@@ -13,8 +13,8 @@ from lowtide._free_memory import FreeMemory
 from lowtide._log import Log
 from lowtide._native import C
 from lowtide._options import LogLevel, Options
-from lowtide._progress import progress
 from lowtide._placement import Placement
+from lowtide._progress import progress
 
 
 class Sessions:
@@ -68,5 +68,7 @@ class Sessions:
             self.planning_seconds += session.planning_seconds() - spent
 
     def pass_on_warnings(self, session: C.Session) -> None:
+        for reason in session.kernel_fallbacks():
+            self.note_fallback("a kernel failed", reason)
         for warning in session.take_warnings():
             self.log.say(LogLevel.WARNING, warning)

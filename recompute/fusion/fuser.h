@@ -9,7 +9,7 @@ namespace lowtide {
 
 // What the plan has settled before fusion. Both are by node.
 struct FusionLimits {
-  std::vector<bool> repeated;     // The plan recomputes it.
+  std::vector<bool> repeated;      // The plan recomputes it.
   std::vector<bool> recomputable;  // It may be recomputed inside a backward kernel.
 };
 

@@ -14,9 +14,9 @@ using Group = std::vector<NodeId>;  // In order.
 // A group may have several results, and takes in nodes that only share an operand with it.
 std::vector<Group> group_backward(const Graph& graph);
 
-// No large tensor is both used inside a group and stored by it, so each group is the least that must
-// run to rebuild its result, and the planner loses no checkpoint. `repeated` is by node, and nodes
-// that differ in it stay apart. Without `stashing`, it is as if backward read nothing.
+// No large tensor is both used inside a group and stored by it, so each group is the least that
+// must run to rebuild its result, and the planner loses no checkpoint. `repeated` is by node, and
+// nodes that differ in it stay apart. Without `stashing`, it is as if backward read nothing.
 std::vector<Group> group_forward(const Graph& graph, const std::vector<bool>& repeated,
                                  bool stashing);
 

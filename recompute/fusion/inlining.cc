@@ -18,8 +18,8 @@ using budget::FlowNetwork;
 constexpr Bytes kHoldingWeight = 2;
 constexpr Bytes kMaxWeighedBytes = Bytes{1} << 40;
 
-// The gradient of a maximum goes where the operand equals the result. A recomputed operand must then
-// have the forward pass's last bit, which another kernel need not give.
+// The gradient of a maximum goes where the operand equals the result. A recomputed operand must
+// then have the forward pass's last bit, which another kernel need not give.
 bool tests_equality(const Graph& graph, const Group& group) {
   return std::ranges::any_of(group, [&](NodeId n) {
     const std::string_view op = without_overload(graph.nodes[n].op);

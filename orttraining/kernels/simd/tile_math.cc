@@ -16,7 +16,8 @@ Vectorized<float> tanh_of(Vectorized<float> x) {
   using V = Vectorized<float>;
   const V square = x * x;
   V series(-5.70498872745e-3F);
-  for (const float c : {2.06390887954e-2F, -5.37397155531e-2F, 1.33314422036e-1F, -3.33332819422e-1F}) {
+  for (const float c :
+       {2.06390887954e-2F, -5.37397155531e-2F, 1.33314422036e-1F, -3.33332819422e-1F}) {
     series = at::vec::fmadd(series, square, V(c));
   }
   const V size = x.abs();
@@ -32,7 +33,8 @@ Vectorized<double> tanh_of(Vectorized<double> x) {
 template <typename Narrow, typename T>
 Vectorized<T> rounded(Vectorized<T> x) {
   if constexpr (std::is_same_v<T, float> && !std::is_same_v<Narrow, float>) {
-    return std::get<0>(at::vec::convert_to_float<Narrow>(at::vec::convert_from_float<Narrow>(x, x)));
+    return std::get<0>(
+        at::vec::convert_to_float<Narrow>(at::vec::convert_from_float<Narrow>(x, x)));
   } else {
     T lanes[Vectorized<T>::size()];
     x.store(lanes);
@@ -106,7 +108,8 @@ void copy_run(const From* from, int64_t from_step, To* to, int64_t to_step, int6
     } else if constexpr (sizeof(To) == 2 && std::is_same_v<From, float>) {
       using V = Vectorized<float>;
       for (; i + 2 * kHalf <= count; i += 2 * kHalf) {
-        at::vec::convert_from_float<To>(V::loadu(from + i), V::loadu(from + i + kHalf)).store(to + i);
+        at::vec::convert_from_float<To>(V::loadu(from + i), V::loadu(from + i + kHalf))
+            .store(to + i);
       }
     } else if constexpr (!kIsNarrow) {
       for (; i < count; ++i) to[i] = static_cast<To>(from[i]);
@@ -165,7 +168,8 @@ T reduce_run(const T* data, int64_t count, T identity, const Combine& combine) {
   V lanes[4] = {V(identity), V(identity), V(identity), V(identity)};
   int64_t i = 0;
   for (; i + 4 * V::size() <= count; i += 4 * V::size()) {
-    for (int64_t k = 0; k < 4; ++k) lanes[k] = combine(lanes[k], V::loadu(data + i + k * V::size()));
+    for (int64_t k = 0; k < 4; ++k)
+      lanes[k] = combine(lanes[k], V::loadu(data + i + k * V::size()));
   }
   for (; i + V::size() <= count; i += V::size()) lanes[0] = combine(lanes[0], V::loadu(data + i));
   if (i < count) {

@@ -1,0 +1,204 @@
+#include "core/fusion/cuda_source.h"
+
+#include <dlfcn.h>
+#include <gtest/gtest.h>
+#include <unistd.h>
+
+#include <bit>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <map>
+
+#include "tests/cpp/fusion/random_formula.h"
+
+namespace lowtide::fusion::testing {
+namespace {
+
+// Compiles kernels with the host's compiler, and runs them as cuda_emulator.inc describes.
+class Emulator {
+ public:
+  void add(const CudaLaunch& launch) { numbers_.try_emplace(launch.source, numbers_.size()); }
+
+  void compile() {
+    const std::filesystem::path stem = concat(::testing::TempDir(), "/kernels-", getpid());
+    std::ofstream file(stem.string() + ".cc");
+    file << "#include \"" LOWTIDE_SOURCE_DIR "/tests/cpp/fusion/cuda_emulator.inc\"\n";
+    for (const auto& [source, n] : numbers_) {
+      file << "namespace n" << n << " {\n#define " << kCudaKernelName << " kernel" << n << '\n'
+           << source << "#undef " << kCudaKernelName << "\nextern \"C\" void entry" << n
+           << "(const long long* w) { kernel" << n << "(*(const Words*)w); }\n}\n";
+    }
+    file.close();
+    const std::string command = concat(LOWTIDE_COMPILER
+                                       " -w -shared -fPIC -fsanitize=alignment "
+                                       "-fsanitize-undefined-trap-on-error -o '",
+                                       stem.string(), ".so' '", stem.string(), ".cc'");
+    ASSERT_EQ(std::system(command.c_str()), 0);  // NOLINT(bugprone-command-processor)
+    library_ = dlopen((stem.string() + ".so").c_str(), RTLD_NOW);
+    std::filesystem::remove(stem.string() + ".cc");
+    std::filesystem::remove(stem.string() + ".so");
+    ASSERT_NE(library_, nullptr);
+  }
+
+  void run(const CudaLaunch& launch, const std::vector<char*>& buffers) const {
+    std::vector<std::int64_t> words;
+    words.reserve(launch.words.size());
+    for (const auto& [buffer, value] : launch.words) {
+      words.push_back(value + (buffer < 0 ? 0 : reinterpret_cast<std::intptr_t>(buffers[buffer])));
+    }
+    using Launch = void (*)(void*, const std::int64_t*, const unsigned*, const unsigned*);
+    reinterpret_cast<Launch>(dlsym(library_, "launch"))(
+        dlsym(library_, concat("entry", numbers_.at(launch.source)).c_str()), words.data(),
+        launch.grid.data(), launch.block.data());
+  }
+
+ private:
+  std::map<std::string, std::size_t> numbers_;
+  void* library_ = nullptr;
+};
+
+// Memory that is all NaN, with a margin in which to notice a stray store.
+class Buffer {
+ public:
+  Buffer(Type type, std::int64_t count, bool misaligned)
+      : type_(type),
+        size_(count * width(type)),
+        begin_(kMargin + (misaligned ? width(type) : 0)),
+        bytes_(size_ + 3 * kMargin, '\xff') {}
+
+  char* data() { return bytes_.data() + begin_; }
+
+  // `eighths` is from 8 to 15, with a sign, so that every type holds it.
+  void set(std::int64_t at, int eighths) {
+    const auto bits = std::bit_cast<std::uint32_t>(static_cast<float>(eighths) / 8);
+    const std::uint32_t half = (bits >> 16 & 0x8000) | 0x3c00 | (bits >> 13 & 0x3ff);
+    const std::uint32_t stored = type_ == Type::kFloat  ? bits
+                                 : type_ == Type::kHalf ? half
+                                                        : bits >> 16;
+    std::memcpy(data() + at * width(type_), &stored, width(type_));
+  }
+
+  double get(std::int64_t at) {
+    std::uint32_t bits = 0;
+    std::memcpy(&bits, data() + at * width(type_), width(type_));
+    return std::bit_cast<float>(type_ == Type::kFloat ? bits : bits << 16);
+  }
+
+  [[nodiscard]] bool margins_are_untouched() const {
+    const auto is_clean = [](char byte) { return byte == '\xff'; };
+    return std::all_of(bytes_.begin(), bytes_.begin() + begin_, is_clean) &&
+           std::all_of(bytes_.begin() + begin_ + size_, bytes_.end(), is_clean);
+  }
+
+ private:
+  static constexpr std::int64_t kMargin = 4096;
+  Type type_;
+  std::int64_t size_, begin_;
+  std::vector<char> bytes_;
+};
+
+struct Case {
+  unsigned seed;
+  Formula formula;
+  LoopProgram program;
+  std::vector<bool> misaligned;
+  CudaPlan plan;
+};
+
+void check(const Case& test, const Emulator& emulator) {
+  const Formula& formula = test.formula;
+  std::mt19937 random(test.seed);
+  std::vector<Buffer> buffers;
+  std::vector<Elements> inputs;
+  for (const Layout& layout : formula.inputs) {
+    const std::int64_t count = element_count(layout.shape);
+    const std::int64_t last = dot(unflatten(count - 1, layout.shape), layout.strides);
+    Buffer& buffer = buffers.emplace_back(layout.type, last + 1, test.misaligned[inputs.size()]);
+    Elements& elements = inputs.emplace_back();
+    for (std::int64_t i = 0; i < count; ++i) {
+      const int eighths = static_cast<int>(8 + random() % 8) * (random() % 3 == 0 ? -1 : 1);
+      buffer.set(dot(unflatten(i, layout.shape), layout.strides), eighths);
+      elements.push_back(eighths / 8.0);
+    }
+  }
+  for (const Layout& layout : formula.outputs) {
+    buffers.emplace_back(layout.type, element_count(layout.shape), false);
+  }
+  for (const std::int64_t count : test.program.scratch) {
+    buffers.emplace_back(formula.arithmetic, count, false);
+  }
+  buffers.emplace_back(formula.arithmetic, test.plan.partial_sums, false);
+
+  std::vector<char*> addresses;
+  addresses.reserve(buffers.size());
+  for (Buffer& buffer : buffers) addresses.push_back(buffer.data());
+  const bool in_place = test.program.may_overwrite(0) && !test.misaligned[0] &&
+                        formula.inputs[0].strides == formula.outputs[0].strides;
+  if (in_place) addresses[inputs.size()] = addresses[0];
+  for (const CudaLaunch& launch : test.plan.launches) emulator.run(launch, addresses);
+
+  const std::vector<Elements> expected = evaluate_naively(formula, inputs);
+  for (std::size_t k = 0; k < formula.outputs.size(); ++k) {
+    const Layout& layout = formula.outputs[k];
+    Buffer& buffer = buffers[k == 0 && in_place ? 0 : inputs.size() + k];
+    const Elements& truth = expected[formula.results[k]];
+    const double tolerance =
+        (layout.type == Type::kFloat ? 1e-4 : 1e-2) *
+        (1 + std::abs(std::ranges::max(truth, {}, [](double x) { return x * x; })));
+    for (std::int64_t i = 0; i < std::ssize(truth); ++i) {
+      ASSERT_NEAR(buffer.get(dot(unflatten(i, layout.shape), layout.strides)), truth[i], tolerance)
+          << "output " << k << " element " << i;
+    }
+  }
+  for (const Buffer& buffer : buffers) EXPECT_TRUE(buffer.margins_are_untouched());
+}
+
+TEST(CudaSource, EmulatedKernelsAgreeWithNaiveEvaluation) {
+  const char* wanted = std::getenv("LOWTIDE_RANDOM_CASES");
+  const unsigned count = wanted != nullptr ? std::stoul(wanted) : 60;
+  std::vector<Case> cases;
+  Emulator emulator;
+  for (unsigned seed = 0; seed < count; ++seed) {
+    Case test{seed, RandomFormula(seed).formula()};
+    try {
+      test.program = lower_to_loops(test.formula);
+    } catch (const Unfusable&) {
+      continue;
+    }
+    test.misaligned.assign(test.formula.inputs.size(), seed % 5 == 0);
+    test.plan = plan_for_cuda(test.program, test.misaligned, /*multiprocessors=*/1);
+    for (const CudaLaunch& launch : test.plan.launches) emulator.add(launch);
+    cases.push_back(std::move(test));
+  }
+  ASSERT_GT(cases.size(), count * 2 / 3);
+  ASSERT_NO_FATAL_FAILURE(emulator.compile());
+  for (const Case& test : cases) {
+    SCOPED_TRACE(concat("seed ", test.seed));
+    check(test, emulator);
+  }
+}
+
+CudaLaunch scaling(std::int64_t rows, std::int64_t columns, double factor) {
+  Formula formula;
+  formula.inputs = {{Type::kBFloat16, {rows, columns}, {columns, 1}}};
+  formula.outputs = formula.inputs;
+  const Array x(formula, {.kind = Term::Kind::kInput, .shape = {rows, columns}});
+  formula.results = {(x * factor).id()};
+  return plan_for_cuda(lower_to_loops(formula), {false}, 132).launches.at(0);
+}
+
+TEST(CudaSource, OneSourceServesOtherSizesAndConstants) {
+  EXPECT_EQ(scaling(512, 64, 2).source, scaling(1000, 4096, 0.5).source);
+  EXPECT_NE(scaling(512, 64, 2).source.find("V = 8"), std::string::npos);
+}
+
+TEST(CudaSource, PositionsWidenBeforeTheyCouldOverflow) {
+  EXPECT_NE(scaling(1 << 14, 1 << 15, 2).source.find("typedef int I"), std::string::npos);
+  const CudaLaunch huge = scaling(1 << 17, 1 << 15, 2);
+  EXPECT_NE(huge.source.find("typedef long long I"), std::string::npos);
+  EXPECT_EQ(std::int64_t{huge.grid[0]} * huge.block[0] * 8, std::int64_t{1} << 32);
+}
+
+}  // namespace
+}  // namespace lowtide::fusion::testing
