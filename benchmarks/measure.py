@@ -115,6 +115,30 @@ def allocated_peak(workload: Workload, module: nn.Module) -> int:
     return peak
 
 
+def resting_bytes(device: torch.device) -> int:
+    """The baseline for `peak_above`. Read it before the contender is made."""
+    if device.type != "cuda":
+        return 0
+    # cuBLAS keeps a workspace for each thread, and backward has a thread of its own.
+    square = torch.ones(64, 64, device=device, requires_grad=True)
+    torch.addmm(square[0], square, square).sum().backward()  # type: ignore[no-untyped-call]
+    del square
+    return torch.cuda.memory_allocated()
+
+
+def peak_above(baseline: int, workload: Workload, module: nn.Module) -> int:
+    """As `allocated_peak`, and on a GPU with what `module` holds between steps."""
+    module.zero_grad()
+    gc.collect()
+    if workload.device.type != "cuda":
+        return allocated_peak(workload, module)
+    held = torch.cuda.memory_allocated() - baseline
+    # A CUDA graph works in a private pool, whose blocks count as free while it is replayed.
+    pools = [s for s in torch.cuda.memory_snapshot() if any(s["segment_pool_id"])]
+    held += sum(segment["total_size"] - segment["allocated_size"] for segment in pools)
+    return held + allocated_peak(workload, module)
+
+
 def _process_bytes(field: str) -> int:
     (kib,) = re.findall(rf"^{field}:\s+(\d+) kB", Path("/proc/self/status").read_text(), re.M)
     return int(kib) * 1024

@@ -46,13 +46,16 @@ def start(parser: argparse.ArgumentParser, workloads: Sequence[str] = ()) -> arg
         parser.error("PyTorch sees no GPU")
     if options.full and options.device != "cuda":
         parser.error("--full needs a GPU")
-    cpu = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
-    print(
-        f"{torch.cuda.get_device_name() if options.device == 'cuda' else cpu}; "
-        f"PyTorch {torch.__version__}; transformers {transformers.__version__}; "
-        f"{'full' if options.full else 'small'} size"
-    )
+    print(f"{machine(options)}; {'full' if options.full else 'small'} size")
     return options
+
+
+def machine(options: argparse.Namespace) -> str:
+    cpu = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+    return (
+        f"{torch.cuda.get_device_name() if options.device == 'cuda' else cpu}; "
+        f"PyTorch {torch.__version__}; transformers {transformers.__version__}"
+    )
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:

@@ -1,4 +1,4 @@
-"""Five stock Hugging Face models with random weights and data.
+"""Five stock Hugging Face models, and one under LoRA, with random weights and data.
 
 The full size fills one 80 GB GPU. The small size is the same architecture for two CPU cores.
 """
@@ -44,12 +44,15 @@ class Workload:
         loss.backward()
         return loss.detach()
 
-    def checkpoint_layers(self, model: nn.Module) -> nn.Module:
-        """Puts each layer of `model` under `torch.utils.checkpoint`, in place."""
+    def layers(self, model: nn.Module) -> list[nn.Module]:
         layers = [layer for layer in model.modules() if type(layer).__name__ == self.layer_class]
         if not layers:
             raise ValueError(f"{type(model).__name__} has no {self.layer_class}.")
-        for layer in layers:
+        return layers
+
+    def checkpoint_layers(self, model: nn.Module) -> nn.Module:
+        """Puts each layer of `model` under `torch.utils.checkpoint`, in place."""
+        for layer in self.layers(model):
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
         return model
 
@@ -124,6 +127,28 @@ def _resnet(full: bool) -> Workload:
     return Workload(model, batch, "ResNetBottleNeckLayer", autocast=full)
 
 
+def _lora(full: bool) -> Workload:
+    """Llama 3.1 8B, frozen, with adapters of rank 16 on every linear layer, all in bf16."""
+    import peft  # It takes seconds to import.
+
+    width, heads = (4096, 32) if full else (256, 8)
+    config = transformers.LlamaConfig(
+        hidden_size=width,
+        intermediate_size=7 * width // 2,
+        max_position_embeddings=131072,
+        num_attention_heads=heads,
+        num_hidden_layers=32 if full else 4,
+        num_key_value_heads=heads // 4,
+        use_cache=False,
+        vocab_size=128256 if full else _SMALL_VOCABULARY,
+    )
+    dtype = torch.bfloat16 if full else torch.float32
+    base = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    adapters = peft.LoraConfig(r=16, target_modules="all-linear")
+    model = peft.get_peft_model(base, adapters, autocast_adapter_dtype=False)
+    return Workload(model, _text(base, 1, 4096 if full else 512), "LlamaDecoderLayer")
+
+
 _BUILDERS: dict[str, Callable[[bool], Workload]] = {
     "llama": _llama,
     "gpt2": _gpt2,
@@ -132,12 +157,13 @@ _BUILDERS: dict[str, Callable[[bool], Workload]] = {
     "resnet": _resnet,
 }
 NAMES = tuple(_BUILDERS)
+LORA = "lora"
 
 
 def build(name: str, device: str, full: bool = False) -> Workload:
     """The workload of that name, in training mode, with the same numbers at every call."""
     torch.manual_seed(0)
     with torch.device(device):
-        workload = _BUILDERS[name](full)
+        workload = (_lora if name == LORA else _BUILDERS[name])(full)
     workload.model.train()
     return workload

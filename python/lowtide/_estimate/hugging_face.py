@@ -51,7 +51,8 @@ def from_hugging_face(name: str, dtype: torch.dtype | None, padded: bool) -> Sub
 
 def for_model(model: Any, padded: bool = False) -> Subject:
     config, kind = model.config, model.main_input_name
-    subject = Subject(model.train(), functools.partial(_batch, model, padded))
+    base = model.get_base_model() if hasattr(model, "peft_config") else model
+    subject = Subject(model.train(), functools.partial(_batch, base, padded))
     if kind == "pixel_values":
         side = getattr(config, "image_size", None)
         subject.default_length = side if isinstance(side, int) else _USUAL_IMAGE_SIDE

@@ -1,0 +1,147 @@
+"""Lowtide and its peers, each in its strongest set-up. Some patch their process for good."""
+
+import sys
+import types
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from lowtide import ORTModule
+from lowtide._sessions import Sessions
+from workloads import Workload
+
+_MASK_MAKERS = ("create_causal_mask", "create_bidirectional_mask")
+
+
+@dataclass(frozen=True)
+class Peer:
+    label: str
+    checkpointed: bool = False
+    backend: str | None = None  # Of torch.compile.
+    tuned: bool = True
+    by_layer: bool = False
+    ratio: float = 1.0  # activation_memory_budget
+    chunked: bool = False
+    liger: str | None = None  # "all" of its kernels, or only its "loss".
+
+    def suits(self, workload: Workload) -> bool:
+        is_llama = _base(workload.model).config.model_type == "llama"
+        if self.liger:
+            return is_llama and workload.device.type == "cuda"
+        if self.chunked:
+            return is_llama
+        return self.tuned or bool(_needless_mask_makers(workload))
+
+    def make(self, workload: Workload, before_running: Callable[[], None]) -> nn.Module:
+        """Takes over the workload's model. `before_running` is called once it is compiled."""
+        model = workload.model
+        if self.liger:
+            from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+            rest = self.liger == "all"
+            apply_liger_kernel_to_llama(rope=rest, rms_norm=rest, swiglu=rest, model=_base(model))
+        if self.backend and self.tuned:
+            for source, name in _needless_mask_makers(workload):
+                setattr(source, name, lambda *_, **__: None)
+        if self.by_layer:
+            for layer in workload.layers(model):
+                layer.forward = self._compiled(layer.forward, before_running)
+        if self.checkpointed:
+            workload.checkpoint_layers(model)
+        if self.backend is None:
+            before_running()
+        elif self.chunked:
+            torch._inductor.config.auto_chunker.enable = True
+            loss_of = self._compiled(lambda batch: model(**batch).loss, before_running)
+            return _LossOnly(model, loss_of)
+        elif not self.by_layer:
+            model = self._compiled(model, before_running)
+        return model
+
+    def _compiled(self, function: Any, before_running: Callable[[], None]) -> Any:
+        torch._functorch.config.activation_memory_budget = self.ratio
+        # Otherwise backward is compiled in mid-step, while the others wait for the device.
+        torch._functorch.config.force_non_lazy_backward_lowering = True
+
+        def backend(graph: Any, examples: Any) -> Any:
+            run = torch._dynamo.lookup_backend(self.backend or "")(graph, examples)
+
+            def in_turn(*inputs: Any) -> Any:
+                before_running()
+                return run(*inputs)
+
+            return in_turn
+
+        return torch.compile(function, backend=backend, dynamic=False)
+
+
+@dataclass(frozen=True)
+class Lowtide:
+    label: str
+    budget: int | str = "auto"
+
+    def make(self, workload: Workload, before_running: Callable[[], None]) -> nn.Module:
+        # A call reads the free memory when capture is over, and before it times or runs any op.
+        read_free_memory = Sessions.read_free_memory
+
+        def in_turn(*arguments: Any) -> None:
+            before_running()
+            read_free_memory(*arguments)
+
+        Sessions.read_free_memory = in_turn  # type: ignore[assignment, method-assign]
+        return ORTModule(workload.model, memory_budget=self.budget)
+
+
+PEERS = {
+    "eager": Peer("eager"),
+    "checkpointing": Peer("per-layer checkpointing", checkpointed=True),
+    "compile": Peer("tuned torch.compile", backend="inductor"),
+    "compile-checkpointed": Peer("torch.compile, checkpointed", True, "inductor"),
+    "compile-chunked": Peer("torch.compile, checkpointed, chunked", True, "inductor", chunked=True),
+    "compile-ratio": Peer("torch.compile, memory budget 0.3", backend="inductor", ratio=0.3),
+    "compile-stock": Peer("stock torch.compile", backend="inductor", tuned=False),
+    "liger": Peer("Liger", liger="all"),
+    "liger-checkpointed": Peer("Liger, checkpointed", checkpointed=True, liger="all"),
+    "layers-liger": Peer(
+        "compiled layers, Liger's loss", backend="inductor", by_layer=True, liger="loss"
+    ),
+    "layers-liger-checkpointed": Peer(
+        "compiled layers, Liger's loss, checkpointed", True, "inductor", by_layer=True, liger="loss"
+    ),
+    **{
+        f"aot-{ratio}": Peer(f"aot_eager, memory budget {ratio}", backend="aot_eager", ratio=ratio)
+        for ratio in (0.5, 0.2, 0.05)
+    },
+}
+
+
+def usual_peers(device: str) -> list[str]:
+    on_cpu = [name for name, peer in PEERS.items() if peer.backend == "aot_eager"]
+    if device == "cpu":
+        return ["eager", "checkpointing", "compile", *on_cpu]
+    return [name for name in PEERS if name not in on_cpu]
+
+
+class _LossOnly(nn.Module):
+    """Inductor chunks the logits only if its graph does not return them."""
+
+    def __init__(self, model: nn.Module, loss_of: Callable[[Any], torch.Tensor]) -> None:
+        super().__init__()
+        self.model, self._loss_of = model, loss_of
+
+    def forward(self, **batch: torch.Tensor) -> Any:
+        return types.SimpleNamespace(loss=self._loss_of(batch))
+
+
+def _base(model: Any) -> Any:
+    return model.get_base_model() if hasattr(model, "peft_config") else model
+
+
+def _needless_mask_makers(workload: Workload) -> list[tuple[Any, str]]:
+    """Under Dynamo these build a mask even with no padding, which slows attention."""
+    source = sys.modules[type(_base(workload.model)).__module__]
+    is_padded = "attention_mask" in workload.batch
+    return [(source, name) for name in _MASK_MAKERS if hasattr(source, name) and not is_padded]

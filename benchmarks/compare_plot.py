@@ -1,0 +1,68 @@
+"""Draws time against step memory, with one panel for each workload."""
+
+import io
+import math
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+
+from compare_contenders import PEERS
+from compare_results import Run
+from compare_targets import LOWTIDE
+from lowtide._files import write_atomically
+
+_COLUMNS = 3
+_OURS = "#0072b2"
+_STYLE: Any = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "lowtide",  # The same results give the same file.
+    "text.parse_math": False,
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
+# Colour tells the family, and shape the member. Those with colour blindness can tell them apart.
+_COLOURS = {"compile": "#d55e00", "aot": "#cc79a7", "liger": "#009e73", "layers": "#e69f00"}
+_MARKERS = "sD^vP"
+
+
+def draw(runs: list[Run], path: Path) -> None:
+    columns = min(_COLUMNS, len(runs))
+    rows = math.ceil(len(runs) / columns)
+    with matplotlib.rc_context(_STYLE):
+        figure = Figure(figsize=(max(7, 4 * columns), 3.2 * rows + 1.2), layout="constrained")
+        legend: dict[str, Any] = {}
+        for place, run in enumerate(runs, 1):
+            axes = figure.add_subplot(rows, columns, place)
+            _draw_panel(axes, run)
+            handles, labels = axes.get_legend_handles_labels()
+            legend.update(zip(labels, handles, strict=True))
+        figure.legend(
+            legend.values(), legend, loc="outside lower center", ncols=columns + 1, frameon=False
+        )
+        figure.suptitle("\n".join(dict.fromkeys(run.machine for run in runs)), fontsize=9)
+        text = io.StringIO()
+        figure.savefig(text, format="svg", metadata={"Date": None})
+    write_atomically(path, text.getvalue())
+
+
+def _draw_panel(axes: Any, run: Run) -> None:
+    unit, unit_bytes = ("GiB", 2**30) if run.full else ("MiB", 2**20)
+    points = {
+        name: (row.step_bytes / unit_bytes, row.median_seconds * 1e3)
+        for name, row in run.finished().items()
+    }
+    if ours := sorted(point for name, point in points.items() if name.startswith(LOWTIDE)):
+        axes.plot(*zip(*ours, strict=True), "o-", color=_OURS, markersize=4, label="Lowtide")
+    colours = [_COLOURS.get(name.partition("-")[0], "#444444") for name in PEERS]
+    for place, (name, peer) in enumerate(PEERS.items()):
+        if name in points:
+            marker = _MARKERS[colours[:place].count(colours[place])]
+            axes.plot(*points[name], marker, color=colours[place], markersize=7, label=peer.label)
+    axes.set(title=run.title, xlabel=f"step memory, {unit}", ylabel="step time, ms")
+    axes.update_datalim([(0, 0)])
+    axes.margins(0.08)
+    axes.set(xlim=(0, None), ylim=(0, None))
+    axes.grid(alpha=0.25)
