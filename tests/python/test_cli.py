@@ -24,9 +24,11 @@ def exit_status(*arguments):
     return stop.value.code
 
 
-def test_the_installed_command_is_main():
+def test_the_installed_command_runs_main(monkeypatch):
     (command,) = importlib.metadata.entry_points(group="console_scripts", name="lowtide")
-    assert command.load() is main
+    monkeypatch.setattr(demo, "run", lambda _: 7)
+    monkeypatch.setattr(sys, "argv", ["lowtide", "demo"])
+    assert command.load()() == 7
 
 
 def test_version_names_lowtide_and_pytorch(capsys):
