@@ -16,7 +16,7 @@ CXX_FILES = $(shell find core flash_attn recompute orttraining python tests -nam
 # Lets clones in different folders share one compiler cache.
 export CCACHE_BASEDIR := $(CURDIR)
 
-.PHONY: help build compile demo test test-oldest sanitize lint format benchmark gpu offline-deps clean
+.PHONY: help build compile demo test test-oldest sanitize lint format benchmark packages gpu offline-deps clean
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -62,6 +62,10 @@ benchmark: build ## Run the benchmarks at their small sizes
 	$(BIN)/python benchmarks/budgets.py
 	$(BIN)/python benchmarks/plan_scaling.py
 	$(BIN)/python benchmarks/architectures.py
+	$(BIN)/python benchmarks/compare.py
+
+packages: build ## Build the sdist and the wheel into dist, and check that they install
+	$(BIN)/python scripts/check_packages.py --keep dist
 
 gpu: export PYTHONPATH := $(CURDIR)/build/gpu/site
 gpu: ## With this machine's own PyTorch and no network: build, CUDA tests, full-size benchmarks
@@ -72,6 +76,7 @@ gpu: ## With this machine's own PyTorch and no network: build, CUDA tests, full-
 	$(PYTHON) benchmarks/levels.py --full
 	$(PYTHON) benchmarks/flash_attention.py --full
 	$(PYTHON) benchmarks/budgets.py --full
+	$(PYTHON) benchmarks/compare.py --full
 
 offline-deps: ## Copy Debian's nlohmann_json into .deps, to take to a machine with no network
 	sh scripts/install-system-packages.sh
@@ -91,7 +96,7 @@ $(BUILD)/build.ninja: | $(VENV)/.tools
 	  -DCMAKE_MAKE_PROGRAM='$(CURDIR)/$(BIN)/ninja' -DPython_EXECUTABLE='$(CURDIR)/$(BIN)/python'
 
 $(VENV)/.installed: pyproject.toml $(VENV)/.tools | $(BUILD)/build.ninja
-	LOWTIDE_BUILD_DIR=$(BUILD) $(BIN)/python $(PIP_INSTALL) --no-build-isolation --editable '.[test,integrations,lint]' torch==$(NEWEST_TORCH)
+	LOWTIDE_BUILD_DIR=$(BUILD) $(BIN)/python $(PIP_INSTALL) --no-build-isolation --editable '.[test,integrations,benchmark,lint]' torch==$(NEWEST_TORCH)
 	touch $@
 
 $(VENV)/.tools: TORCH := $(NEWEST_TORCH)

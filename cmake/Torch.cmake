@@ -17,6 +17,7 @@ if(torch_failed)
   message(FATAL_ERROR "${Python_EXECUTABLE} cannot import torch. Install it first.\n${torch_error}")
 endif()
 list(POP_FRONT torch_facts torch_root LOWTIDE_TORCH_VERSION torch_cxx11_abi)
+file(REAL_PATH ${torch_root} torch_root)  # Environments that link one PyTorch share a ccache.
 if(LOWTIDE_TORCH_VERSION VERSION_LESS 2.11)
   message(FATAL_ERROR "Lowtide needs PyTorch 2.11 or later, and found ${LOWTIDE_TORCH_VERSION}.")
 endif()
