@@ -65,6 +65,8 @@ class Peer:
         torch._functorch.config.activation_memory_budget = self.ratio
         # Otherwise backward is compiled in mid-step, while the others wait for the device.
         torch._functorch.config.force_non_lazy_backward_lowering = True
+        # Otherwise transformers' context variables break the graph at a checkpoint.
+        torch._dynamo.config.skip_fwd_side_effects_in_bwd_under_checkpoint = True
 
         def backend(graph: Any, examples: Any) -> Any:
             run = torch._dynamo.lookup_backend(self.backend or "")(graph, examples)

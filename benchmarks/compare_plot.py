@@ -32,7 +32,7 @@ def draw(runs: list[Run], path: Path) -> None:
     columns = min(_COLUMNS, len(runs))
     rows = math.ceil(len(runs) / columns)
     with matplotlib.rc_context(_STYLE):
-        figure = Figure(figsize=(max(7, 4 * columns), 3.2 * rows + 1.2), layout="constrained")
+        figure = Figure(figsize=(max(7, 4 * columns), 3.2 * rows + 1.5), layout="constrained")
         legend: dict[str, Any] = {}
         for place, run in enumerate(runs, 1):
             axes = figure.add_subplot(rows, columns, place)
@@ -40,7 +40,11 @@ def draw(runs: list[Run], path: Path) -> None:
             handles, labels = axes.get_legend_handles_labels()
             legend.update(zip(labels, handles, strict=True))
         figure.legend(
-            legend.values(), legend, loc="outside lower center", ncols=columns + 1, frameon=False
+            legend.values(),
+            legend,
+            loc="outside lower center",
+            ncols=max(2, columns),
+            frameon=False,
         )
         figure.suptitle("\n".join(dict.fromkeys(run.machine for run in runs)), fontsize=9)
         text = io.StringIO()

@@ -19,10 +19,10 @@ class Row:
     seconds: list[float] = field(default_factory=list)  # By round.
     first_step_seconds: float = 0
     loss: float = 0
+    fallbacks: list[str] = field(default_factory=list)  # For a peer, its graph breaks.
     # Lowtide's alone.
     budget_bytes: int | None = None
     predicted_bytes: int | None = None
-    fallbacks: list[str] = field(default_factory=list)
 
     @property
     def median_seconds(self) -> float:

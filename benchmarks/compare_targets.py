@@ -64,6 +64,13 @@ def judge_run(run: Run, verdicts: reporting.Verdicts) -> None:
         reasons = sorted({reason for row in ours for reason in row.fallbacks})
         add(bool(ours) and not reasons, "; ".join(["the runtime ran all of the model", *reasons]))
         add(all(r.step_bytes <= (r.budget_bytes or math.inf) for r in ours), "budgets are kept")
+    if peers := {name: row for name, row in rows.items() if not name.startswith(LOWTIDE)}:
+        hurt = [
+            f"not {n}: {r.error or r.fallbacks[0]}"
+            for n, r in peers.items()
+            if r.error or r.fallbacks
+        ]
+        add(not hurt, "; ".join(["every peer ran, with no graph break", *hurt]))
     if "eager" in done:
         add(
             all(

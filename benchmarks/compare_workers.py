@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import multiprocessing
+from torch._dynamo.utils import counters
 
 import measure
 import workloads
@@ -86,6 +87,8 @@ class _Entrant:
             report = module.memory_report()
             row.budget_bytes, row.predicted_bytes = report.budget_bytes, report.predicted_peak_bytes
             row.fallbacks = report.fallbacks or ["no call ran natively"] * (not report.native_calls)
+        else:
+            row.fallbacks = [reason.partition("\n")[0] for reason in counters["graph_break"]]
         gc.collect()
         ctypes.CDLL(None).malloc_trim(0)  # Many of these processes stay alive together.
         return row

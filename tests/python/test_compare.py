@@ -67,6 +67,12 @@ def test_a_fault_of_lowtides_is_a_miss(fields, target, capsys):
     assert any(target in line for line in misses(run, capsys))
 
 
+@pytest.mark.parametrize("fields", [{"fallbacks": ["a break"]}, {"error": "a break"}])
+def test_a_hampered_peer_is_a_miss(fields, capsys):
+    (miss,) = misses(run_of("vit", {"compile": 5, "lowtide": 4}, compile=fields), capsys)
+    assert "not compile: a break" in miss
+
+
 def command(monkeypatch, *arguments):
     monkeypatch.setattr(sys, "argv", ["compare.py", *map(str, arguments)])
     return compare.main()
