@@ -1,5 +1,6 @@
 #include <ATen/record_function.h>
 #include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <mutex>
 #include <utility>
@@ -15,6 +16,7 @@ class DeviceWatch final : public MemoryWatch {
  public:
   DeviceWatch(c10::Device device, MemoryListener listener)
       : allocator_(c10::getDeviceAllocator(device.type())),
+        devices_(c10::impl::getDeviceGuardImpl(device.type())),
         index_(device.index()),
         listener_(std::move(listener)) {
     Registry& all = registry();
@@ -66,7 +68,8 @@ class DeviceWatch final : public MemoryWatch {
   }
 
   AllocatorCounters read_counters() const {
-    if (!allocator_->initialized()) return {};
+    // A script may still narrow CUDA_VISIBLE_DEVICES after the watch has begun.
+    if (!allocator_->initialized() || index_ >= devices_->deviceCount()) return {};
     constexpr auto kAllPools = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
     const auto bytes = allocator_->getDeviceStats(index_).allocated_bytes[kAllPools];
     return {.current = bytes.current, .peak = bytes.peak, .ever_allocated = bytes.allocated};
@@ -79,6 +82,7 @@ class DeviceWatch final : public MemoryWatch {
   }
 
   c10::DeviceAllocator* allocator_;
+  const c10::impl::DeviceGuardImplInterface* devices_;
   c10::DeviceIndex index_;
   MemoryListener listener_;
   AllocatorCounters last_;

@@ -23,6 +23,10 @@ class WatchedAllocator final : public c10::Allocator {
     return *allocator;
   }
 
+  static bool is_installed() {
+    return dynamic_cast<WatchedAllocator*>(c10::GetCPUAllocator()) != nullptr;
+  }
+
   void add(const MemoryListener* listener) {
     const std::scoped_lock lock(mutex_);
     if (c10::GetCPUAllocator() == inner_) c10::SetCPUAllocator(this);
@@ -47,8 +51,15 @@ class WatchedAllocator final : public c10::Allocator {
     const auto bytes = static_cast<Bytes>(size);
     const std::scoped_lock lock(mutex_);
     sizes_[block.get_context()] = bytes;
-    notify({.rise = bytes, .net = bytes});
+    notify({.rise = bytes, .net = bytes, .block = block.get_context()});
     return block;
+  }
+
+  void adopt(c10::DataPtr& block, Bytes bytes) {
+    const std::scoped_lock lock(mutex_);
+    if (watched_ && block.compare_exchange_deleter(inner_deleter_, &release)) {
+      sizes_[block.get_context()] = bytes;
+    }
   }
 
   c10::DeleterFnPtr raw_deleter() const override { return &release; }
@@ -72,7 +83,9 @@ class WatchedAllocator final : public c10::Allocator {
     WatchedAllocator& self = instance();
     {
       const std::scoped_lock lock(self.mutex_);
-      if (const auto known = self.sizes_.extract(block)) self.notify({.net = -known.mapped()});
+      if (const auto known = self.sizes_.extract(block)) {
+        self.notify({.net = -known.mapped(), .block = block});
+      }
     }
     self.inner_deleter_(block);
   }
@@ -104,6 +117,10 @@ class HostWatch final : public MemoryWatch {
 
 std::unique_ptr<MemoryWatch> watch_host(MemoryListener listener) {
   return std::make_unique<HostWatch>(std::move(listener));
+}
+
+void watch_older_host_block(c10::DataPtr& block, Bytes bytes) {
+  if (WatchedAllocator::is_installed()) WatchedAllocator::instance().adopt(block, bytes);
 }
 
 }  // namespace lowtide

@@ -8,8 +8,9 @@ namespace lowtide {
 
 // One or more allocations and frees. Both figures are relative to the level before them.
 struct MemoryChange {
-  Bytes rise = 0;  // The highest point. Never negative, and never below `net`.
-  Bytes net = 0;   // The end.
+  Bytes rise = 0;               // The highest point. Never negative, and never below `net`.
+  Bytes net = 0;                // The end.
+  const void* block = nullptr;  // Its address, if this is known to be a single block.
   bool operator==(const MemoryChange&) const = default;
 };
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <c10/core/Allocator.h>
 #include <c10/core/Device.h>
 
 #include <functional>
@@ -31,6 +32,9 @@ class MemoryWatch {
 // Reports every allocation of the CPU allocator. A free is reported if the block was allocated
 // while some watch was open; the size of any other is unknown.
 std::unique_ptr<MemoryWatch> watch_host(MemoryListener listener);
+
+// Makes the size of an older block known, so that its free is reported.
+void watch_older_host_block(c10::DataPtr& block, Bytes bytes);
 
 // Reads the counters of an accelerator's caching allocator before and after every operator, nested
 // ones too. It resets none of them. `device` must have an index.

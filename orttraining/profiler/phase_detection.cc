@@ -3,27 +3,19 @@
 #include <ATen/record_function.h>
 #include <torch/csrc/autograd/graph_task.h>
 
-#include <string_view>
-
 namespace lowtide {
 namespace {
 
 thread_local int open_optimizer_steps = 0;
 
-// PyTorch puts every optimizer's step() in a record_function of this name. Unlike a step's post
-// hook, its end is reached when the step raises too.
-bool is_optimizer_step(const at::RecordFunction& range) {
-  return std::string_view(range.name()).starts_with("Optimizer.step#");
-}
-
 at::RecordFunctionCallback around_optimizer_steps() {
   return at::RecordFunctionCallback(
              [](const at::RecordFunction& range) -> std::unique_ptr<at::ObserverContext> {
-               if (is_optimizer_step(range)) ++open_optimizer_steps;
+               if (is_optimizer_step(range.name())) ++open_optimizer_steps;
                return nullptr;
              },
              [](const at::RecordFunction& range, at::ObserverContext*) {
-               if (is_optimizer_step(range)) --open_optimizer_steps;
+               if (is_optimizer_step(range.name())) --open_optimizer_steps;
              })
       .scopes({at::RecordScope::USER_SCOPE});
 }

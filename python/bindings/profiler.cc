@@ -1,16 +1,24 @@
 #include <pybind11/pybind11.h>
 
 #include <memory>
+#include <optional>
 #include <string>
+#include <type_traits>
+#include <vector>
 
 #include "orttraining/profiler/allocation_meter.h"
+#include "orttraining/profiler/cuda_blocks.h"
 #include "orttraining/profiler/phase_detection.h"
+#include "orttraining/profiler/tracer.h"
 #include "python/bindings/bindings.h"
+#include "python/bindings/python_frontend.h"
+#include "recompute/memory_budget.h"
 
 namespace lowtide {
 namespace {
 
 namespace py = pybind11;
+using namespace profiler;
 
 // A meter that Python can stop without waiting for the garbage collector.
 class Recording {
@@ -35,6 +43,71 @@ class Recording {
   std::unique_ptr<Running> running_;
   MemoryReading last_;
 };
+
+template <typename Row>
+py::bytes as_bytes(const std::vector<Row>& rows) {
+  static_assert(std::has_unique_object_representations_v<Row>);
+  return {reinterpret_cast<const char*>(rows.data()), rows.size() * sizeof(Row)};
+}
+
+std::string_view name_of(RunPhase phase) {
+  return kRunPhaseNames[static_cast<size_t>(phase)];
+}
+
+// The rows are arrays of int64; a site is in the order of lowtide._profiler.trace.Site.
+py::dict to_python(const LogContents& log) {
+  using namespace py::literals;
+  py::list sites;
+  for (const Site& site : log.sites) {
+    py::list shape;
+    for (const std::int64_t size : site.shape) shape.append(size);
+    sites.append(py::make_tuple(site.place.module, site.op, site.name, site.dtype, py::tuple(shape),
+                                site.phase ? name_of(*site.phase) : "",
+                                kCategoryNames[static_cast<size_t>(site.category)], site.decision,
+                                site.place.source));
+  }
+  py::object failure = py::none();
+  if (const auto& failed = log.failure) {
+    failure = py::make_tuple(failed->moment, failed->place.module, failed->op,
+                             name_of(failed->phase), failed->place.source);
+  }
+  return py::dict("sites"_a = sites, "allocations"_a = as_bytes(log.allocations),
+                  "reservations"_a = as_bytes(log.reservations), "gaps"_a = as_bytes(log.gaps),
+                  "peak"_a = log.peak, "end"_a = log.end, "failure"_a = failure,
+                  "forgotten"_a = log.forgotten, "shapeless"_a = log.shapeless);
+}
+
+// A tracer that Python can stop. Its log is then gone.
+class Tracing {
+ public:
+  Tracing(const std::string& device, size_t capacity) {
+    PythonFrontend& frontend = PythonFrontend::instance();
+    frontend.begin(!tracing::is_on());
+    tracer_.emplace(c10::Device(device), capacity, frontend);
+  }
+
+  void stop() { tracer_.reset(); }
+  Moment tick() { return running().tick(); }
+
+  py::dict read() {
+    PythonFrontend::instance().note_modules();
+    return to_python(running().contents());
+  }
+
+ private:
+  Tracer& running() {
+    if (!tracer_) throw Error("The profile has ended.");
+    return *tracer_;
+  }
+
+  std::optional<Tracer> tracer_;
+};
+
+py::object parse_limit(const std::string& text) {
+  const std::optional<MemoryBudget> size = parse_budget(text);
+  if (!size || size->kind != MemoryBudget::Kind::kBytes) return py::none();
+  return py::int_(py::float_(size->amount));
+}
 
 // Charges what Python allocates inside a `with` block to recomputation.
 struct Recomputing {
@@ -67,6 +140,14 @@ void bind_profiler(py::module_& module) {
       .def(py::init<const std::string&>(), py::arg("device"))
       .def("stop", &Recording::stop)
       .def("read", &Recording::read);
+
+  py::class_<Tracing>(module, "MemoryTracing")
+      .def(py::init<const std::string&, size_t>(), py::arg("device"), py::arg("capacity"))
+      .def("stop", &Tracing::stop)
+      .def("tick", &Tracing::tick)
+      .def("read", &Tracing::read);
+  module.def("why_no_cuda_blocks", &why_no_cuda_blocks);
+  module.def("parse_limit", &parse_limit, py::arg("text"));
 }
 
 }  // namespace lowtide

@@ -210,8 +210,12 @@ def test_absent_device_is_refused(name):
 def test_prints_a_table():
     with profile_memory() as profile:
         blocks(24, "cpu")
-    assert str(profile).splitlines() == [
+    assert str(profile).splitlines()[:7] == [
         "Peak on cpu              MiB",
         "  forward               1.50",
         "  overall               1.50",
+        "",
+        "Live at the peak         MiB",
+        "  temporaries           1.50",
+        "  total                 1.50",
     ]
