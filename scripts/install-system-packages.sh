@@ -1,6 +1,7 @@
 #!/bin/sh
-# Installs the Debian packages that the build uses, if they are missing and this is root.
-# Elsewhere it does nothing: CMake downloads the two libraries, and ccache is optional.
+# Installs the Debian packages that the build and tests use, if they are missing and this is root.
+# Elsewhere it does nothing: CMake downloads the two libraries, ccache is optional, and the tests of
+# the profiler's page skip.
 set -eu
 command -v apt-get >/dev/null || exit 0
 
@@ -14,9 +15,14 @@ for package in $packages; do
   dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' ||
     missing="$missing $package"
 done
+export DEBIAN_FRONTEND=noninteractive
+# Apart from the rest, which must not fail with it where there is no such package, as on Ubuntu.
+if ! command -v chromium >/dev/null && [ "$(id -u)" = 0 ]; then
+  { apt-get update -qq && apt-get install -y -qq --no-install-recommends chromium fonts-inter; } ||
+    echo "Going on without Chromium." >&2
+fi
 [ -n "$missing" ] || exit 0
 
-export DEBIAN_FRONTEND=noninteractive
 # shellcheck disable=SC2086
 if [ "$(id -u)" != 0 ] || ! { apt-get update -qq && apt-get install -y -qq $missing; }; then
   echo "Going on without these packages. To install them: sudo apt-get install $missing" >&2
