@@ -88,6 +88,7 @@ void Frame::run(const Step& step) {
   });
   for (const SlotId slot : step.reads) operands_.push_back(read(slot));
   const Node& node = executable_.graph.nodes[step.node];
+  const profiler::NodeScope charged(executable_.graph, program_, step, state_.profiled);
   if (node.phase == Phase::kBackward && skip_if_absent(step)) return;
 
   std::optional<PhaseScope> phase;

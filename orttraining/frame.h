@@ -8,6 +8,7 @@
 #include "core/measurement.h"
 #include "core/program.h"
 #include "orttraining/executable.h"
+#include "orttraining/profiler/node_scope.h"
 #include "orttraining/random_state.h"
 
 namespace lowtide {
@@ -20,6 +21,7 @@ struct CallState {
   std::vector<bool> strayed;  // By storage slot: its strides may not be the graph's.
   bool measures = false;      // Each opaque op is measured as it runs.
   Measurements measurements;
+  profiler::CallNotes profiled;
 };
 
 // The slots of one pass over a program, and the running of single steps. A slot is emptied by its

@@ -15,6 +15,7 @@ from lowtide._ladder.layers import is_sharded
 from lowtide._ladder.whole import WholeModel
 from lowtide._native import C
 from lowtide._options import LogLevel, Options, ignored_variables
+from lowtide._profiler.calls import observed
 from lowtide._report import CurvePoint, MemoryReport
 from lowtide._sessions import Sessions
 
@@ -80,6 +81,7 @@ class Engine:
             raise LowtideError("there is no plan yet: first call the model with gradients enabled")
         return self._whole.latest
 
+    @observed
     def _train(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._has_looked_for_shards:  # FSDP must get its turn between the layers.
             self._has_looked_for_shards = True

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from lowtide._errors import CaptureError
-from lowtide._profiler import profile_memory
+from lowtide._profiler import measure_memory
 from lowtide._python_ops.invocation import Context, Invocation, as_tuple, held_tensors
 from lowtide._python_ops.settings import Settings
 from lowtide._python_ops.sizes import features_of
@@ -174,7 +174,7 @@ def _run(invocation: Invocation, operands: list[Any], buffers: Sequence[torch.Te
     with preserved_randomness(), preserved_buffers(buffers) as changed_buffers:
         before = host_random_state()
         try:
-            with profile_memory() as profile:
+            with measure_memory() as profile:
                 context, result = invocation.run(copies)
         except (AttributeError, CaptureError, NotImplementedError):
             raise  # It may want something of its ctx that only autograd's has.
