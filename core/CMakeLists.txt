@@ -1,2 +1,2 @@
 # actions/ carries out the optimizer's records, so the minimal build has it too.
-lowtide_library(lowtide_core SOURCES *.cc actions/*.cc)
+lowtide_library(lowtide_core SOURCES *.cc actions/*.cc memory/*.cc)
