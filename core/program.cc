@@ -35,6 +35,7 @@ class Lowering {
     }
     find_exposed();
     shield_python_backwards();
+    program_.transfers = lower_transfers(graph_, schedule, program_);
     return std::move(program_);
   }
 
@@ -176,6 +177,26 @@ Program lower(const Graph& graph, const Schedule& schedule) {
   return Lowering(graph).run(schedule);
 }
 
+std::vector<SlotTransfer> lower_transfers(const Graph& graph, const Schedule& schedule,
+                                          const Program& program) {
+  std::vector<SlotTransfer> transfers;
+  if (schedule.transfers.empty()) return transfers;
+  const auto turn = static_cast<int>(program.backward_begin);
+  std::vector<int> begins = {0};  // By run: its first step, views included.
+  for (int s = 0; std::cmp_less(s, program.steps.size()); ++s) {
+    if (!graph.is_view(program.steps[s].node)) begins.push_back(s + 1);
+  }
+  begins[schedule.backward_begin] = turn;
+  std::vector<SlotId> stashed(graph.values.size(), kNone);
+  for (SlotId slot = 0; std::cmp_less(slot, program.slots.size()); ++slot) {
+    if (program.slots[slot].step < turn) stashed[program.slots[slot].value] = slot;
+  }
+  for (const auto& [storage, store, release, fetch] : schedule.transfers) {
+    transfers.push_back({stashed[storage], begins[store], begins[release], begins[fetch]});
+  }
+  return transfers;
+}
+
 BackwardSelection select_backward(const Graph& graph, const Program& program,
                                   const std::vector<bool>& seeded,
                                   const std::vector<bool>& wanted) {
@@ -214,6 +235,15 @@ BackwardSelection select_backward(const Graph& graph, const Program& program,
     }
   }
   return selection;
+}
+
+std::vector<int> last_reads(const Program& program, const BackwardSelection& selection) {
+  std::vector<int> last(program.slots.size(), kNone);
+  for (int s = 0; std::cmp_less(s, program.steps.size()); ++s) {
+    if (!selection.runs[s]) continue;
+    for (const SlotId slot : program.steps[s].reads) last[program.slots[slot].storage] = s;
+  }
+  return last;
 }
 
 }  // namespace lowtide

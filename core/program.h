@@ -44,6 +44,12 @@ struct Exposed {
   bool feeds_recomputation = false;
 };
 
+// A Transfer, with a slot for its storage and steps for its positions.
+struct SlotTransfer {
+  SlotId slot = kNone;
+  int store = kNone, release = kNone, fetch = kNone;
+};
+
 // A schedule made explicit: what the runtime executes and the simulation measures.
 // Slot i holds input i.
 struct Program {
@@ -52,6 +58,7 @@ struct Program {
   std::size_t backward_begin = 0;
   std::vector<SlotId> outputs;
   std::vector<Exposed> exposed;
+  std::vector<SlotTransfer> transfers;
 };
 
 // Up to this size, a storage is copied after the forward pass, so that the caller may change it as
@@ -63,6 +70,10 @@ std::vector<int> reusable_operands(const Graph& graph, const Node& node);
 
 // Verifies the schedule and lowers it.
 Program lower(const Graph& graph, const Schedule& schedule);
+
+// The transfers of a valid schedule, for a program that has its runs.
+std::vector<SlotTransfer> lower_transfers(const Graph& graph, const Schedule& schedule,
+                                          const Program& program);
 
 // The steps that one backward call runs.
 struct BackwardSelection {
@@ -76,5 +87,8 @@ struct BackwardSelection {
 BackwardSelection select_backward(const Graph& graph, const Program& program,
                                   const std::vector<bool>& seeded,
                                   const std::vector<bool>& wanted = {});
+
+// By slot: the last of the selected steps that reads this storage, or kNone.
+std::vector<int> last_reads(const Program& program, const BackwardSelection& selection);
 
 }  // namespace lowtide

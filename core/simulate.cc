@@ -31,10 +31,12 @@ class Simulation {
         turn_(static_cast<int>(program.backward_begin)),
         born_(program.slots.size(), kForever),
         dies_(program.slots.size(), kNone),
+        away_(program.slots.size(), {kForever, kNone}),
         change_(program.steps.size() + 2) {}
 
   MemoryForecast run(const std::vector<Bytes>& scratch) {
     find_lifetimes();
+    if (!usage_.stepping.inputs.empty()) step_weights();
     for (int s = 0; std::cmp_less(s, program_.steps.size()); ++s) {
       if (!runs(s)) continue;
       const Step& step = program_.steps[s];
@@ -44,6 +46,11 @@ class Simulation {
     }
     for (SlotId slot = 0; std::cmp_less(slot, born_.size()); ++slot) {
       if (born_[slot] != kForever) occupy(born_[slot], dies_[slot], size(slot));
+    }
+    for (const SlotTransfer& transfer : program_.transfers) {
+      const int last = std::min(moment(transfer.fetch) - 1, dies_[transfer.slot]);
+      away_[transfer.slot] = {transfer.release, last};
+      occupy(transfer.release, last, -size(transfer.slot));
     }
     for (const Exposed& exposed : program_.exposed) {
       const Bytes bytes = size(exposed.slot);
@@ -80,8 +87,7 @@ class Simulation {
         }
         continue;
       }
-      const Node& node = graph_.nodes[step.node];
-      const bool stays = node.op == ops::kGradient && !(usage_.accumulating && is_parameter(node));
+      const bool stays = leaves_gradient(graph_, graph_.nodes[step.node], usage_);
       for (const SlotId slot : step.reads) keep_until(slot, stays ? kForever : moment(s));
       for (const SlotId slot : step.fills) {
         if (slot == kNone || storage(slot) != slot) continue;
@@ -94,8 +100,36 @@ class Simulation {
     }
   }
 
-  [[nodiscard]] bool is_parameter(const Node& gradient) const {
-    return graph_.inputs[index_argument(gradient)].kind == InputKind::kParameter;
+  // Autograd takes gradients in order, so one that waits for its weight's last read delays the
+  // rest.
+  void step_weights() {
+    const std::vector<int> last_read = last_reads(program_, selection_);
+    int taken = kNone;
+    Bytes workspace = 0;  // Counted at `taken` so far.
+    for (int s = turn_; std::cmp_less(s, program_.steps.size()); ++s) {
+      const Step& step = program_.steps[s];
+      const Node& node = graph_.nodes[step.node];
+      if (!runs(s) || node.op != ops::kGradient || step.reads.empty() ||
+          !usage_.stepping.covers(index_argument(node))) {
+        continue;
+      }
+      const SlotId weight = index_argument(node);
+      if (const int ready = std::max(s, last_read[weight]); ready > taken) {
+        taken = ready;
+        workspace = 0;
+      }
+      keep_until(step.reads.front(), moment(taken));
+      const Bytes more =
+          usage_.stepping.workspace_for(size(storage(step.reads.front()))) - workspace;
+      if (more <= 0) continue;
+      occupy(moment(taken), moment(taken), more);
+      workspace += more;
+    }
+  }
+
+  [[nodiscard]] bool is_on_device(SlotId slot, int at) const {
+    return born_[slot] <= at && at <= dies_[slot] &&
+           (at < away_[slot].first || away_[slot].second < at);
   }
 
   // The bytes of dying operands that the step's results take over instead of allocating.
@@ -129,8 +163,8 @@ class Simulation {
     }
     forecast.peak_step = peak_moment < turn_ ? peak_moment : peak_moment - 1;
     for (SlotId slot = 0; std::cmp_less(slot, born_.size()); ++slot) {
-      if (born_[slot] < turn_ && dies_[slot] > turn_) forecast.stashed += size(slot);
-      if (born_[slot] <= peak_moment && peak_moment <= dies_[slot] && size(slot) > 0) {
+      if (is_on_device(slot, turn_) && dies_[slot] > turn_) forecast.stashed += size(slot);
+      if (is_on_device(slot, peak_moment) && size(slot) > 0) {
         forecast.live_at_peak.push_back(program_.slots[slot].value);
       }
     }
@@ -145,13 +179,14 @@ class Simulation {
   std::vector<Bytes> bytes_;
   BackwardSelection selection_;
   int turn_;
-  std::vector<int> born_, dies_;  // By storage slot. An input is never born.
-  std::vector<Bytes> change_;     // By moment.
+  std::vector<int> born_, dies_;           // By storage slot. An input is never born.
+  std::vector<std::pair<int, int>> away_;  // The same: its first and last moment on the host.
+  std::vector<Bytes> change_;              // By moment.
 };
 
 }  // namespace
 
-Usage default_usage(const Graph& graph) {
+Usage default_usage(const Graph& graph, Stepping stepping) {
   std::vector<bool> differentiable(graph.outputs.size());
   std::vector<bool> scalars(graph.outputs.size());
   for (const Node& node : graph.nodes) {
@@ -161,7 +196,14 @@ Usage default_usage(const Graph& graph) {
     scalars[k] = differentiable[k] && product(graph.values[graph.outputs[k].value].shape) == 1;
   }
   const std::vector<bool>& used = std::ranges::count(scalars, true) > 0 ? scalars : differentiable;
-  return {.seeded = used, .held = used};
+  return {.seeded = used, .held = used, .stepping = std::move(stepping)};
+}
+
+bool leaves_gradient(const Graph& graph, const Node& node, const Usage& usage) {
+  if (node.op != ops::kGradient) return false;
+  const int input = index_argument(node);
+  return !usage.stepping.covers(input) &&
+         !(usage.accumulating && graph.inputs[input].kind == InputKind::kParameter);
 }
 
 std::string planned_device(const Graph& graph) {

@@ -7,18 +7,35 @@
 
 namespace lowtide {
 
+// The weights that an optimizer steps in backward. Autograd gets such a weight's gradient once no
+// step reads the weight any more; then the optimizer runs, and the gradient is freed.
+struct Stepping {
+  std::vector<bool> inputs;  // By input, or empty.
+  double workspace = 0;      // Of the optimizer, as a multiple of the gradient's size.
+
+  [[nodiscard]] bool covers(int input) const { return !inputs.empty() && inputs[input]; }
+  [[nodiscard]] Bytes workspace_for(Bytes gradient) const {
+    return static_cast<Bytes>(workspace * static_cast<double>(gradient));
+  }
+  bool operator==(const Stepping&) const = default;
+};
+
 // What the caller does with a call's outputs. Both vectors are by output.
 struct Usage {
   std::vector<bool> seeded;  // It gets a gradient.
   std::vector<bool> held;    // The caller holds it until backward has ended.
   // The parameters have gradients already, so each new one is added to its old one and freed.
   bool accumulating = false;
+  Stepping stepping;
   bool operator==(const Usage&) const = default;
 };
 
 // Before any backward has been seen: the differentiable scalars are seeded and held, or, where
 // there is none, every differentiable output.
-Usage default_usage(const Graph& graph);
+Usage default_usage(const Graph& graph, Stepping stepping = {});
+
+// The node hands over a gradient that stays to the end of the step.
+bool leaves_gradient(const Graph& graph, const Node& node, const Usage& usage);
 
 // The device whose memory is planned: the first one that is not the CPU, else "cpu".
 std::string planned_device(const Graph& graph);
@@ -29,7 +46,7 @@ std::vector<Bytes> storage_bytes(const Graph& graph, const Bindings& sizes);
 struct MemoryForecast {
   Bytes peak = 0;  // Step memory: inputs cost nothing, and gradients stay to the end.
   int peak_step = kNone;
-  Bytes stashed = 0;                  // Held between the forward call and backward.
+  Bytes stashed = 0;                  // On the device between the forward call and backward.
   std::vector<ValueId> live_at_peak;  // Roots, largest first.
 };
 

@@ -17,6 +17,7 @@ lowtide_library(lowtide_recompute
     constraints.cc
     layerwise.cc
     memory_optimizer.cc
+    offload.cc
     rule_match.cc
     scheduler.cc
     suggestions.cc

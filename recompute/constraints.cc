@@ -84,8 +84,9 @@ class Resolver {
       }
     }
     matches = select_occurrences(std::move(matches), rule.occurrences);
-    if (rule.action == Action::kKeep) {
-      for (const Match& match : matches) keep(match);
+    if (rule.action != Action::kRecompute) {
+      const Demand demand = rule.action == Action::kKeep ? Demand::kKeep : Demand::kOffload;
+      for (const Match& match : matches) keep(match, demand);
       return;
     }
     if (const NodeId n = first_refusal(matches); n != kNone) {
@@ -98,16 +99,16 @@ class Resolver {
     recompute(matches);
   }
 
-  void keep(const Match& match) {
+  void keep(const Match& match, Demand demand) {
     for (const NodeId n : match.nodes) {
       for (const ValueId result : flow_.writes[n]) {
-        demands_[result] = Demand::kKeep;
+        demands_[result] = demand;
         // Without its query, key and value, attention's backward would need most of the layer.
         for (const NodeId reader : flow_.readers[result]) {
           if (!is_own_backward(graph_, graph_.nodes[reader], graph_.values[result])) continue;
           for (const ValueId saved : flow_.reads[reader]) {
             if (activations_.stashed[saved] && !graph_.is_input(saved)) {
-              demands_[saved] = Demand::kKeep;
+              demands_[saved] = demand;
             }
           }
         }
@@ -149,7 +150,7 @@ class Resolver {
   [[nodiscard]] bool holds_memory(const Match& match) const {
     return std::ranges::any_of(match.nodes, [&](NodeId n) {
       return std::ranges::any_of(flow_.writes[n], [&](ValueId storage) {
-        return activations_.stashed[storage] || demands_[storage] == Demand::kKeep;
+        return activations_.stashed[storage] || is_kept(demands_[storage]);
       });
     });
   }

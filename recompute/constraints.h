@@ -17,7 +17,12 @@ enum class Demand : std::uint8_t {
   // its own sake, though its producer may run again for another of its results.
   kKeep,
   kRecompute,  // Never held from the forward pass.
+  kOffload,    // As kKeep, but held in host memory where there is a link.
 };
+
+inline bool is_kept(Demand demand) {
+  return demand == Demand::kKeep || demand == Demand::kOffload;
+}
 
 // What a plan demands of a graph, apart from any schedule.
 struct Constraints {

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "core/expr.h"
+#include "core/memory/link.h"
 
 namespace lowtide {
 
@@ -11,6 +12,7 @@ struct CostTable {
   std::vector<double> seconds;
   std::vector<Bytes>
       scratch;  // Taken on the planned device while the node runs, beside its results.
+  Link link;
 };
 
 }  // namespace lowtide

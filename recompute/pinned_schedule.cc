@@ -1,5 +1,6 @@
 #include "recompute/pinned_schedule.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <iomanip>
 #include <span>
@@ -64,6 +65,31 @@ void append_ranges(const std::vector<RunRange>& ranges, const std::vector<NodeId
   }
 }
 
+std::vector<PinnedTransfer> pin_transfers(const Activations& activations, const Schedule& schedule,
+                                          const std::vector<std::int64_t>& place_of) {
+  std::vector<PinnedTransfer> pinned;
+  for (const auto& [storage, store, release, fetch] : schedule.transfers) {
+    const NodeId n = activations.producer(storage);
+    const std::vector<ValueId>& results = activations.flow.writes[n];
+    pinned.push_back({place_of[n], std::ranges::find(results, storage) - results.begin(),
+                      static_cast<std::int64_t>(store), static_cast<std::int64_t>(release),
+                      static_cast<std::int64_t>(fetch)});
+  }
+  return pinned;
+}
+
+Transfer unpin_transfer(const Activations& activations, const PinnedTransfer& pinned) {
+  const std::vector<NodeId>& nodes = activations.captured.runs;
+  if (pinned.node >= std::ssize(nodes) ||
+      pinned.result >= std::ssize(activations.flow.writes[nodes[pinned.node]])) {
+    throw GraphError(concat("it offloads result ", pinned.result, " of node ", pinned.node,
+                            ", which does not exist"));
+  }
+  return {activations.flow.writes[nodes[pinned.node]][pinned.result],
+          static_cast<std::size_t>(pinned.store), static_cast<std::size_t>(pinned.release),
+          static_cast<std::size_t>(pinned.fetch)};
+}
+
 }  // namespace
 
 std::string fingerprint(const Activations& activations) {
@@ -92,7 +118,8 @@ PinnedSchedule pin(const Activations& activations, const Schedule& schedule) {
   const std::span runs(schedule.runs);
   return {.fingerprint = fingerprint(activations),
           .forward = to_ranges(runs.first(schedule.backward_begin), place_of),
-          .backward = to_ranges(runs.subspan(schedule.backward_begin), place_of)};
+          .backward = to_ranges(runs.subspan(schedule.backward_begin), place_of),
+          .offload = pin_transfers(activations, schedule, place_of)};
 }
 
 Schedule unpin(const Activations& activations, const Plan& plan) {
@@ -101,6 +128,9 @@ Schedule unpin(const Activations& activations, const Plan& plan) {
     append_ranges(plan.schedule->forward, activations.captured.runs, schedule.runs);
     schedule.backward_begin = schedule.runs.size();
     append_ranges(plan.schedule->backward, activations.captured.runs, schedule.runs);
+    for (const PinnedTransfer& transfer : plan.schedule->offload) {
+      schedule.transfers.push_back(unpin_transfer(activations, transfer));
+    }
     verify(activations.graph, schedule);
     return schedule;
   } catch (const GraphError& error) {

@@ -73,7 +73,7 @@ using Indices = std::vector<std::int64_t>;  // Negative ones count from the end.
 using Occurrences =
     std::variant<occurrence::All, occurrence::First, occurrence::Last, occurrence::Indices>;
 
-enum class Action : std::uint8_t { kRecompute, kKeep };
+enum class Action : std::uint8_t { kRecompute, kKeep, kOffload };
 
 // Selects what lies in one of `modules` and is one of `ops`, `python_ops` or `id`. Leaving out
 // either half leaves it open.
@@ -94,10 +94,17 @@ struct RunRange {
   bool operator==(const RunRange&) const = default;
 };
 
+// A Transfer. Its storage is one of the results of a node that is numbered as in RunRange.
+struct PinnedTransfer {
+  std::int64_t node = 0, result = 0, store = 0, release = 0, fetch = 0;
+  bool operator==(const PinnedTransfer&) const = default;
+};
+
 // A schedule written out in full. It holds for one graph only.
 struct PinnedSchedule {
   std::string fingerprint;
   std::vector<RunRange> forward, backward;
+  std::vector<PinnedTransfer> offload;
   bool operator==(const PinnedSchedule&) const = default;
 };
 

@@ -1,6 +1,7 @@
 #include "recompute/rule_form.h"
 
 #include <algorithm>
+#include <array>
 #include <initializer_list>
 #include <limits>
 #include <map>
@@ -11,6 +12,9 @@
 
 namespace lowtide {
 namespace {
+
+// By Action.
+constexpr std::array<std::string_view, 3> kActions = {"recompute", "keep", "offload"};
 
 using Members = std::map<std::string_view, const JsonValue*>;
 
@@ -147,10 +151,10 @@ class RuleFormReader {
 
   Action action(const JsonValue& value) const {
     const std::string name = string(value, "\"action\"");
-    if (name == "recompute") return Action::kRecompute;
-    if (name == "keep") return Action::kKeep;
-    source_.fail(value.offset,
-                 concat(R"("action" must be "recompute" or "keep", not )", in_quotes(name)));
+    const auto index = std::ranges::find(kActions, name) - kActions.begin();
+    if (index < std::ssize(kActions)) return static_cast<Action>(index);
+    source_.fail(value.offset, concat(R"("action" must be "recompute", "keep" or "offload", not )",
+                                      in_quotes(name)));
   }
 
   std::string id(const JsonValue& value) const {
@@ -212,11 +216,27 @@ class RuleFormReader {
     return ranges;
   }
 
+  std::vector<PinnedTransfer> transfers(const JsonValue* value) const {
+    std::vector<PinnedTransfer> found;
+    if (value == nullptr) return found;
+    for (const JsonValue& item : list(*value, "\"offload\"")) {
+      const std::span<const JsonValue> fields = one_or_many(item);
+      if (fields.size() != 5) {
+        source_.fail(item.offset, "a transfer must be [node, result, store, release, fetch]");
+      }
+      const auto field = [&](int i) { return integer(fields[i], "a transfer's field", 0); };
+      found.push_back({field(0), field(1), field(2), field(3), field(4)});
+    }
+    return found;
+  }
+
   PinnedSchedule schedule(const JsonValue& value) const {
-    const Members keys = members(value, "\"schedule\"", {"graph", "forward", "backward"});
+    const Members keys =
+        members(value, "\"schedule\"", {"graph", "forward", "backward", "offload"});
     return {.fingerprint = string(required(value, keys, "graph"), "\"graph\""),
             .forward = runs(required(value, keys, "forward"), "\"forward\""),
-            .backward = runs(required(value, keys, "backward"), "\"backward\"")};
+            .backward = runs(required(value, keys, "backward"), "\"backward\""),
+            .offload = transfers(find(keys, "offload"))};
   }
 
   const PlanSource& source_;
@@ -252,6 +272,13 @@ std::string runs_text(const std::vector<RunRange>& ranges) {
   return concat('[', join(ranges, ", ", text), ']');
 }
 
+std::string transfers_text(const std::vector<PinnedTransfer>& transfers) {
+  const auto text = [](const PinnedTransfer& t) {
+    return concat('[', t.node, ", ", t.result, ", ", t.store, ", ", t.release, ", ", t.fetch, ']');
+  };
+  return transfers.empty() ? "" : concat(",\n    \"offload\": [", join(transfers, ", ", text), ']');
+}
+
 }  // namespace
 
 Plan read_rule_form(const PlanSource& source, const JsonValue& root) {
@@ -260,7 +287,7 @@ Plan read_rule_form(const PlanSource& source, const JsonValue& root) {
 
 std::string rule_text(const Rule& rule) {
   std::string text =
-      concat("{\"action\": ", rule.action == Action::kKeep ? "\"keep\"" : "\"recompute\"");
+      concat(R"({"action": ")", kActions[static_cast<std::size_t>(rule.action)], '"');
   const auto add_names = [&](std::string_view key, const std::vector<std::string>& names) {
     if (!names.empty()) text += concat(", \"", key, "\": ", one_or_list(names, json_string));
   };
@@ -284,7 +311,8 @@ std::string write_rule_form(const Plan& plan) {
   if (plan.schedule) {
     text += concat(",\n  \"schedule\": {\n    \"graph\": ", json_string(plan.schedule->fingerprint),
                    ",\n    \"forward\": ", runs_text(plan.schedule->forward),
-                   ",\n    \"backward\": ", runs_text(plan.schedule->backward), "\n  }");
+                   ",\n    \"backward\": ", runs_text(plan.schedule->backward),
+                   transfers_text(plan.schedule->offload), "\n  }");
   }
   return text + "\n}\n";
 }

@@ -42,7 +42,9 @@ class RuleWriter {
   RuleWriter(const Activations& activations, const Schedule& schedule)
       : activations_(activations),
         held_(held_storages(activations, schedule)),
-        rebuilt_(held_.size()) {
+        rebuilt_(held_.size()),
+        offloaded_(held_.size()) {
+    for (const Transfer& transfer : schedule.transfers) offloaded_[transfer.storage] = true;
     for (std::size_t at = schedule.backward_begin; at < schedule.runs.size(); ++at) {
       for (const ValueId storage : activations.flow.reads[schedule.runs[at]]) {
         if (!held_[storage]) rebuilt_[storage] = true;
@@ -59,6 +61,8 @@ class RuleWriter {
       if (groups.size() > kMaxGroups) groups = find_groups(base, opaque, /*by_module=*/false);
       add_rules(groups, plan);
     }
+    const Groups offloads = find_offloads(/*by_module=*/true);
+    add_rules(offloads.size() > kMaxGroups ? find_offloads(/*by_module=*/false) : offloads, plan);
     return plan;
   }
 
@@ -107,12 +111,27 @@ class RuleWriter {
       const bool drop =
           std::ranges::any_of(results, lacks_drop) && std::ranges::none_of(results, is_rebuilt);
       if (!keep && !drop) continue;
-      const Selector selector(keep ? Action::kKeep : Action::kRecompute,
-                              by_module ? generalize(graph.module_path(n)) : "", python,
-                              python ? node.origin : std::string(without_overload(node.op)));
-      groups[selector].push_back(n);
+      groups[selector_of(n, keep ? Action::kKeep : Action::kRecompute, by_module)].push_back(n);
     }
     return groups;
+  }
+
+  [[nodiscard]] Groups find_offloads(bool by_module) const {
+    Groups groups;
+    for (const NodeId n : activations_.captured.runs) {
+      if (std::ranges::any_of(activations_.flow.writes[n],
+                              [&](ValueId v) { return offloaded_[v]; })) {
+        groups[selector_of(n, Action::kOffload, by_module)].push_back(n);
+      }
+    }
+    return groups;
+  }
+
+  [[nodiscard]] Selector selector_of(NodeId n, Action action, bool by_module) const {
+    const Node& node = activations_.graph.nodes[n];
+    const bool python = node.op == ops::kPython;
+    return {action, by_module ? generalize(activations_.graph.module_path(n)) : "", python,
+            python ? node.origin : std::string(without_overload(node.op))};
   }
 
   [[nodiscard]] Rule rule_for(const Selector& selector, const std::vector<NodeId>& nodes) const {
@@ -141,6 +160,7 @@ class RuleWriter {
   const Activations& activations_;
   // By value. Backward reads it from the forward pass, or else only from a run in backward.
   std::vector<bool> held_, rebuilt_;
+  std::vector<bool> offloaded_;  // By value.
 };
 
 }  // namespace

@@ -9,11 +9,14 @@
 #include "core/program.h"
 #include "recompute/budget/frontier.h"
 #include "recompute/budget/graph_problem.h"
+#include "recompute/offload.h"
 
 namespace lowtide {
 namespace {
 
 constexpr std::size_t kTensorsNamed = 5;
+constexpr Bytes kDemandedOnly = TransferPlanner::kAnyPeak;
+constexpr Bytes kAllThatHelp = 0;
 
 std::string size_text(Bytes bytes) {
   if (bytes < 1024) return concat(bytes, " bytes");
@@ -55,34 +58,40 @@ class BudgetPlanner::State {
         usage_(std::move(usage)),
         costs_(std::move(costs)),
         demands_(std::move(demands)),
-        poll_(std::move(poll)) {
+        poll_(std::move(poll)),
+        transfers_(graph_, sizes_, usage_, costs_, demands_) {
     const std::size_t nodes = graph.nodes.size();
     if (costs_.seconds.size() != nodes ||
         (!costs_.scratch.empty() && costs_.scratch.size() != nodes) ||
         (!demands_.empty() && demands_.size() != graph.values.size()) ||
         usage_.seeded.size() != graph.outputs.size() ||
-        usage_.held.size() != graph.outputs.size()) {
+        usage_.held.size() != graph.outputs.size() ||
+        (!usage_.stepping.inputs.empty() && usage_.stepping.inputs.size() != graph.inputs.size())) {
       throw Error("cannot plan: the costs, demands or usage are for another graph");
     }
   }
 
   const BudgetPlan& fastest() {
-    if (fastest_) return *fastest_;
-    if (std::ranges::count(demands_, Demand::kRecompute) > 0) {
-      return fastest_.emplace(to_plan(frontier().fastest()));
-    }
-    BudgetPlan plan{.schedule = captured_schedule(graph_), .peak = forecast(captured()).peak};
-    const std::vector<bool> running = budget::running_nodes(
-        graph_, captured(), select_backward(graph_, captured(), usage_.seeded));
-    for (const NodeId n : plan.schedule.runs) plan.seconds += running[n] ? costs_.seconds[n] : 0;
-    return fastest_.emplace(std::move(plan));
+    if (!fastest_) fastest_ = with_transfers(least_recomputation(), kDemandedOnly);
+    return *fastest_;
   }
 
-  BudgetPlan smallest() { return to_plan(frontier().smallest()); }
+  BudgetPlan smallest() {
+    const budget::Solution& plain = frontier(kDemandedOnly).smallest();
+    if (!transfers_.has_choices()) return to_plan(plain, kDemandedOnly);
+    return plan(std::min(plain.peak, frontier(kAllThatHelp).smallest().peak));
+  }
 
+  // Each of the two families gives one answer for all budgets from that answer's peak up to this
+  // budget. So taking the faster keeps both peak and time monotone.
   BudgetPlan plan(Bytes budget) {
     if (fastest().peak <= budget) return fastest();
-    if (const budget::Solution* solution = frontier().fit(budget)) return to_plan(*solution);
+    std::optional<BudgetPlan> offloading = plan_offload(budget);
+    const budget::Solution* plain = frontier(kDemandedOnly).fit(budget);
+    if (plain != nullptr && (!offloading || plain->seconds <= offloading->seconds)) {
+      return to_plan(*plain, kDemandedOnly);
+    }
+    if (offloading) return std::move(*offloading);
     const BudgetPlan floor = smallest();
     throw BudgetError(
         concat("a memory budget of ", size_text(budget), " is too small: this step needs at least ",
@@ -96,22 +105,56 @@ class BudgetPlanner::State {
     return *captured_;
   }
 
-  budget::Frontier& frontier() {
-    if (frontier_) return *frontier_;
-    problem_.emplace(graph_, captured(), sizes_, usage_, costs_, demands_);
-    const auto measure = [this](const budget::Sequence& sequence) {
+  // Without transfers, and without its peak.
+  BudgetPlan least_recomputation() {
+    if (std::ranges::count(demands_, Demand::kRecompute) > 0) {
+      return runs_of(frontier(kDemandedOnly).fastest().sequence);
+    }
+    BudgetPlan plan{.schedule = captured_schedule(graph_)};
+    const std::vector<bool> running = budget::running_nodes(
+        graph_, captured(), select_backward(graph_, captured(), usage_.seeded));
+    for (const NodeId n : plan.schedule.runs) plan.seconds += running[n] ? costs_.seconds[n] : 0;
+    return plan;
+  }
+
+  std::optional<BudgetPlan> plan_offload(Bytes budget) {
+    if (!transfers_.has_choices()) return {};
+    budget::Frontier& family = frontier(kAllThatHelp);
+    const budget::Solution* solution = family.fit(budget);
+    if (solution == nullptr) return {};
+    return to_plan(*solution, solution == &family.fastest() ? budget : kAllThatHelp);
+  }
+
+  // The search sees transfers only in the peaks that it measures, and aims higher by what they
+  // save.
+  budget::Frontier& frontier(Bytes transfer_goal) {
+    std::optional<budget::Frontier>& known = transfer_goal == kDemandedOnly ? plain_ : offloading_;
+    if (known) return *known;
+    if (!problem_) problem_.emplace(graph_, captured(), sizes_, usage_, costs_, demands_);
+    const auto measure = [this, transfer_goal](const budget::Sequence& sequence) {
       if (poll_) poll_();
-      return forecast(lower(graph_, problem_->schedule(sequence))).peak;
+      const OffloadPlan placed = transfers_.place(problem_->schedule(sequence), transfer_goal);
+      return budget::Frontier::Measured{placed.peak, placed.seconds};
     };
-    return frontier_.emplace(problem_->problem(), measure, poll_);
+    return known.emplace(problem_->problem(), measure, poll_);
   }
 
   [[nodiscard]] MemoryForecast forecast(const Program& program) const {
     return simulate(graph_, program, sizes_, usage_, costs_.scratch);
   }
 
-  [[nodiscard]] BudgetPlan to_plan(const budget::Solution& solution) const {
-    return {problem_->schedule(solution.sequence), solution.peak, solution.seconds};
+  BudgetPlan runs_of(const budget::Sequence& sequence) {
+    const double seconds = frontier(kDemandedOnly).seconds_of(sequence);
+    return {.schedule = problem_->schedule(sequence), .seconds = seconds};
+  }
+
+  [[nodiscard]] BudgetPlan with_transfers(BudgetPlan runs, Bytes goal) const {
+    OffloadPlan placed = transfers_.place(std::move(runs.schedule), goal);
+    return {std::move(placed.schedule), placed.peak, runs.seconds + placed.seconds};
+  }
+
+  BudgetPlan to_plan(const budget::Solution& solution, Bytes transfer_goal) {
+    return with_transfers(runs_of(solution.sequence), transfer_goal);
   }
 
   [[nodiscard]] std::string describe_peak(const Schedule& schedule) const {
@@ -151,11 +194,12 @@ class BudgetPlanner::State {
   CostTable costs_;
   std::vector<Demand> demands_;
   std::function<void()> poll_;
+  TransferPlanner transfers_;
   // Each is made when first needed.
   std::optional<Program> captured_;
   std::optional<BudgetPlan> fastest_;
   std::optional<budget::GraphProblem> problem_;
-  std::optional<budget::Frontier> frontier_;
+  std::optional<budget::Frontier> plain_, offloading_;
 };
 
 BudgetPlanner::BudgetPlanner(const Graph& graph, Bindings sizes, Usage usage, CostTable costs,

@@ -30,7 +30,7 @@ class BudgetError : public Error {
 struct BudgetPlan {
   Schedule schedule;
   Bytes peak = 0;      // As simulate() gives it.
-  double seconds = 0;  // Of the runs that the usage calls for, by the cost table.
+  double seconds = 0;  // Of the runs that the usage calls for and of transfers, by the cost table.
 };
 
 // Finds fast schedules under a limit on step memory; docs/planner.md has the method.

@@ -75,8 +75,9 @@ Frontier::Frontier(const Problem& problem, Measure measure, std::function<void()
 
 Solution Frontier::finish(Timeline& timeline) const {
   Solution solution{.sequence = timeline.sequence()};
-  solution.peak = measure_ ? measure_(solution.sequence) : timeline.peak();
-  solution.seconds = model_.seconds_of(solution.sequence);
+  const Measured measured = measure_ ? measure_(solution.sequence) : Measured{timeline.peak()};
+  solution.peak = measured.peak;
+  solution.seconds = model_.seconds_of(solution.sequence) + measured.added_seconds;
   return solution;
 }
 
@@ -122,7 +123,9 @@ void Frontier::add_rungs() {
     Solution reordered = finish(timeline);
     reordered_ = reordered.sequence;
     cuts_.emplace(timeline);
-    if (reordered.peak < fastest().peak) rungs_.push_back(std::move(reordered));
+    if (reordered.peak < fastest().peak && reordered.seconds >= fastest().seconds) {
+      rungs_.push_back(std::move(reordered));
+    }
     return;
   }
   const Solution& above = rungs_.back();

@@ -27,8 +27,12 @@ struct Solution {
 // two rungs is halved again and again, and each new member must lie between its two neighbours.
 class Frontier {
  public:
-  // The true peak of a sequence, for a problem that only approximates it.
-  using Measure = std::function<Bytes(const Sequence&)>;
+  // The truth about a sequence, for a problem that only approximates it.
+  struct Measured {
+    Bytes peak = 0;
+    double added_seconds = 0;  // Beyond those of its tasks.
+  };
+  using Measure = std::function<Measured(const Sequence&)>;
 
   // `problem` must outlive the frontier. An exception from `poll` leaves it usable.
   explicit Frontier(const Problem& problem, Measure measure = {}, std::function<void()> poll = {});
@@ -38,6 +42,10 @@ class Frontier {
   const Solution& smallest();
   // The fastest member that fits. Null if the budget is below the peak of smallest().
   const Solution* fit(Bytes budget);
+  // Of its tasks alone.
+  [[nodiscard]] double seconds_of(const Sequence& sequence) const {
+    return model_.seconds_of(sequence);
+  }
 
  private:
   struct Goal {

@@ -124,7 +124,7 @@ class GraphProblem::Builder {
       const Demand demand = demands_.empty() ? Demand::kFree : demands_[storage];
       buffer_of_[storage] =
           add_buffer({.bytes = bytes_[storage],
-                      .kept = demand == Demand::kKeep,
+                      .kept = is_kept(demand),
                       .recomputed = demand == Demand::kRecompute && task.repeatable});
       task.writes.push_back(buffer_of_[storage]);
     }
@@ -137,9 +137,12 @@ class GraphProblem::Builder {
         }
       }
     }
-    if (node.op == ops::kGradient &&
-        !(usage_.accumulating &&
-          graph_.inputs[index_argument(node)].kind == InputKind::kParameter)) {
+    if (node.op == ops::kGradient && usage_.stepping.covers(index_argument(node))) {
+      for (const BufferId buffer : task.reads) {
+        task.scratch += usage_.stepping.workspace_for(problem_.buffers[buffer].bytes);
+      }
+    }
+    if (leaves_gradient(graph_, node, usage_)) {
       for (const BufferId buffer : task.reads) {
         end_.reads.push_back(buffer);
         problem_.buffers[buffer].kept = !problem_.buffers[buffer].recomputed;

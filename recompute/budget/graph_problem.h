@@ -13,7 +13,8 @@
 namespace lowtide::budget {
 
 // A graph's step as a problem, and the way back to schedules. Its peaks are those of simulate(),
-// but for two estimates: the snapshots of small outputs, and what repeats spare for unseeded ones.
+// but for transfers and three estimates: the snapshots of small outputs, what repeats spare for
+// unseeded ones, and how long a stepped weight's gradient waits.
 class GraphProblem {
  public:
   // `graph` must outlive this. `captured` is its captured schedule, lowered.

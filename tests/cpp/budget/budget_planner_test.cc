@@ -158,6 +158,46 @@ TEST(BudgetPlanner, KeepsBudgetsAndDemandsOnRandomGraphs) {
   }
 }
 
+TEST(BudgetPlanner, KeepsItsPromisesWithOffloadAndSteppedWeights) {
+  int helped = 0;
+  for (int seed = 0; seed < 60; ++seed) {
+    SCOPED_TRACE(seed);
+    Dice dice(seed);
+    const Graph graph = random_graph(4 + seed / 2, seed);
+    Usage usage = random_usage(dice);
+    if (dice.one_in(3)) usage.stepping = {.inputs = {false, true, false}, .workspace = 1.5};
+    std::vector<Demand> demands(graph.values.size());
+    for (Demand& demand : demands) {
+      if (seed % 4 == 0 && dice.one_in(6)) demand = Demand::kOffload;
+    }
+    CostTable costs = costs_of(graph);
+    const double rate = 8 << dice.below(6);
+    costs.link = {.capacity = 512 << dice.below(5), .store_rate = rate, .fetch_rate = rate};
+    const Bindings sizes = complete_bindings(graph);
+    BudgetPlanner planner(graph, sizes, usage, costs, demands);
+    BudgetPlanner without(graph, sizes, usage, costs_of(graph));
+    BudgetPlan previous = planner.smallest();
+    ASSERT_THROW(planner.plan(previous.peak - 1), BudgetError);
+    for (Bytes budget = previous.peak; budget < planner.plan(kUnlimited).peak + 90; budget += 90) {
+      const BudgetPlan plan = planner.plan(budget);
+      ASSERT_EQ(plan.peak, peak_of(graph, plan.schedule, usage));
+      ASSERT_LE(plan.peak, budget);
+      ASSERT_GE(plan.peak, previous.peak);
+      ASSERT_LE(plan.seconds, previous.seconds);
+      ASSERT_LE(std::ssize(plan.schedule.transfers) * kHostAlignment, costs.link.capacity);
+      if (seed % 4 != 0 && budget >= without.smallest().peak) {
+        ASSERT_LE(plan.seconds, without.plan(budget).seconds);
+        helped += static_cast<int>(plan.seconds < without.plan(budget).seconds);
+      }
+      previous = plan;
+    }
+    const Bytes middle = (planner.smallest().peak + previous.peak) / 2;
+    ASSERT_EQ(BudgetPlanner(graph, sizes, usage, costs, demands).plan(middle).schedule,
+              planner.plan(middle).schedule);
+  }
+  EXPECT_GT(helped, 50);
+}
+
 TEST(GraphProblem, FollowsTheSimulation) {
   for (int seed = 0; seed < 60; ++seed) {
     SCOPED_TRACE(seed);

@@ -96,12 +96,13 @@ TEST(Frontier, DoesNotDependOnEarlierCallsOrInterruptions) {
 TEST(Frontier, KeepsTheBudgetWhereTheModelIsTooHopeful) {
   const Problem problem = random_problem(60, 3, false);
   const auto measure = [&](const Sequence& sequence) {
-    return naive_peak(problem, sequence) + std::ssize(sequence) - std::ssize(problem.tasks);
+    return Frontier::Measured{naive_peak(problem, sequence) + std::ssize(sequence) -
+                              std::ssize(problem.tasks)};
   };
   Frontier frontier(problem, measure);
   ASSERT_LT(frontier.smallest().peak, frontier.fastest().peak * 3 / 4);
   for (Bytes budget = frontier.smallest().peak; budget < frontier.fastest().peak; budget += 7) {
-    EXPECT_LE(measure(frontier.fit(budget)->sequence), budget);
+    EXPECT_LE(measure(frontier.fit(budget)->sequence).peak, budget);
   }
 }
 
