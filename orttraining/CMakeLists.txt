@@ -12,7 +12,7 @@ add_subdirectory(profiler)
 lowtide_library(lowtide_executor
   SOURCES aten_kernel.cc autograd_glue.cc call.cc content_sample.cc executable.cc frame.cc
     random_state.cc subprogram.cc tensors.cc
-    kernels/*.cc
+    kernels/*.cc offload/*.cc
   USES lowtide_core lowtide_profiler lowtide_torch)
 
 lowtide_library(lowtide_session SOURCES op_timer.cc session.cc

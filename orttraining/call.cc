@@ -2,8 +2,10 @@
 
 #include <c10/core/GradMode.h>
 
+#include <algorithm>
 #include <utility>
 
+#include "orttraining/offload/transfers.h"
 #include "orttraining/tensors.h"
 
 namespace lowtide {
@@ -99,7 +101,16 @@ void Call::run_forward(std::vector<c10::IValue> inputs) {
     frame.fill(slot, std::move(inputs[slot]));
   }
 
-  for (int s = 0; s < turn; ++s) frame.run(program.steps[s]);
+  std::optional<Departures> departures;
+  if (!program.transfers.empty()) {
+    if (state_.offloader == nullptr)
+      throw Error("the schedule offloads, and there is no offloader");
+    departures.emplace(*state_.offloader, *executable_, program, state_.symbols);
+  }
+  for (int s = 0; s <= turn; ++s) {
+    if (departures) departures->before(s, frame);
+    if (s < turn) frame.run(program.steps[s]);
+  }
 
   for (auto& [slot, value] : stash_) value = frame.read(slot);
   for (const SlotId slot : program.outputs) {
@@ -196,11 +207,15 @@ BackwardPass::BackwardPass(Call& call, BackwardSelection selection, bool retain)
         "as by a fused optimizer or through .data. Change it after backward.");
   }
   for (const auto& [slot, value] : call.stash_) frame_.fill(slot, value);
+  if (!program.transfers.empty()) arrivals_ = std::make_unique<Arrivals>(program);
+  if (!call.state_.stepping.inputs.empty()) last_reads_ = last_reads(program, selection_);
   if (!retain) {
     call.sources_.reset();
     std::erase_if(call.stash_, [&](const auto& entry) { return !selection_.spared[entry.first]; });
   }
 }
+
+BackwardPass::~BackwardPass() = default;
 
 void BackwardPass::deliver(int output, at::Tensor tangent) {
   tangents_[output] = std::move(tangent);
@@ -209,11 +224,37 @@ void BackwardPass::deliver(int output, at::Tensor tangent) {
 at::Tensor BackwardPass::gradient_at(int step) {
   if (!selection_.runs[step]) return {};
   std::erase_if(postponed_, [&](int s) { return !handed_[step] && try_step(s); });
-  for (; !handed_[step] && next_ <= step; ++next_) {
+  if (!handed_[step]) advance_past(step);
+  if (!handed_[step]) throw Error("autograd asked for a gradient before it gave its tangents");
+  const Node& node = call_.executable().graph.nodes[call_.program().steps[step].node];
+  if (node.op == ops::kGradient && call_.state_.stepping.covers(index_argument(node))) {
+    finish_reading(index_argument(node));
+  }
+  return std::move(gradients_.extract(step).mapped());
+}
+
+void BackwardPass::advance_past(int step) {
+  for (; next_ <= step; ++next_) {
+    if (arrivals_) arrivals_->before(next_, frame_);
     if (!done_[next_] && !try_step(next_)) postponed_.push_back(next_);
   }
-  if (!handed_[step]) throw Error("autograd asked for a gradient before it gave its tangents");
-  return std::move(gradients_.extract(step).mapped());
+}
+
+void BackwardPass::finish_reading(SlotId weight) {
+  const Program& program = call_.program();
+  const auto reads_weight = [&](int s) {
+    return std::ranges::any_of(program.steps[s].reads,
+                               [&](SlotId slot) { return program.slots[slot].storage == weight; });
+  };
+  if (last_reads_[weight] >= next_ || std::ranges::any_of(postponed_, reads_weight)) {
+    std::erase_if(postponed_, [&](int s) { return try_step(s); });
+    advance_past(last_reads_[weight]);
+  }
+  if (std::ranges::any_of(postponed_, reads_weight)) {
+    throw Error(concat(input_name(call_.executable().graph, weight),
+                       " cannot be stepped in backward: its gradient is finished, but backward "
+                       "still needs its values, as where a detached copy is used"));
+  }
 }
 
 bool BackwardPass::try_step(int index) {
@@ -224,6 +265,9 @@ bool BackwardPass::try_step(int index) {
     if (read.step != kNone && !done_[read.step]) return false;
     // A gradient hook may change a weight while backward is under way.
     call_.check_unchanged(read.storage);
+  }
+  if (arrivals_) {
+    for (const SlotId slot : step.reads) arrivals_->await(slot);
   }
   const Kind kind = call_.executable().ops[step.node].kind;
   if (!call_.executable().ops[step.node].hands_over) {

@@ -15,10 +15,13 @@
 
 namespace lowtide {
 
+class Arrivals;
+
 // One forward pass and what it stashed for backward.
 class Call {
  public:
-  // Runs the forward pass. If it throws, no input and no generator has changed.
+  // Runs the forward pass. If it throws, no input and no generator has changed. After an
+  // AllocationError nothing has run, and the offloader offers no link any more.
   Call(std::shared_ptr<const Executable> executable, std::shared_ptr<const Program> program,
        std::vector<c10::IValue> inputs, CallState state);
 
@@ -64,18 +67,24 @@ class BackwardPass {
  public:
   // Takes what it reads out of the call's stash, unless `retain` is set.
   BackwardPass(Call& call, BackwardSelection selection, bool retain);
+  ~BackwardPass();
 
   // An undefined tangent is an absent one.
   void deliver(int output, at::Tensor tangent);
   // Runs until `step`, a tangent or a gradient, has handed over its operand, and returns that.
+  // If an optimizer will step the weight, it runs on past the last read of that weight.
   at::Tensor gradient_at(int step);
 
  private:
+  void advance_past(int step);
+  void finish_reading(SlotId weight);
   bool try_step(int index);
 
   Call& call_;
   BackwardSelection selection_;
   Frame frame_;
+  std::unique_ptr<Arrivals> arrivals_;  // Null without transfers.
+  std::vector<int> last_reads_;         // By slot, if any weight is stepped.
   int next_;
   std::vector<int> postponed_;
   std::vector<bool> done_, handed_;                // By step.

@@ -7,10 +7,13 @@
 
 #include "core/measurement.h"
 #include "core/program.h"
+#include "core/simulate.h"
 #include "orttraining/executable.h"
 #include "orttraining/random_state.h"
 
 namespace lowtide {
+
+class Offloader;
 
 // What a forward call learns and its backward needs, besides tensors.
 struct CallState {
@@ -20,6 +23,8 @@ struct CallState {
   std::vector<bool> strayed;  // By storage slot: its strides may not be the graph's.
   bool measures = false;      // Each opaque op is measured as it runs.
   Measurements measurements;
+  Offloader* offloader = nullptr;  // Of the forward pass, if its program has transfers.
+  Stepping stepping;
 };
 
 // The slots of one pass over a program, and the running of single steps. A slot is emptied by its
@@ -34,6 +39,8 @@ class Frame {
   [[nodiscard]] bool is_expected(SlotId slot) const { return reads_left_[slot] > 0; }
   void fill(SlotId slot, c10::IValue value);
   c10::IValue read(SlotId slot);
+  // What later reads will get. This is no read.
+  c10::IValue& held(SlotId slot) { return slots_[slot]; }
 
   // Runs any step but a tangent or a gradient.
   void run(const Step& step);

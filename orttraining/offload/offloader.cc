@@ -1,0 +1,152 @@
+#include "orttraining/offload/offloader.h"
+
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+#include <chrono>
+#include <utility>
+
+#include "orttraining/kernel_scope.h"
+
+namespace lowtide {
+namespace {
+
+constexpr Bytes kLargestProbe = Bytes{32} << 20;
+constexpr Bytes kProbeGrowth = 4;  // The link is measured again once a probe can be so much larger.
+constexpr int kProbes = 4;         // The first one also waits for the kernels that are queued.
+// A block may take this much of the free host memory. Pinning more could get the process killed.
+constexpr double kMaxShareOfFree = 0.9;
+
+double measure_rate(CopyEngine& engine, CopyEngine::Direction direction,
+                    const c10::Storage& storage, void* host) {
+  using Clock = std::chrono::steady_clock;
+  auto best = Clock::duration::max();
+  for (int i = 0; i < kProbes; ++i) {
+    const auto start = Clock::now();
+    const std::unique_ptr<CopyEngine::Copy> copy = engine.start(direction, storage, host);
+    engine.synchronize();
+    best = std::clamp(Clock::now() - start, Clock::duration(1), best);
+  }
+  return static_cast<double>(storage.nbytes()) / std::chrono::duration<double>(best).count();
+}
+
+void measure(const Offloader::Lane& lane, c10::Device device, Bytes bytes, Link& link) {
+  const KernelScope scope;
+  const at::Tensor probe = at::empty({bytes}, at::TensorOptions(device).dtype(at::kByte));
+  {
+    const BlockCache::Loan host = lane.blocks->borrow(bytes);
+    using enum CopyEngine::Direction;
+    link.store_rate = measure_rate(*lane.engine, kStore, probe.storage(), host.data.get());
+    link.fetch_rate = measure_rate(*lane.engine, kFetch, probe.storage(), host.data.get());
+  }
+  lane.blocks->trim();
+}
+
+}  // namespace
+
+Offloader::Offloader(Settings settings) : settings_(std::move(settings)) {}
+
+Link Offloader::link(c10::Device device, Bytes spare, bool demanded) {
+  std::unique_lock lock(mutex_);
+  const bool is_cpu = device.is_cpu() && !simulated_;
+  if (has_failed_ || is_cpu || settings_.limit == 0) {
+    if (demanded && !std::exchange(has_explained_, true)) {
+      warnings_.push_back(concat("what the plan offloads is kept instead: ",
+                                 is_cpu ? "the device is the CPU" : "offload is off"));
+    }
+    return {};
+  }
+  const auto known = routes_.find(device);
+  Route route = known == routes_.end() ? Route() : known->second;
+  const std::shared_ptr<CopyEngine> simulated = device.is_cpu() ? simulated_ : nullptr;
+  const double rate = simulated ? simulated_rate_ : 0;
+  lock.unlock();
+
+  try {
+    if (!route.lane.engine)
+      route = open(device, simulated ? simulated : make_stream_engine(device));
+    const Bytes probe = std::min({spare, kLargestProbe, route.link.capacity / 2});
+    if (rate > 0) {
+      route.link.store_rate = route.link.fetch_rate = rate;
+    } else if (probe > route.probe * kProbeGrowth) {
+      measure(route.lane, device, probe, route.link);
+      route.probe = probe;
+    }
+  } catch (const AllocationError& error) {
+    give_up(error.what());
+    return {};
+  }
+  lock.lock();
+  routes_.insert_or_assign(device, route);
+  return route.link.store_rate > 0 ? route.link : Link();
+}
+
+Offloader::Route Offloader::open(c10::Device device, std::shared_ptr<CopyEngine> engine) const {
+  const Bytes capacity = settings_.limit ? *settings_.limit : settings_.free_host_bytes() / 2;
+  if (!settings_.limit && capacity <= std::max(engine->least_bytes(), kHostAlignment)) {
+    throw AllocationError(
+        concat("host memory is short: ", device, " can have ", capacity, " bytes"));
+  }
+  const auto check_room = [free_bytes = settings_.free_host_bytes](Bytes bytes) {
+    const Bytes free = free_bytes();
+    if (static_cast<double>(bytes) <= kMaxShareOfFree * static_cast<double>(free)) return;
+    throw AllocationError(
+        concat("host memory is short: ", bytes, " bytes are needed and ", free, " are free"));
+  };
+  const Link link{.capacity = capacity, .least_bytes = engine->least_bytes()};
+  auto pool = std::make_shared<BucketPool>(engine, capacity);
+  pool->set_default_rounding(Rounding::kBuckets);
+  auto blocks = std::make_shared<BlockCache>(pool, check_room);
+  return {{std::move(engine), std::move(pool), std::move(blocks)}, link};
+}
+
+Offloader::Lane Offloader::lane(c10::Device device) {
+  const std::scoped_lock lock(mutex_);
+  const auto found = routes_.find(device);
+  if (found == routes_.end()) throw AllocationError(concat(device, " has no link to the host"));
+  return found->second.lane;
+}
+
+void Offloader::give_up(const std::string& reason) {
+  const std::scoped_lock lock(mutex_);
+  if (!has_failed_) warnings_.push_back(concat("planning without offload from now on: ", reason));
+  has_failed_ = has_explained_ = true;
+  routes_.clear();  // Live calls keep their blocks.
+}
+
+void Offloader::simulate(std::shared_ptr<CopyEngine> engine, std::optional<double> rate) {
+  const std::scoped_lock lock(mutex_);
+  simulated_ = std::move(engine);
+  simulated_rate_ = rate.value_or(0);
+}
+
+void Offloader::count(const OffloadStatistics& call) {
+  const std::scoped_lock lock(mutex_);
+  statistics_.offloaded += call.offloaded;
+  statistics_.requested += call.requested;
+  statistics_.allocated += call.allocated;
+}
+
+void Offloader::reset_statistics() {
+  const std::scoped_lock lock(mutex_);
+  statistics_ = {};
+}
+
+OffloadStatistics Offloader::statistics() const {
+  const std::scoped_lock lock(mutex_);
+  OffloadStatistics statistics = statistics_;
+  for (const auto& [device, route] : routes_) {
+    const PoolStatistics pool = route.lane.pool->statistics();
+    statistics.reserved += pool.reserved;
+    statistics.pinnings += pool.source_allocations;
+  }
+  return statistics;
+}
+
+std::vector<std::string> Offloader::take_warnings() {
+  const std::scoped_lock lock(mutex_);
+  return std::exchange(warnings_, {});
+}
+
+}  // namespace lowtide
