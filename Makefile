@@ -60,6 +60,7 @@ benchmark: build ## Run the benchmarks at their small sizes
 	$(BIN)/python benchmarks/levels.py
 	$(BIN)/python benchmarks/flash_attention.py
 	$(BIN)/python benchmarks/budgets.py
+	$(BIN)/python benchmarks/offload.py
 	$(BIN)/python benchmarks/plan_scaling.py
 	$(BIN)/python benchmarks/architectures.py
 
@@ -72,6 +73,7 @@ gpu: ## With this machine's own PyTorch and no network: build, CUDA tests, full-
 	$(PYTHON) benchmarks/levels.py --full
 	$(PYTHON) benchmarks/flash_attention.py --full
 	$(PYTHON) benchmarks/budgets.py --full
+	$(PYTHON) benchmarks/offload.py --full
 
 offline-deps: ## Copy Debian's nlohmann_json into .deps, to take to a machine with no network
 	sh scripts/install-system-packages.sh

@@ -1,5 +1,6 @@
 #include "orttraining/pipeline.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "core/error.h"
@@ -22,9 +23,16 @@ namespace {
 
 Schedule Optimized::unfused(const Schedule& schedule) const {
   Schedule result;
+  std::vector<std::size_t> position = {0};  // By position in `schedule`.
   for (std::size_t at = 0; at < schedule.runs.size(); ++at) {
     std::ranges::copy(members[schedule.runs[at]], std::back_inserter(result.runs));
     if (at < schedule.backward_begin) result.backward_begin = result.runs.size();
+    position.push_back(result.runs.size());
+  }
+  for (const auto& [storage, store, release, fetch] : schedule.transfers) {
+    const auto same = std::ranges::find(plain.values, graph.values[storage].name, &Value::name);
+    result.transfers.push_back({static_cast<ValueId>(same - plain.values.begin()), position[store],
+                                position[release], position[fetch]});
   }
   return result;
 }

@@ -6,6 +6,7 @@
 
 #include "core/dataflow.h"
 #include "recompute/budget/budget_planner.h"
+#include "recompute/offload.h"
 
 namespace lowtide {
 namespace {
@@ -30,11 +31,14 @@ double ratio(Bytes a, Bytes b) {
 }  // namespace
 
 PlanCache::PlanCache(const Graph& graph, const CostModel& costs, Schedule preferred,
-                     std::vector<Demand> demands, std::function<void()> poll)
+                     std::vector<Demand> demands, std::function<void()> poll, LinkSource link)
     : graph_(graph),
       costs_(costs),
       demands_(std::move(demands)),
       poll_(std::move(poll)),
+      link_(std::move(link)),
+      asks_offload_(!preferred.transfers.empty() ||
+                    std::ranges::count(demands_, Demand::kOffload) > 0),
       captured_(lowered(graph, captured_schedule(graph))),
       preferred_(preferred == captured_->schedule ? captured_
                                                   : lowered(graph, std::move(preferred))) {
@@ -78,22 +82,49 @@ void PlanCache::forget_costs() {
   calls_.clear();
 }
 
+Link PlanCache::link_at(const Bindings& sizes) const {
+  return link_ ? link_(largest_offloadable(graph_, sizes), asks_offload_) : Link();
+}
+
+CostTable PlanCache::costs_at(const Bindings& sizes) const {
+  CostTable costs = costs_.at(sizes);
+  costs.link = link_at(sizes);
+  return costs;
+}
+
+Choice PlanCache::as_preferred(const Bindings& sizes, const Usage& usage,
+                               const CostTable& costs) const {
+  const TransferPlanner transfers(graph_, sizes, usage, costs, demands_);
+  Schedule schedule = preferred_->schedule;
+  if (!asks_offload_ || (!schedule.transfers.empty() && transfers.fits_host(schedule))) {
+    return {preferred_, simulate(graph_, preferred_->program, sizes, usage, costs.scratch).peak,
+            transfers.seconds(schedule, preferred_->program)};
+  }
+  schedule.transfers.clear();
+  OffloadPlan placed = transfers.place(std::move(schedule), TransferPlanner::kAnyPeak);
+  return {lowered(graph_, std::move(placed.schedule)), placed.peak, placed.seconds};
+}
+
 Choice PlanCache::choose(const Bindings& sizes, const Usage& usage, Limit limit) {
   KnownCall& call = call_for(sizes, usage);
   const bool is_current =
-      call.choice.plan && call.limit.bytes == limit.bytes && call.choice.peak <= limit.hard;
+      call.choice.plan && call.limit.bytes == limit.bytes && call.choice.peak <= limit.hard &&
+      (call.choice.plan->schedule.transfers.empty() || link_(0, false).capacity > 0);
   const bool is_due = is_current && call.borrowed && ++call.uses >= kUsesToPlanExactly;
   if (is_current && !is_due) return call.choice;
 
   call.limit = limit;
   call.choice = {};
   call.borrowed = false;
-  if (preferred_ == captured_ && call.unoptimized <= limit.bytes) {
+  if (preferred_ == captured_ && !asks_offload_ && call.unoptimized <= limit.bytes) {
     return call.choice = {captured_, call.unoptimized};
   }
-  const CostTable costs = costs_.at(sizes);
-  const Bytes peak = simulate(graph_, preferred_->program, sizes, usage, costs.scratch).peak;
-  if (peak <= limit.bytes) return call.choice = {preferred_, peak};
+  // The link is left alone unless the plan asks for it or the budget binds.
+  CostTable costs = asks_offload_ ? costs_at(sizes) : costs_.at(sizes);
+  if (Choice asked = as_preferred(sizes, usage, costs); asked.peak <= limit.bytes) {
+    return call.choice = std::move(asked);
+  }
+  costs.link = link_at(sizes);
 
   const bool is_first = std::ranges::count(plans_, usage, &KnownPlan::usage) == 0;
   if (!is_due) call.choice = borrow(call, sizes, costs);
@@ -104,6 +135,7 @@ Choice PlanCache::choose(const Bindings& sizes, const Usage& usage, Limit limit)
 
 Choice PlanCache::borrow(const KnownCall& call, const Bindings& sizes,
                          const CostTable& costs) const {
+  const TransferPlanner transfers(graph_, sizes, call.usage, costs, demands_);
   Choice best;
   double best_seconds = 0;
   for (const KnownPlan& known : plans_) {
@@ -113,12 +145,13 @@ Choice PlanCache::borrow(const KnownCall& call, const Bindings& sizes,
     // A smallest schedule is not tried for a real budget, which a new one might just meet.
     const bool suits = is_smallest ? wanted == 0 && growth > 0.5 && growth < 2
                                    : ratio(wanted, known.budget) / growth <= kPressureTolerance;
-    if (!suits || known.usage != call.usage) continue;
+    if (!suits || known.usage != call.usage || !transfers.fits_host(known.plan->schedule)) continue;
     const Bytes peak = simulate(graph_, known.plan->program, sizes, call.usage, costs.scratch).peak;
-    double seconds = 0;
+    const double added = transfers.seconds(known.plan->schedule, known.plan->program);
+    double seconds = added;
     for (const NodeId node : known.plan->schedule.runs) seconds += costs.seconds[node];
     if ((is_smallest || peak <= wanted) && (!best.plan || seconds < best_seconds)) {
-      best = {known.plan, peak};
+      best = {known.plan, peak, added};
       best_seconds = seconds;
     }
   }
@@ -142,7 +175,9 @@ Choice PlanCache::plan(const KnownCall& call, const Bindings& sizes, const CostT
   if (plans_.size() == kMaxPlans) plans_.pop_front();
   plans_.push_back(
       {lowered(graph_, std::move(found.schedule)), call.usage, call.unoptimized, budget});
-  return {plans_.back().plan, found.peak};
+  const std::shared_ptr<const LoweredPlan>& chosen = plans_.back().plan;
+  const TransferPlanner transfers(graph_, sizes, call.usage, costs, demands_);
+  return {chosen, found.peak, transfers.seconds(chosen->schedule, chosen->program)};
 }
 
 }  // namespace lowtide

@@ -22,7 +22,11 @@ struct LoweredPlan {
 struct Choice {
   std::shared_ptr<const LoweredPlan> plan;
   Bytes peak = 0;
+  double transfer_seconds = 0;
 };
+
+// Gives the link as it is now. It may take `spare` bytes of the device to measure it.
+using LinkSource = std::function<Link(Bytes spare, bool demanded)>;
 
 // Chooses the schedule of each call of one graph. Planning is rare: a schedule serves other sizes
 // for which it fits and was planned under about the same pressure. Holds a bounded number of each.
@@ -34,7 +38,7 @@ class PlanCache {
   // `preferred` is taken wherever it fits; `demands` bind every other schedule. The graph and the
   // costs must outlive the cache.
   PlanCache(const Graph& graph, const CostModel& costs, Schedule preferred,
-            std::vector<Demand> demands, std::function<void()> poll = {});
+            std::vector<Demand> demands, std::function<void()> poll = {}, LinkSource link = {});
 
   // Whether such a call has been seen since the costs last changed.
   [[nodiscard]] bool knows(const Bindings& sizes, const Usage& usage) const;
@@ -42,6 +46,8 @@ class PlanCache {
   // Throws BudgetError if nothing fits `limit.hard`.
   Choice choose(const Bindings& sizes, const Usage& usage, Limit limit);
   void forget_costs();
+  // With the link, which this may measure.
+  [[nodiscard]] CostTable costs_at(const Bindings& sizes) const;
 
   [[nodiscard]] const LoweredPlan& preferred() const { return *preferred_; }
   [[nodiscard]] const std::vector<Demand>& demands() const { return demands_; }
@@ -66,6 +72,9 @@ class PlanCache {
 
   [[nodiscard]] std::vector<Number> key_of(const Bindings& sizes) const;
   KnownCall& call_for(const Bindings& sizes, const Usage& usage);
+  [[nodiscard]] Link link_at(const Bindings& sizes) const;
+  [[nodiscard]] Choice as_preferred(const Bindings& sizes, const Usage& usage,
+                                    const CostTable& costs) const;
   [[nodiscard]] Choice borrow(const KnownCall& call, const Bindings& sizes,
                               const CostTable& costs) const;
   Choice plan(const KnownCall& call, const Bindings& sizes, const CostTable& costs, bool exactly);
@@ -74,6 +83,8 @@ class PlanCache {
   const CostModel& costs_;
   std::vector<Demand> demands_;
   std::function<void()> poll_;
+  LinkSource link_;
+  bool asks_offload_;                      // The demands or the preferred schedule do.
   std::vector<std::string> size_symbols_;  // Those that the size of some value depends on.
   std::shared_ptr<const LoweredPlan> captured_, preferred_;
   std::list<KnownCall> calls_;  // The most recently used first.

@@ -8,6 +8,7 @@
 
 #include "orttraining/autograd_glue.h"
 #include "orttraining/call.h"
+#include "orttraining/offload/offloader.h"
 #include "orttraining/op_timer.h"
 #include "recompute/budget/budget_planner.h"
 #include "recompute/saved_plan.h"
@@ -28,6 +29,11 @@ std::function<void()> poller(const Executable& executable) {
   return [host = executable.host.get()] {
     if (host != nullptr) host->poll();
   };
+}
+
+LinkSource link_source(const std::shared_ptr<Offloader>& offloader, c10::Device device) {
+  if (!offloader) return {};
+  return [=](Bytes spare, bool demanded) { return offloader->link(device, spare, demanded); };
 }
 
 bool parameters_have_gradients(const Graph& graph, const std::vector<c10::IValue>& inputs) {
@@ -51,15 +57,16 @@ bool has_outside_effects(const Graph& graph) {
 }  // namespace
 
 Session::Session(Graph graph, const PipelineOptions& options, std::shared_ptr<BudgetState> budget,
-                 std::shared_ptr<Host> host)
+                 std::shared_ptr<Host> host, std::shared_ptr<Offloader> offloader)
     : captured_(simplified(std::move(graph))),
       optimized_(optimize(captured_, options)),
       executable_(std::make_shared<Executable>(optimized_.graph, std::move(host))),
       budget_(std::move(budget)),
+      offloader_(std::move(offloader)),
       warnings_(optimized_.warnings),
       costs_(executable_->graph, overhead_of(*executable_)),
       plans_(executable_->graph, costs_, optimized_.preferred, optimized_.demands,
-             poller(*executable_)),
+             poller(*executable_), link_source(offloader_, executable_->planned)),
       planned_sizes_(complete_bindings(executable_->graph)),
       actual_sizes_(planned_sizes_),
       usage_(default_usage(executable_->graph)) {}
@@ -72,9 +79,13 @@ std::vector<at::Tensor> Session::forward(const std::vector<c10::IValue>& inputs)
     const Choice failing = prepared.choice;
     try {
       const std::shared_ptr<const Program> program(failing.plan, &failing.plan->program);
-      call = std::make_unique<Call>(
-          executable_, program, inputs,
-          CallState{.symbols = given, .measures = prepared.measure_opaque_ops});
+      call = std::make_unique<Call>(executable_, program, inputs,
+                                    CallState{.symbols = given,
+                                              .measures = prepared.measure_opaque_ops,
+                                              .offloader = offloader_.get(),
+                                              .stepping = usage_.stepping});
+    } catch (const AllocationError&) {
+      prepared.choice = prepare(given, inputs).choice;  // Now without offload.
     } catch (const std::exception& error) {
       if (!is_out_of_memory(error) || !tighten(failing.peak) || has_outside_effects(graph())) throw;
       prepared = prepare(given, inputs);
@@ -96,6 +107,11 @@ std::vector<at::Tensor> Session::forward(const std::vector<c10::IValue>& inputs)
       session->after_backward(std::move(outcome), choice, sizes);
   };
   return attach_to_autograd(std::move(call), inputs, std::move(observe));
+}
+
+void Session::set_stepping(Stepping stepping) {
+  const std::scoped_lock lock(mutex_);
+  usage_.stepping = std::move(stepping);
 }
 
 Session::Prepared Session::prepare(const Bindings& given, const std::vector<c10::IValue>& inputs) {
@@ -146,7 +162,7 @@ Choice Session::choose() {
   if (choice.peak > limit_.hard) {
     // The minimum is that of a step with new gradients and no output held but the loss, so that it
     // serves every step. What a caller holds beyond that is reported, and does not end the run.
-    plans_.choose(planned_sizes_, default_usage(graph()), limit_);
+    plans_.choose(planned_sizes_, default_usage(graph(), usage_.stepping), limit_);
     warnings_.push_back(concat("the outputs that are held or differentiated take a step to ",
                                choice.peak, " bytes, which is more than its budget"));
   }
@@ -209,6 +225,7 @@ SessionReport Session::report() const {
   if (!choice_.plan) return report;
 
   report.predicted_peak = peak_of(choice_.plan->program);
+  report.predicted_seconds = choice_.transfer_seconds;
   for (const NodeId n : choice_.plan->schedule.runs) {
     report.predicted_seconds += costs.seconds[n];
     report.fused_kernels += static_cast<int>(graph().nodes[n].op == ops::kFused);
@@ -231,13 +248,13 @@ SessionReport Session::report() const {
 std::vector<std::pair<Bytes, double>> Session::curve(int points) const {
   const std::scoped_lock lock(mutex_);
   // Each point must also serve as the budget of a first step.
-  Usage usage = default_usage(graph());
+  Usage usage = default_usage(graph(), usage_.stepping);
   for (std::size_t k = 0; k < usage.held.size(); ++k) {
     usage.held[k] = usage.held[k] || usage_.held[k];
     usage.seeded[k] = usage.seeded[k] || usage_.seeded[k];
   }
-  BudgetPlanner planner(graph(), planned_sizes_, usage, costs_.at(planned_sizes_), plans_.demands(),
-                        poller(*executable_));
+  BudgetPlanner planner(graph(), planned_sizes_, usage, plans_.costs_at(planned_sizes_),
+                        plans_.demands(), poller(*executable_));
   std::vector<std::pair<Bytes, double>> curve;
   for (const BudgetPlan& plan : planner.curve(points)) curve.emplace_back(plan.peak, plan.seconds);
   return curve;

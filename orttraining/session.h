@@ -16,6 +16,7 @@
 
 namespace lowtide {
 
+class Offloader;
 struct Executable;
 struct BackwardOutcome;
 
@@ -40,11 +41,14 @@ struct SessionReport {
 class Session : public std::enable_shared_from_this<Session> {
  public:
   Session(Graph graph, const PipelineOptions& options, std::shared_ptr<BudgetState> budget,
-          std::shared_ptr<Host> host);
+          std::shared_ptr<Host> host, std::shared_ptr<Offloader> offloader = {});
 
   // The outputs carry autograd history; their backward runs in the runtime too. Throws BudgetError
   // before anything has run. If memory runs out, it plans tighter and tries again where it can.
   std::vector<at::Tensor> forward(const std::vector<c10::IValue>& inputs);
+
+  // For later calls.
+  void set_stepping(Stepping stepping);
 
   // What such a call would hold between forward and backward under the plan alone.
   [[nodiscard]] Bytes stash_bytes(const std::vector<c10::IValue>& inputs) const;
@@ -74,6 +78,7 @@ class Session : public std::enable_shared_from_this<Session> {
   Optimized optimized_;
   std::shared_ptr<const Executable> executable_;
   std::shared_ptr<BudgetState> budget_;
+  std::shared_ptr<Offloader> offloader_;  // May be null.
 
   mutable std::mutex mutex_;  // Backward reports from the engine's threads.
   std::vector<std::string> warnings_;

@@ -7,6 +7,7 @@
 namespace lowtide {
 
 void bind_errors(pybind11::module_& module);
+void bind_memory(pybind11::module_& module);
 void bind_plan(pybind11::module_& module);
 void bind_planner(pybind11::module_& module);
 void bind_profiler(pybind11::module_& module);

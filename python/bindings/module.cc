@@ -3,6 +3,7 @@
 PYBIND11_MODULE(_C, module) {
   module.attr("torch_version") = LOWTIDE_TORCH_VERSION;
   lowtide::bind_errors(module);
+  lowtide::bind_memory(module);
   lowtide::bind_plan(module);
   lowtide::bind_planner(module);
   lowtide::bind_profiler(module);

@@ -11,6 +11,7 @@
 #include "core/op_traits.h"
 #include "orttraining/autograd_glue.h"
 #include "orttraining/content_sample.h"
+#include "orttraining/offload/offloader.h"
 #include "python/bindings/bindings.h"
 
 namespace py = pybind11;
@@ -102,13 +103,14 @@ class PythonHost final : public Host {
 
 std::shared_ptr<Session> make_session(const std::string& graph, const Plan& plan, int level,
                                       bool exact, std::shared_ptr<BudgetState> budget,
-                                      py::list python_ops) {
+                                      py::list python_ops, std::shared_ptr<Offloader> offloader) {
   auto host = std::make_shared<PythonHost>(std::move(python_ops));
   const py::gil_scoped_release unlocked;
   const PipelineOptions options{.recompute = {plan, level},
                                 .has_budget = budget->kind() != MemoryBudget::Kind::kNone,
                                 .exact = exact};
-  return std::make_shared<Session>(parse_graph(graph), options, std::move(budget), host);
+  return std::make_shared<Session>(parse_graph(graph), options, std::move(budget), host,
+                                   std::move(offloader));
 }
 
 std::shared_ptr<BudgetState> make_budget(const std::optional<std::string>& text) {
@@ -187,12 +189,19 @@ void bind_session(py::module_& module) {
   const py::call_guard<py::gil_scoped_release> unlocked;
   py::class_<Session, std::shared_ptr<Session>>(module, "Session")
       .def(py::init(&make_session), py::arg("graph"), py::arg("plan"), py::arg("level"),
-           py::arg("exact"), py::arg("budget"), py::arg("python_ops"))
+           py::arg("exact"), py::arg("budget"), py::arg("python_ops"),
+           py::arg("offloader") = py::none())
       .def("forward", &forward)
       .def("stash_bytes",
            [](const Session& session, const py::sequence& arguments) {
              return session.stash_bytes(inputs_from(arguments));
            })
+      .def(
+          "set_stepping",
+          [](Session& session, std::vector<bool> inputs, double workspace) {
+            session.set_stepping({std::move(inputs), workspace});
+          },
+          unlocked)
       .def("report", &Session::report, unlocked)
       .def("curve", &Session::curve, unlocked)
       .def("plan", &Session::plan, unlocked)

@@ -14,6 +14,7 @@ from lowtide._ladder.layered import LayeredModel
 from lowtide._ladder.layers import is_sharded
 from lowtide._ladder.whole import WholeModel
 from lowtide._native import C
+from lowtide._optimizer import BackwardStepper
 from lowtide._options import LogLevel, Options, ignored_variables
 from lowtide._report import CurvePoint, MemoryReport
 from lowtide._sessions import Sessions
@@ -56,9 +57,19 @@ class Engine:
             self._sessions.log.say(LogLevel.WARNING, CACHE_NOTICE)
         return result
 
+    def use_stepper(self, stepper: BackwardStepper) -> None:
+        if self._sessions.stepper is not None:
+            self._sessions.stepper.remove()
+        self._sessions.stepper = stepper
+
     def report(self) -> MemoryReport:
+        host = self._sessions.offloader.statistics()
         return dataclasses.replace(
             self._latest.report(),
+            offloaded_bytes=host.offloaded,
+            pinned_requested_bytes=host.requested,
+            pinned_allocated_bytes=host.allocated,
+            pinned_reserved_bytes=host.reserved,
             captures=self._sessions.captures,
             native_calls=self._native_calls,
             planning_seconds=self._sessions.planning_seconds,
@@ -84,6 +95,9 @@ class Engine:
         if not self._has_looked_for_shards:  # FSDP must get its turn between the layers.
             self._has_looked_for_shards = True
             self._by_layer |= any(is_sharded(m) for m in module.modules() if m is not module)
+        if self._sessions.stepper is not None:
+            self._sessions.stepper._begin_call()
+        self._sessions.offloader.reset_statistics()
         refusal = None
         if not self._by_layer:
             self._latest = self._whole

@@ -14,6 +14,8 @@ import torch
 from lowtide._engine import Engine
 from lowtide._files import write_atomically
 from lowtide._ladder.layers import is_sharded
+from lowtide._offload import OffloadSource
+from lowtide._optimizer import BackwardStepper
 from lowtide._options import (
     DEFAULT_BUDGET,
     BudgetSource,
@@ -63,10 +65,11 @@ class ORTModule(torch.nn.Module):
         plan: PlanSource | None = None,
         memory_opt_level: int | None = None,
         exact: bool = False,
+        offload: OffloadSource = "auto",
         fallback_policy: FallbackPolicy | str | None = None,
     ) -> None:
         options = resolve_options(
-            debug_options, memory_budget, plan, memory_opt_level, exact, fallback_policy
+            debug_options, memory_budget, plan, memory_opt_level, exact, offload, fallback_policy
         )
         _attach(self, _unwrapped(module), options)
 
@@ -86,6 +89,18 @@ class ORTModule(torch.nn.Module):
     def save_plan(self, path: str | os.PathLike[str]) -> None:
         """Writes a JSON plan that gives the latest call's schedule again."""
         write_atomically(path, self._lowtide_engine.plan_json())
+
+    def step_in_backward(
+        self, *optimizers: torch.optim.Optimizer, assume_independent: bool = False
+    ) -> BackwardStepper:
+        """Steps each weight as soon as its gradient is finished, and frees that gradient.
+
+        The training loop stays as it is. A second call replaces the first.
+        docs/optimizer-in-backward.md says what is refused.
+        """
+        stepper = BackwardStepper(self._lowtide_model, optimizers, assume_independent)
+        self._lowtide_engine.use_stepper(stepper)
+        return stepper
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.nn.Module]]:
         if is_sharded(self):  # FSDP keeps its state under the module that it was given.

@@ -19,6 +19,7 @@ from lowtide._errors import (
     UnsupportedDeviceError,
 )
 from lowtide._native import C
+from lowtide._offload import OffloadSource, offload_limit
 
 PlanSource = str | os.PathLike[str] | list[Any] | tuple[Any, ...] | dict[str, Any]
 _Named = TypeVar("_Named", bound=enum.Enum)
@@ -109,6 +110,7 @@ class Options:
     plan: C.Plan
     level: int
     exact: bool
+    offload: int | None  # Bytes of host memory; None for "auto".
     policy: FallbackPolicy
     retry: bool
 
@@ -138,6 +140,7 @@ def resolve_options(
     plan: PlanSource | None,
     memory_opt_level: int | None,
     exact: bool,
+    offload: OffloadSource,
     fallback_policy: FallbackPolicy | str | None,
 ) -> Options:
     """An argument that is given wins over its variable."""
@@ -160,6 +163,7 @@ def resolve_options(
         plan=parsed,
         level=_level(memory_opt_level),
         exact=exact,
+        offload=offload_limit(offload),
         policy=_policy(fallback_policy),
         retry=_variable("ORTMODULE_FALLBACK_RETRY").lower() in ("true", "1", "yes"),
     )

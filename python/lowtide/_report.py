@@ -31,6 +31,9 @@ class MemoryReport:
     recomputed_ops: int = 0
     recomputed_python_ops: int = 0
     offloaded_bytes: int = 0
+    pinned_requested_bytes: int = 0
+    pinned_allocated_bytes: int = 0
+    pinned_reserved_bytes: int = 0
     chunked_regions: int = 0
     fused_kernels: int = 0
     captures: int = 0
@@ -48,6 +51,7 @@ class MemoryReport:
             "unoptimized peak": format_bytes(self.unoptimized_peak_bytes),
             "predicted time": f"{self.predicted_seconds * 1e3:.1f} ms",
             "recomputed ops": f"{self.recomputed_ops} ({self.recomputed_python_ops} PythonOps)",
+            **self._offload_rows(),
             "captures": self.captures,
             "native calls": self.native_calls,
             "fallbacks": len(self.fallbacks) or "none",
@@ -57,3 +61,13 @@ class MemoryReport:
         if self.plan_table:
             lines += ["", C.format_plan_table(self.plan_table).rstrip()]
         return "\n".join(lines)
+
+    def _offload_rows(self) -> dict[str, str]:
+        if not self.offloaded_bytes and not self.pinned_reserved_bytes:
+            return {}
+        return {
+            "offloaded": format_bytes(self.offloaded_bytes),
+            "pinned memory": f"{format_bytes(self.pinned_requested_bytes)} requested, "
+            f"{format_bytes(self.pinned_allocated_bytes)} allocated, "
+            f"{format_bytes(self.pinned_reserved_bytes)} reserved",
+        }

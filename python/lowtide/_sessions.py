@@ -12,6 +12,7 @@ from lowtide._files import write_atomically
 from lowtide._free_memory import FreeMemory
 from lowtide._log import Log
 from lowtide._native import C
+from lowtide._optimizer import BackwardStepper
 from lowtide._options import LogLevel, Options
 
 
@@ -20,13 +21,17 @@ class Sessions:
         self.options = options
         self.log = Log(options.debug.log_level)
         self.budget = C.Budget(options.budget)
+        self.offloader = C.Offloader(options.offload)
+        self.stepper: BackwardStepper | None = None
         self.captures = 0
         self.planning_seconds = 0.0
         self.fallbacks: list[str] = []
         self._free_memory = FreeMemory() if self.budget.is_auto else None
 
     def make(self, trace: Trace, budget: C.Budget, plan: C.Plan, level: int) -> C.Session:
-        return C.Session(trace.text, plan, level, self.options.exact, budget, trace.python_ops)
+        return C.Session(
+            trace.text, plan, level, self.options.exact, budget, trace.python_ops, self.offloader
+        )
 
     def note_capture(self, session: C.Session) -> None:
         self.captures += 1
@@ -46,11 +51,15 @@ class Sessions:
             self.budget.set_free_memory(self._free_memory.for_step(inputs))
 
     def run(self, session: C.Session, inputs: list[Any]) -> list[torch.Tensor]:
+        if self.stepper is not None:
+            session.set_stepping(*self.stepper._stepping(inputs))
         spent = session.planning_seconds()
         try:
             return session.forward(inputs)
         finally:
             self.planning_seconds += session.planning_seconds() - spent
+            for warning in self.offloader.take_warnings():
+                self.log.say(LogLevel.WARNING, warning)
 
     def pass_on_warnings(self, session: C.Session) -> None:
         for warning in session.take_warnings():
