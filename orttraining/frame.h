@@ -7,11 +7,14 @@
 
 #include "core/measurement.h"
 #include "core/program.h"
+#include "core/simulate.h"
 #include "orttraining/executable.h"
 #include "orttraining/profiler/node_scope.h"
 #include "orttraining/random_state.h"
 
 namespace lowtide {
+
+class Offloader;
 
 // What a forward call learns and its backward needs, besides tensors.
 struct CallState {
@@ -22,6 +25,8 @@ struct CallState {
   bool measures = false;      // Each opaque op is measured as it runs.
   Measurements measurements;
   profiler::CallNotes profiled;
+  Offloader* offloader = nullptr;  // Of the forward pass, if its program has transfers.
+  Stepping stepping;
 };
 
 // The slots of one pass over a program, and the running of single steps. A slot is emptied by its
@@ -36,6 +41,8 @@ class Frame {
   [[nodiscard]] bool is_expected(SlotId slot) const { return reads_left_[slot] > 0; }
   void fill(SlotId slot, c10::IValue value);
   c10::IValue read(SlotId slot);
+  // What later reads will get. This is no read.
+  c10::IValue& held(SlotId slot) { return slots_[slot]; }
 
   // Runs any step but a tangent or a gradient.
   void run(const Step& step);
