@@ -3,11 +3,15 @@
 #include <algorithm>
 #include <utility>
 
+#include "core/actions/assign.h"
+#include "core/actions/fuse.h"
 #include "core/error.h"
 #include "core/replay.h"
 #include "core/simplify.h"
 #include "core/verifier.h"
 #include "recompute/fusion/planned_fusion.h"
+#include "recompute/pinned_schedule.h"
+#include "recompute/saved_plan.h"
 
 namespace lowtide {
 namespace {
@@ -18,6 +22,36 @@ void commit(std::vector<Record> records, Optimized& result) {
     result.warnings.push_back(concat(skipped.record.action, " was skipped: ", skipped.reason));
   }
   std::ranges::move(records, std::back_inserter(result.records));
+}
+
+// Replays the records of a saved plan, if they give the graph that its schedule is for.
+bool follow_saved(const Plan& plan, bool exact, Optimized& result) {
+  const auto decline = [&](std::string_view why) {
+    result.warnings.push_back(concat(plan.source, ": its \"schedule\" ", why,
+                                     ", so its rules apply instead; memory and time may differ "
+                                     "from the saved run"));
+    return false;
+  };
+  const std::vector<Record>& records = plan.schedule->records;
+  if (exact && !records.empty()) return decline("was not saved with exact=True");
+  const auto fusion = std::ranges::find_if(records, [](const Record& record) {
+    return record.action == kFuseBackward || record.action == kFuseForward;
+  });
+  Graph plain = result.graph;
+  Graph fused;
+  try {
+    const bool is_whole = replay(plain, {records.begin(), fusion}).empty() &&
+                          replay(fused = plain, {fusion, records.end()}).empty();
+    if (!is_whole || fingerprint(Activations(fused)) != plan.schedule->fingerprint) {
+      return decline("was saved for a different graph");
+    }
+  } catch (const GraphError& error) {
+    throw PlanError(plan.source, 0, 0, concat("its \"records\" are invalid: ", error.what()));
+  }
+  result.plain = std::move(plain);
+  result.graph = std::move(fused);
+  std::ranges::copy(records, std::back_inserter(result.records));
+  return true;
 }
 
 }  // namespace
@@ -45,22 +79,38 @@ Graph simplified(Graph captured) {
   return captured;
 }
 
+Plan Optimized::plan_for(const Schedule& schedule) const {
+  // Where nodes run is for each wrapper to decide.
+  std::vector<Record> changes = records;
+  std::erase_if(changes, [](const Record& record) { return record.action == kAssignAction; });
+  if (changes.empty()) return lowtide::plan_for(graph, schedule);
+  return lowtide::plan_for(graph, schedule, std::move(changes), plain, unfused(schedule));
+}
+
 Optimized optimize(Graph graph, const PipelineOptions& options) {
   Optimized result{.graph = std::move(graph)};
-  // Assign.
   commit(find_assignment(result.graph, options.placement, result.warnings), result);
 
-  // Rewrite.
+  RecomputeOptions recompute = options.recompute;
+  std::optional<PinnedSchedule>& pinned = recompute.plan.schedule;
+  if (pinned && recompute.level == 0 && !follow_saved(recompute.plan, options.exact, result)) {
+    pinned.reset();
+  }
+  RecomputeResult asked;
+  if (pinned && recompute.level == 0) {
+    asked = optimize_memory(result.graph, recompute, {});
+  } else {
+    // Rewrite.
 
-  // Chunk.
+    // Chunk.
 
-  // Plan and fuse.
-  result.plain = result.graph;
-  RecomputeResult asked = optimize_memory(result.plain, options.recompute, {});
-  if (!options.exact && !asked.is_pinned) {
-    std::ranges::move(fuse(result.graph, limits_from(result.plain, asked, options.has_budget)),
-                      std::back_inserter(result.records));
-    asked = carried_over(result.plain, result.graph, std::move(asked));
+    result.plain = result.graph;
+    asked = optimize_memory(result.plain, recompute, {});
+    if (!options.exact) {
+      std::ranges::move(fuse(result.graph, limits_from(result.plain, asked, options.has_budget)),
+                        std::back_inserter(result.records));
+      asked = carried_over(result.plain, result.graph, std::move(asked));
+    }
   }
   std::ranges::move(asked.warnings, std::back_inserter(result.warnings));
   result.preferred = std::move(asked.schedule);

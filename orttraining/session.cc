@@ -11,7 +11,6 @@
 #include "orttraining/offload/offloader.h"
 #include "orttraining/op_timer.h"
 #include "recompute/budget/budget_planner.h"
-#include "recompute/saved_plan.h"
 
 namespace lowtide {
 namespace {
@@ -263,7 +262,7 @@ std::vector<std::pair<Bytes, double>> Session::curve(int points) const {
 Plan Session::plan() const {
   const std::scoped_lock lock(mutex_);
   if (!choice_.plan) throw Error("there is no plan: none fitted the latest call");
-  return plan_for(optimized_.plain, optimized_.unfused(choice_.plan->schedule));
+  return optimized_.plan_for(choice_.plan->schedule);
 }
 
 const Graph& Session::graph() const {

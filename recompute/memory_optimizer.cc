@@ -46,9 +46,7 @@ Bytes peak_bytes(const Graph& graph, const Schedule& schedule, const Bindings& s
 
 RecomputeResult follow(const Activations& activations, const std::vector<Candidate>& candidates,
                        const Plan& plan) {
-  if (plan.schedule) {
-    return {.schedule = unpin(activations, plan), .warnings = plan.warnings, .is_pinned = true};
-  }
+  if (plan.schedule) return {.schedule = unpin(activations, plan), .warnings = plan.warnings};
   const Constraints constraints = resolve_constraints(activations, candidates, plan);
   RecomputeResult result{.schedule = schedule_recomputation(activations, constraints.demands),
                          .warnings = plan.warnings,

@@ -23,7 +23,6 @@ struct RecomputeResult {
   std::vector<PlanRow> table;
   std::vector<std::string> warnings;  // Each part of the plan that could not be followed.
   std::vector<Demand> demands;  // By value: what binds a budget planner. Empty if nothing does.
-  bool is_pinned = false;       // The plan gave the schedule in full.
 };
 
 // Recomputes exactly what `options` asks for. The graph is left as it is, so any pass that changes

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/error.h"
+#include "core/record.h"
 
 // What a user asks to have recomputed, before it meets a graph. docs/plans.md gives both forms.
 namespace lowtide {
@@ -105,6 +106,7 @@ struct PinnedSchedule {
   std::string fingerprint;
   std::vector<RunRange> forward, backward;
   std::vector<PinnedTransfer> offload;
+  std::vector<Record> records;  // They make that graph from the captured one.
   bool operator==(const PinnedSchedule&) const = default;
 };
 

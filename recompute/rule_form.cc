@@ -230,13 +230,31 @@ class RuleFormReader {
     return found;
   }
 
+  std::vector<Record> records(const JsonValue* value) const {
+    std::vector<Record> found;
+    if (value == nullptr) return found;
+    for (const JsonValue& item : list(*value, "\"records\"")) {
+      const Members keys = members(item, "a record", {"action", "nodes", "with"});
+      Record& record = found.emplace_back(
+          Record{string(required(item, keys, "action"), "\"action\""), names(keys, "nodes")});
+      const JsonValue* parameters = find(keys, "with");
+      if (parameters == nullptr) continue;
+      for (const JsonMember& member :
+           expect<JsonValue::Object>(*parameters, "\"with\"", "an object")) {
+        record.parameters[member.key] = expect<std::string>(member.value, member.key, "a string");
+      }
+    }
+    return found;
+  }
+
   PinnedSchedule schedule(const JsonValue& value) const {
     const Members keys =
-        members(value, "\"schedule\"", {"graph", "forward", "backward", "offload"});
+        members(value, "\"schedule\"", {"graph", "forward", "backward", "offload", "records"});
     return {.fingerprint = string(required(value, keys, "graph"), "\"graph\""),
             .forward = runs(required(value, keys, "forward"), "\"forward\""),
             .backward = runs(required(value, keys, "backward"), "\"backward\""),
-            .offload = transfers(find(keys, "offload"))};
+            .offload = transfers(find(keys, "offload")),
+            .records = records(find(keys, "records"))};
   }
 
   const PlanSource& source_;
@@ -279,6 +297,17 @@ std::string transfers_text(const std::vector<PinnedTransfer>& transfers) {
   return transfers.empty() ? "" : concat(",\n    \"offload\": [", join(transfers, ", ", text), ']');
 }
 
+std::string records_text(const std::vector<Record>& records) {
+  const auto text = [](const Record& record) {
+    nlohmann::ordered_json object{{"action", record.action}};
+    if (!record.nodes.empty()) object["nodes"] = record.nodes;
+    if (!record.parameters.empty()) object["with"] = record.parameters;
+    return object.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+  };
+  if (records.empty()) return "";
+  return concat(",\n    \"records\": [\n      ", join(records, ",\n      ", text), "\n    ]");
+}
+
 }  // namespace
 
 Plan read_rule_form(const PlanSource& source, const JsonValue& root) {
@@ -312,7 +341,8 @@ std::string write_rule_form(const Plan& plan) {
     text += concat(",\n  \"schedule\": {\n    \"graph\": ", json_string(plan.schedule->fingerprint),
                    ",\n    \"forward\": ", runs_text(plan.schedule->forward),
                    ",\n    \"backward\": ", runs_text(plan.schedule->backward),
-                   transfers_text(plan.schedule->offload), "\n  }");
+                   transfers_text(plan.schedule->offload), records_text(plan.schedule->records),
+                   "\n  }");
   }
   return text + "\n}\n";
 }

@@ -163,24 +163,41 @@ class RuleWriter {
   std::vector<bool> offloaded_;  // By value.
 };
 
+// The shortest first. Level 2 is no base, since whether it compromises depends on the call's sizes.
+std::vector<Plan> approximations(const Activations& activations, const Schedule& schedule) {
+  const RuleWriter writer(activations, schedule);
+  std::vector<Plan> plans = {writer.plan_from(0), writer.plan_from(1)};
+  std::ranges::stable_sort(plans, {}, [](const Plan& plan) { return plan.rules.size(); });
+  return plans;
+}
+
+Plan with_schedule(Plan plan, const Activations& activations, const Schedule& schedule) {
+  plan.description =
+      "The schedule holds for one graph; the rules apply to any other. Delete the schedule to edit "
+      "the rules.";
+  plan.schedule = pin(activations, schedule);
+  return plan;
+}
+
 }  // namespace
 
 Plan plan_for(const Graph& graph, const Schedule& schedule) {
   verify(graph, schedule);
   const Activations activations(graph);
-  const RuleWriter writer(activations, schedule);
-  // Level 2 is no base, since whether it compromises depends on the sizes of the call.
-  std::vector<Plan> plans = {writer.plan_from(0), writer.plan_from(1)};
-  std::ranges::stable_sort(plans, {}, [](const Plan& plan) { return plan.rules.size(); });
+  std::vector<Plan> plans = approximations(activations, schedule);
   for (const Plan& plan : plans) {
     const Constraints constraints = resolve_constraints(activations, {}, plan);
     if (schedule_recomputation(activations, constraints.demands) == schedule) return plan;
   }
-  Plan plan = std::move(plans.front());
-  plan.description =
-      "The schedule holds for one graph; the rules apply to any other. Delete the schedule to edit "
-      "the rules.";
-  plan.schedule = pin(activations, schedule);
+  return with_schedule(std::move(plans.front()), activations, schedule);
+}
+
+Plan plan_for(const Graph& graph, const Schedule& schedule, std::vector<Record> records,
+              const Graph& plain, const Schedule& plain_schedule) {
+  verify(graph, schedule);
+  Plan plan = with_schedule(approximations(Activations(plain), plain_schedule).front(),
+                            Activations(graph), schedule);
+  plan.schedule->records = std::move(records);
   return plan;
 }
 

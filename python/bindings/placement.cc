@@ -50,7 +50,6 @@ void bind_placement(py::module_& module) {
   module.def("find_provider", [](const std::vector<Provider>& providers, const std::string& word) {
     return find_provider(providers, word);
   });
-  module.def("parse_size", &parse_size);
   module.def("check_layer_rules", [](const std::string& rules) {
     check(rules, "layer_assignment", [](std::string_view text) { return LayerRules(text); });
   });

@@ -34,8 +34,7 @@ FusionLimits limits_from(const Graph& plain, const RecomputeResult& asked, bool 
   limits.recomputable = has_budget ? std::vector<bool>(plain.nodes.size(), true) : limits.repeated;
   for (std::size_t v = 0; v < asked.demands.size(); ++v) {
     const NodeId producer = plain.values[v].producer;
-    if (asked.demands[v] == Demand::kKeep && producer != kNone)
-      limits.recomputable[producer] = false;
+    if (is_kept(asked.demands[v]) && producer != kNone) limits.recomputable[producer] = false;
   }
   return limits;
 }
