@@ -26,7 +26,8 @@ struct Patch {
 template <typename T>
 struct TileMath {
   // Works on whole vectors, so up to kLanes - 1 elements past `count`. `out` may be an argument.
-  void (*map)(Fn fn, const Operand<T>* arguments, T* out, std::int64_t count);
+  // Meanwhile it prefetches as many elements from `ahead`, which may point anywhere.
+  void (*map)(Fn fn, const Operand<T>* arguments, T* out, std::int64_t count, const T* ahead);
   void (*load)(const Patch& from, T* tile);
   void (*store)(const T* tile, const Patch& to);
   // These take a dense tile of `rows` by `columns`, and update one total for each row or column.

@@ -23,6 +23,12 @@ constexpr int64_t kLongestResidentRow = 8192;
 constexpr int64_t kPointsPerThread = 1 << 15;
 constexpr int kSpares = 3;  // Tiles for broadcasting the arguments of one instruction.
 
+constexpr std::size_t kMaxStreams = 8;
+
+bool is_contiguous(const Patch& patch) {
+  return patch.column_stride == 1 && (patch.rows == 1 || patch.row_stride == patch.columns);
+}
+
 int64_t ceil_div(int64_t a, int64_t b) {
   return (a + b - 1) / b;
 }
@@ -74,6 +80,9 @@ class TiledLoop::Worker {
     memory.resize(std::max<std::size_t>(memory.size(), size + kLanes));
     const auto misalignment = reinterpret_cast<std::uintptr_t>(memory.data()) / sizeof(T) % kLanes;
     memory_ = memory.data() + (kLanes - misalignment);
+    for (int input = 0; input < plan.program_.inputs; ++input) {
+      is_in_place_ = is_in_place_ || is_overwritten(input);
+    }
     for (const int i : plan.sweeps_.uniform) compute(i);
   }
 
@@ -121,14 +130,15 @@ class TiledLoop::Worker {
       for (const int i : sweep.per_row) compute(i);
       for (int64_t stretch = first_stretch; stretch < end_stretch; ++stretch) {
         if (!plan_.resident_) move_to_stretch(stretch);
+        const bool is_last = &sweep == &plan_.sweeps_.sweeps.back();
         for (const int i : sweep.per_column) {
           if (code_[i].kind == Kind::kRowReduce) {
             reduce(i, stretch == first_stretch, stretch + 1 == end_stretch);
           } else {
-            compute(i);
+            compute(i, is_last ? destination(i, i == sweep.per_column.back()) : nullptr);
           }
         }
-        if (&sweep == &plan_.sweeps_.sweeps.back()) store_tiles();
+        if (is_last) store_tiles();
       }
     }
     for (const int i : plan_.sweeps_.finally) compute(i);
@@ -211,11 +221,39 @@ class TiledLoop::Worker {
     return {repeat(values_[i], 1, kLanes, spare(spare_number)), 0};
   }
 
-  void compute(int i) {
+  // Whether the patch can stand for a tile.
+  [[nodiscard]] bool is_tile(const Patch& patch) const {
+    return patch.type == kTypeOf<T> && is_contiguous(patch) && rows_ * columns_ % kLanes == 0;
+  }
+
+  // A loop that only computes would leave the memory bus idle, and then wait for it. So each map
+  // fetches what follows one of the patches that the loop has used.
+  void expect_more(const Patch& patch) {
+    if (!is_contiguous(patch) || ahead_.size() == kMaxStreams) return;
+    const int64_t bytes = patch.rows * patch.columns * width(patch.type);
+    ahead_.push_back(reinterpret_cast<const T*>(static_cast<const char*>(patch.data) + bytes));
+  }
+
+  const T* take_ahead(const T* otherwise) {
+    if (ahead_.empty()) return otherwise;
+    const T* oldest = ahead_.front();
+    ahead_.erase(ahead_.begin());
+    return oldest;
+  }
+
+  // The output's own memory, if a map can put its result straight there.
+  T* destination(int i, bool is_final) const {
+    const Store* store = plan_.store_of_[i];
+    if (store == nullptr || (is_in_place_ && !is_final)) return nullptr;
+    const Patch to = patch(store->access, rows_, columns_);
+    return is_tile(to) ? static_cast<T*>(to.data) : nullptr;
+  }
+
+  void compute(int i, T* direct = nullptr) {
     const Instruction& instruction = code_[i];
     const bool varies = instruction.by_row || instruction.by_column;
     const int64_t count = instruction.by_column ? rows_ * columns_ : varies ? rows_ : kLanes;
-    T* out = home(i);
+    T* out = direct != nullptr ? direct : home(i);
     values_[i] = {out, varies ? 1 : 0};
     if (instruction.kind == Kind::kConstant) {
       std::fill_n(out, kLanes, static_cast<T>(instruction.value));
@@ -229,7 +267,8 @@ class TiledLoop::Worker {
         const int argument = instruction.arguments[k];
         arguments[k] = instruction.by_column ? spread(argument, k) : values_[argument];
       }
-      math_.map(instruction.fn, arguments.data(), out, count);
+      math_.map(instruction.fn, arguments.data(), out, count,
+                instruction.by_column ? take_ahead(out) : out);
       if (instruction.fn == Fn::kRequire && std::count(out, out + count, T{0}) > 0) failed_ = true;
     }
   }
@@ -253,10 +292,10 @@ class TiledLoop::Worker {
       return;
     }
     const Patch from = patch(instruction.access, rows_, columns_);
-    // It is read where it lies, unless the first output is written over it.
-    if (from.type == kTypeOf<T> && from.column_stride == 1 && rows_ * columns_ % kLanes == 0 &&
-        (rows_ == 1 || from.row_stride == columns_) &&
-        !(is_overwritten(instruction.access.buffer))) {
+    if (instruction.by_row || loop_.row_axes == 0) expect_more(from);
+    // It is read where it lies, unless an output is written over it before another is stored.
+    if (is_tile(from) &&
+        !(is_in_place_ && loop_.stores.size() > 1 && is_overwritten(instruction.access.buffer))) {
       values_[i].data = static_cast<const T*>(from.data);
     } else {
       math_.load(from, home(i));
@@ -264,7 +303,7 @@ class TiledLoop::Worker {
   }
 
   [[nodiscard]] bool is_overwritten(int buffer) const {
-    return loop_.stores.size() > 1 && buffers_[buffer] == buffers_[plan_.program_.inputs];
+    return buffers_[buffer] == buffers_[plan_.program_.inputs];
   }
 
   void reduce(int i, bool is_first, bool is_last) {
@@ -280,7 +319,12 @@ class TiledLoop::Worker {
     double* sums = sums_;
     for (const Store& store : loop_.stores) {
       if (store.kind == Store::Kind::kElement) {
-        math_.store(dense(store.value, 0), patch(store.access, rows_, columns_));
+        const Patch to = patch(store.access, rows_, columns_);
+        const T* tile = dense(store.value, 0);
+        if (tile != to.data) math_.store(tile, to);
+        Patch next = to;
+        next.data = static_cast<char*>(to.data) + rows_ * columns_ * width(to.type);
+        expect_more(next);
       } else if (store.kind == Store::Kind::kColumnSum) {
         math_.sum_columns(dense(store.value, 0), rows_, columns_, sums + first_column_);
         sums += plan_.columns_;
@@ -300,6 +344,8 @@ class TiledLoop::Worker {
   double* sums_ = nullptr;
   Sizes position_;  // Of the tile's first point.
   int64_t rows_ = 1, columns_ = 1, first_column_ = 0;
+  std::vector<const T*> ahead_;
+  bool is_in_place_ = false;
   bool failed_ = false;
 };
 
@@ -313,6 +359,12 @@ TiledLoop::TiledLoop(const LoopProgram& program, const Loop& loop)
   stretches_ = columns_ / extent * ceil_div(extent, tile_columns_);
   sweeps_ = plan_sweeps(loop, resident_);
   assign_registers();
+  store_of_.resize(loop.instructions.size());
+  for (const Store& store : loop.stores) {
+    if (store.kind == Store::Kind::kElement && loop.instructions[store.value].kind == Kind::kMap) {
+      store_of_[store.value] = &store;
+    }
+  }
 }
 
 // One order of the instructions holds for all sweeps of a loop that is not resident, since each of

@@ -30,7 +30,8 @@ class TiledLoop {
   std::int64_t stretches_;  // Of columns, in a row.
   bool resident_;
   Sweeps sweeps_;
-  std::vector<int> registers_;  // By instruction that varies by column.
+  std::vector<int> registers_;          // By instruction that varies by column.
+  std::vector<const Store*> store_of_;  // By map whose result is an output.
   int register_count_ = 0;
 };
 

@@ -5,6 +5,7 @@ PYBIND11_MODULE(_C, module) {
   lowtide::bind_errors(module);
   lowtide::bind_forecast(module);
   lowtide::bind_placement(module);
+  lowtide::bind_fusion(module);
   lowtide::bind_memory(module);
   lowtide::bind_plan(module);
   lowtide::bind_planner(module);

@@ -44,7 +44,7 @@ Vectorized<T> rounded(Vectorized<T> x) {
 }
 
 template <typename T>
-void map(Fn fn, const Operand<T>* arguments, T* out, int64_t count) {
+void map(Fn fn, const Operand<T>* arguments, T* out, int64_t count, const T* ahead) {
   using V = Vectorized<T>;
   static_assert(kLanes % V::size() == 0);
   const Operand<T> first = arguments[0];
@@ -55,7 +55,10 @@ void map(Fn fn, const Operand<T>* arguments, T* out, int64_t count) {
   };
   const int64_t padded = (count + kLanes - 1) / kLanes * kLanes;
   const auto each = [&](const auto& value) {
-    for (int64_t i = 0; i < padded; i += V::size()) value(i).store(out + i);
+    for (int64_t i = 0; i < padded; i += V::size()) {
+      __builtin_prefetch(ahead + i, 0, 2);
+      value(i).store(out + i);
+    }
   };
   const auto unary = [&](const auto& f) { each([&](int64_t i) { return f(at(first, i)); }); };
   const auto binary = [&](const auto& f) {
@@ -195,7 +198,13 @@ void reduce_rows(Fn fn, const T* tile, int64_t rows, int64_t columns, double* to
 
 template <typename T>
 void sum_columns(const T* tile, int64_t rows, int64_t columns, double* totals) {
-  for (int64_t r = 0; r < rows; ++r, tile += columns) {
+  int64_t r = 0;
+  for (; r + 4 <= rows; r += 4, tile += 4 * columns) {
+    for (int64_t c = 0; c < columns; ++c) {
+      totals[c] += (tile[c] + tile[columns + c]) + (tile[2 * columns + c] + tile[3 * columns + c]);
+    }
+  }
+  for (; r < rows; ++r, tile += columns) {
     for (int64_t c = 0; c < columns; ++c) totals[c] += tile[c];
   }
 }

@@ -31,7 +31,7 @@ inline std::int64_t broadcast_position(const Sizes& index, const Sizes& shape) {
   return flat;
 }
 
-inline double apply(Fn fn, const Elements& x) {
+inline double compute(Fn fn, const Elements& x) {
   // clang-format off
   switch (fn) {
     case Fn::kTanh: return std::tanh(x[0]);
@@ -62,7 +62,7 @@ inline std::vector<Elements> evaluate_naively(const Formula& formula,
           memory[dot(index, term.base_strides)] = source[i];
         } else {
           double& total = own[broadcast_position(index, term.shape)];
-          total = apply(term.fn, {total, source[i]});
+          total = compute(term.fn, {total, source[i]});
         }
       }
     }
@@ -77,7 +77,7 @@ inline std::vector<Elements> evaluate_naively(const Formula& formula,
         for (const TermId id : term.arguments) {
           x.push_back(all[id][broadcast_position(index, shape_of(id))]);
         }
-        own[i] = apply(term.fn, x);
+        own[i] = compute(term.fn, x);
       }
       if (term.kind != Term::Kind::kJoin) continue;
       auto part = term.arguments.begin();
