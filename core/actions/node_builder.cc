@@ -1,0 +1,173 @@
+#include "core/actions/node_builder.h"
+
+#include "core/error.h"
+
+namespace lowtide {
+
+Argument arg::numbers(const std::vector<Expr>& numbers) {
+  Argument::List list;
+  for (const Expr& item : numbers) list.push_back(number(item));
+  return {std::move(list)};
+}
+
+void NodeBuilder::move_to(NodeId anchor) {
+  const Value& result = graph_.values[defined_values(graph_.nodes[anchor]).front()];
+  anchor_ = anchor;
+  device_ = result.device;
+  stem_ = result.name;
+  count_ = 0;
+}
+
+ValueId NodeBuilder::declare(std::string dtype, std::vector<Expr> shape) {
+  return editor_.add_tensor(concat(stem_, '_', ++count_), std::move(dtype), device_,
+                            std::move(shape));
+}
+
+ValueId NodeBuilder::declare_interleaved(std::string dtype, const std::vector<Expr>& shape) {
+  std::vector<Expr> stored = shape;
+  std::swap(stored[1], stored[2]);
+  const ValueId id = declare(std::move(dtype), std::move(stored));
+  Value& value = graph_.values[id];
+  value.shape = shape;
+  std::swap(value.strides[1], value.strides[2]);
+  return id;
+}
+
+void NodeBuilder::add(std::string op, std::vector<Argument> arguments,
+                      std::vector<ValueId> results) {
+  editor_.add_node({std::move(op), std::move(arguments), std::move(results)}, anchor_);
+}
+
+ValueId NodeBuilder::compute(std::string op, std::vector<Argument> arguments, std::string dtype,
+                             std::vector<Expr> shape) {
+  const ValueId result = declare(std::move(dtype), std::move(shape));
+  add(std::move(op), std::move(arguments), {result});
+  return result;
+}
+
+ValueId NodeBuilder::copy(ValueId source) {
+  return compute("aten.clone.default", {arg::value(source), arg::word("contiguous_format")},
+                 type(source).dtype, type(source).shape);
+}
+
+ValueId NodeBuilder::masked_fill(ValueId source, ValueId mask, double fill) {
+  return compute("aten.masked_fill.Scalar",
+                 {arg::value(source), arg::value(mask), arg::number(Expr::real(fill))},
+                 type(source).dtype, type(source).shape);
+}
+
+ValueId NodeBuilder::logical_not(ValueId source) {
+  return compute("aten.logical_not.default", {arg::value(source)}, "bool", type(source).shape);
+}
+
+ValueId NodeBuilder::pad(ValueId source, const std::vector<Expr>& amounts) {
+  std::vector<Expr> shape = type(source).shape;
+  std::vector<Expr> sides;  // Before and after, from the last dimension back.
+  for (std::size_t d = shape.size(); d-- > 0;) {
+    shape[d] = shape[d] + amounts[d];
+    sides.insert(sides.end(), {0, amounts[d]});
+  }
+  while (sides.size() > 2 && sides.back() == 0) sides.resize(sides.size() - 2);
+  return compute("aten.constant_pad_nd.default",
+                 {arg::value(source), arg::numbers(sides), arg::number(0)}, type(source).dtype,
+                 std::move(shape));
+}
+
+ValueId NodeBuilder::view(std::string op, std::vector<Argument> arguments, Value type) {
+  type.name = concat(stem_, '_', ++count_);
+  type.bytes = 0;
+  const ValueId result = editor_.add_value(std::move(type));
+  add(std::move(op), std::move(arguments), {result});
+  return result;
+}
+
+ValueId NodeBuilder::transpose(ValueId source, int first, int second) {
+  Value result = type(source);
+  std::swap(result.shape[first], result.shape[second]);
+  std::swap(result.strides[first], result.strides[second]);
+  return view("aten.transpose.int", {arg::value(source), arg::number(first), arg::number(second)},
+              std::move(result));
+}
+
+ValueId NodeBuilder::unsqueeze(ValueId source, int dimension) {
+  Value result = type(source);
+  const Expr stride = result.shape[dimension] * result.strides[dimension];
+  result.shape.insert(result.shape.begin() + dimension, 1);
+  result.strides.insert(result.strides.begin() + dimension, stride);
+  return view("aten.unsqueeze.default", {arg::value(source), arg::number(dimension)},
+              std::move(result));
+}
+
+ValueId NodeBuilder::expand(ValueId source, const std::vector<Expr>& shape) {
+  Value result = type(source);
+  for (std::size_t d = 0; d < shape.size(); ++d) {
+    if (result.shape[d] != shape[d]) result.strides[d] = 0;
+  }
+  result.shape = shape;
+  return view("aten.expand.default", {arg::value(source), arg::numbers(shape), arg::flag(false)},
+              std::move(result));
+}
+
+ValueId NodeBuilder::narrow(ValueId source, int dimension, const Expr& size) {
+  Value result = type(source);
+  if (std::exchange(result.shape[dimension], size) == size) return source;
+  return view("aten.slice.Tensor",
+              {arg::value(source), arg::number(dimension), arg::number(0), arg::number(size),
+               arg::number(1)},
+              std::move(result));
+}
+
+ValueId NodeBuilder::reshape(ValueId contiguous, const std::vector<Expr>& shape) {
+  Value result = type(contiguous);
+  result.shape = shape;
+  result.strides = contiguous_strides(shape);
+  return view("aten.view.default", {arg::value(contiguous), arg::numbers(shape)},
+              std::move(result));
+}
+
+ValueId NodeBuilder::split_first(ValueId source, const Expr& outer, const Expr& inner) {
+  Value result = type(source);
+  result.shape.front() = inner;
+  result.shape.insert(result.shape.begin(), outer);
+  result.strides.insert(result.strides.begin(), inner * result.strides.front());
+  std::vector<Argument> arguments{arg::value(source), arg::numbers(result.shape)};
+  return view("aten.view.default", std::move(arguments), std::move(result));
+}
+
+void NodeBuilder::replace_by_view(NodeId node, ValueId storage) {
+  const ValueId result = graph_.nodes[node].results.front();
+  editor_.erase(node);
+  add("aten.view.default", {arg::value(storage), arg::numbers(type(result).shape)}, {result});
+  new_roots_.emplace(result, storage);
+}
+
+void NodeBuilder::replace_by_copy(NodeId node, ValueId source) {
+  editor_.erase(node);
+  add("aten.clone.default", {arg::value(source), arg::word("contiguous_format")},
+      graph_.nodes[node].results);
+}
+
+void NodeBuilder::finish() {
+  for (Value& value : graph_.values) {
+    const auto moved = new_roots_.find(value.root);
+    if (moved == new_roots_.end()) continue;
+    value.root = moved->second;
+    value.bytes = 0;
+  }
+  editor_.finish();
+}
+
+bool is_contiguous(const Value& value) {
+  const std::vector<Expr> strides = contiguous_strides(value.shape);
+  for (std::size_t d = 0; d < strides.size(); ++d) {
+    if (value.shape[d] != 1 && value.strides[d] != strides[d]) return false;
+  }
+  return true;
+}
+
+Expr rounded_up(const Expr& size, std::int64_t unit) {
+  if (const auto known = size.as_integer()) return (*known + unit - 1) / unit * unit;
+  return Expr::call("floordiv", {size + (unit - 1), unit}) * unit;
+}
+
+}  // namespace lowtide
