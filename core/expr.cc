@@ -109,6 +109,10 @@ Expr Expr::call(std::string_view function, std::vector<Expr> arguments) {
     throw GraphError(concat("'", function, "' cannot take ", arguments.size(), " arguments"));
   }
   if (function == "mul") return product(arguments);
+  if (const auto power = arguments.back().as_integer();
+      function == "pow" && arguments.front().as_symbol() != nullptr && power > 1 && power < 5) {
+    return product(std::vector(*power, arguments.front()));  // PyTorch writes n * n this way.
+  }
   if (function == "add") {
     Polynomial sum;
     for (const Expr& term : arguments) sum.add(term);
