@@ -5,7 +5,10 @@
 #include <string_view>
 
 #include "core/actions/assign.h"
+#include "core/actions/causal_flag.h"
+#include "core/actions/flash_attention.h"
 #include "core/actions/fuse.h"
+#include "core/actions/pad_product.h"
 #include "core/error.h"
 #include "core/simplify.h"
 #include "core/verifier.h"
@@ -18,6 +21,9 @@ RecordAction find_action(const std::string& name) {
       {kAssignAction, assign},
       {kFuseBackward, apply_fusion},
       {kFuseForward, apply_fusion},
+      {kCausalFlagAction, causal_flag},
+      {kFlashAttentionAction, flash_attention},
+      {kPadProductAction, pad_product},
   };
   const auto found = actions.find(name);
   if (found == actions.end()) {

@@ -16,5 +16,5 @@ lowtide_library(lowtide_executor
     kernels/*.cc offload/*.cc
   USES lowtide_core lowtide_profiler lowtide_tiles lowtide_torch ${CMAKE_DL_LIBS})
 
-lowtide_library(lowtide_session SOURCES op_timer.cc session.cc
+lowtide_library(lowtide_session SOURCES attention_probe.cc op_timer.cc session.cc
   USES lowtide_executor lowtide_optimizer)

@@ -8,6 +8,7 @@
 #include "core/simplify.h"
 #include "core/verifier.h"
 #include "recompute/fusion/planned_fusion.h"
+#include "recompute/padding.h"
 
 namespace lowtide {
 namespace {
@@ -51,6 +52,11 @@ Optimized optimize(Graph graph, const PipelineOptions& options) {
   commit(find_assignment(result.graph, options.placement, result.warnings), result);
 
   // Rewrite.
+  if (!options.exact) {
+    commit(find_causal_masks(result.graph), result);
+    commit(find_attention(result.graph, options.has_attention_kernel), result);
+    commit(find_padding(result.graph), result);
+  }
 
   // Chunk.
 

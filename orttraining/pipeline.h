@@ -7,6 +7,7 @@
 #include "core/providers/assignment.h"
 #include "core/record.h"
 #include "core/schedule.h"
+#include "flash_attn/attention_patterns.h"
 #include "recompute/memory_optimizer.h"
 
 // The passes between capture and the budget planner. They need no LibTorch.
@@ -17,6 +18,7 @@ struct PipelineOptions {
   bool has_budget = false;  // Otherwise nothing is recomputed but what `recompute` asks for.
   bool exact = false;       // Nothing may change rounding.
   PlacementOptions placement;
+  KernelProbe has_attention_kernel;
 };
 
 struct Optimized {

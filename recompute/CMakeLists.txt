@@ -12,6 +12,7 @@ lowtide_library(lowtide_recompute
     layers.cc
     op_names.cc
     operations.cc
+    padding.cc
     # From a plan to a schedule.
     cluster_match.cc
     constraints.cc

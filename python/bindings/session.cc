@@ -9,6 +9,7 @@
 
 #include "core/graph_text.h"
 #include "core/op_traits.h"
+#include "orttraining/attention_probe.h"
 #include "orttraining/autograd_glue.h"
 #include "orttraining/content_sample.h"
 #include "orttraining/offload/offloader.h"
@@ -111,7 +112,8 @@ std::shared_ptr<Session> make_session(const std::string& graph, const Plan& plan
   const PipelineOptions options{.recompute = {plan, level},
                                 .has_budget = budget->kind() != MemoryBudget::Kind::kNone,
                                 .exact = exact,
-                                .placement = placement.value_or(PlacementOptions{})};
+                                .placement = placement.value_or(PlacementOptions{}),
+                                .has_attention_kernel = has_attention_kernel};
   return std::make_shared<Session>(parse_graph(graph), options, std::move(budget), host,
                                    std::move(offloader));
 }
