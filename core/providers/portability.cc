@@ -60,6 +60,12 @@ const std::unordered_map<std::string_view, Dtypes>& portable_ops() {
   return table;
 }
 
+std::string_view stem_of(std::string_view op) {
+  std::string_view name = op.starts_with("aten.") ? without_overload(op).substr(5) : "";
+  if (name.ends_with('_')) name.remove_suffix(1);
+  return name;
+}
+
 bool is_float(std::string_view dtype) {
   return dtype == "float32" || dtype == "bfloat16" || dtype == "float16" || dtype == "float64";
 }
@@ -92,9 +98,8 @@ Portability::Portability(const Graph& graph)
 
 bool Portability::can_move(NodeId n) const {
   const Node& node = graph_.nodes[n];
-  if (node.random || node.effect || !node.op.starts_with("aten.")) return false;
-  std::string_view name = without_overload(node.op).substr(5);
-  if (name.ends_with('_')) name.remove_suffix(1);
+  if (node.random || node.effect) return false;
+  const std::string_view name = stem_of(node.op);
   const auto listed = portable_ops().find(name);
   if (listed == portable_ops().end() || graph_.is_view(n)) return false;
 
@@ -120,6 +125,10 @@ bool Portability::can_move(NodeId n) const {
 bool Portability::can_move_input(int index) const {
   const Input& input = graph_.inputs[index];
   return input.kind == InputKind::kParameter && !addressed_[input.value] && !exposed_[input.value];
+}
+
+bool is_common_op(std::string_view op) {
+  return portable_ops().contains(stem_of(op));
 }
 
 std::string device_of(const Graph& graph, NodeId node) {

@@ -1,0 +1,85 @@
+#include <pybind11/functional.h>
+#include <pybind11/stl.h>
+
+#include <utility>
+
+#include "orttraining/graphs/graph_cache.h"
+#include "orttraining/session.h"
+#include "python/bindings/bindings.h"
+
+namespace py = pybind11;
+
+namespace lowtide {
+namespace {
+
+// Any thread may release it.
+std::shared_ptr<py::object> share(py::object object) {
+  return {new py::object(std::move(object)), [](py::object* held) {
+            if (Py_IsInitialized() == 0) held->release();
+            std::optional<py::gil_scoped_acquire> gil;
+            if (*held) gil.emplace();
+            delete held;
+          }};
+}
+
+class PythonGraph final : public DeviceGraph {
+ public:
+  explicit PythonGraph(const py::tuple& recorded)
+      : graph_(share(recorded[0])), bytes_(recorded[1].cast<Bytes>()) {}
+
+  void replay() override {
+    const py::gil_scoped_acquire gil;
+    graph_->attr("replay")();
+  }
+  [[nodiscard]] Bytes bytes() const override { return bytes_; }
+
+ private:
+  std::shared_ptr<py::object> graph_;
+  Bytes bytes_;
+};
+
+// at::cuda::CUDAGraph is reached through Python, since its header needs the CUDA toolkit's.
+class PythonGraphDevice final : public GraphDevice {
+ public:
+  explicit PythonGraphDevice(const py::object& device)
+      : device_(share(device)),
+        traits_{device.attr("type").cast<std::string>(),
+                device.attr("launch_seconds").cast<double>(),
+                device.attr("fixed_bytes").cast<Bytes>(),
+                device.attr("bytes_per_graph").cast<Bytes>()} {}
+
+  [[nodiscard]] const Traits& traits() const override { return traits_; }
+  std::unique_ptr<DeviceGraph> record(const std::string& device,
+                                      const std::function<void()>& work) override {
+    const py::gil_scoped_acquire gil;
+    return std::make_unique<PythonGraph>(device_->attr("record")(device, work));
+  }
+
+ private:
+  std::shared_ptr<py::object> device_;
+  Traits traits_;
+};
+
+}  // namespace
+
+void bind_graphs(py::module_& module) {
+  using Status = StepGraphs::Status;
+  py::class_<Status>(module, "GraphStatus")
+      .def_readonly("graphs", &Status::graphs)
+      .def_readonly("replays", &Status::replays)
+      .def_readonly("bytes", &Status::bytes)
+      .def_readonly("failure", &Status::failure);
+
+  // A thread that replays holds the cache's locks and takes the GIL.
+  const py::call_guard<py::gil_scoped_release> unlocked;
+  py::class_<GraphCache, std::shared_ptr<GraphCache>>(module, "GraphCache")
+      .def(py::init([](const py::object& device) {
+        return std::make_shared<GraphCache>(std::make_shared<PythonGraphDevice>(device));
+      }))
+      .def("serve", [](std::shared_ptr<GraphCache> cache,
+                       Session& session) { session.use_graphs(std::move(cache)); })
+      .def("set_conditions", &GraphCache::set_conditions, unlocked)
+      .def("status", &GraphCache::status, unlocked);
+}
+
+}  // namespace lowtide

@@ -1,0 +1,117 @@
+"""CUDA's side of orttraining/graphs, which decides what is recorded and when it is replayed."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from lowtide._log import Log
+from lowtide._native import C
+from lowtide._options import LogLevel
+from lowtide._report import MemoryReport
+
+
+class CudaDevice:
+    type = "cuda"
+    # Estimates. An op's measured time includes its launch and one wait for the device.
+    launch_seconds = 30e-6
+    fixed_bytes = 128 << 20  # cuBLAS's workspaces for one more stream, on two threads.
+    bytes_per_graph = 24 << 20  # A private pool's first small and first large segment.
+
+    def __init__(self) -> None:
+        self._stream: Any = None
+
+    @staticmethod
+    def is_present() -> bool:
+        return torch.cuda.is_available() and not torch.version.hip
+
+    def conditions(self) -> str | None:
+        """What a recording depends on besides its graph. None where there should be none."""
+        if (
+            not torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+            or torch.cuda.is_current_stream_capturing()
+            or torch.cuda.get_allocator_backend() != "native"
+            or torch.are_deterministic_algorithms_enabled()  # Some kernels then wait for the host.
+            or (torch.distributed.is_available() and torch.distributed.is_initialized())
+            or torch._C._len_torch_dispatch_stack() > 0  # It would miss the replayed ops.
+        ):
+            return None
+        backends: Any = torch.backends
+        matmul, cudnn = backends.cuda.matmul, backends.cudnn
+        settings = (
+            torch.cuda.current_stream(),
+            matmul.fp32_precision,
+            matmul.allow_bf16_reduced_precision_reduction,
+            matmul.allow_fp16_reduced_precision_reduction,
+            matmul.allow_fp16_accumulation,
+            cudnn.conv.fp32_precision,
+            cudnn.deterministic,
+        )
+        return repr(settings)
+
+    def record(self, device: str, work: Callable[[], None]) -> tuple[Any, int]:
+        """Gives the graph, and the bytes of its private pool."""
+        if torch.device(device).index != torch.cuda.current_device():
+            raise RuntimeError(f"{device} is not the current device")
+        self._stream = self._stream or torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        try:
+            with torch.cuda.stream(self._stream):
+                work()
+                torch.cuda.synchronize()
+                torch.cuda.empty_cache()
+                before = torch.cuda.memory_reserved()
+                # Other threads, such as a DataLoader's that pins memory, may go on calling CUDA.
+                graph.capture_begin(capture_error_mode="thread_local")
+                try:
+                    work()
+                finally:
+                    graph.capture_end()
+        finally:
+            torch.cuda.synchronize()
+        return graph, max(torch.cuda.memory_reserved() - before, 0)
+
+
+class Graphs:
+    """One wrapper's recorded steps."""
+
+    def __init__(self, log: Log) -> None:
+        self._log = log
+        self._device = CudaDevice()
+        self._cache: C.GraphCache | None = None
+
+    def serve(self, session: C.Session) -> None:
+        if os.environ.get("LOWTIDE_CUDA_GRAPHS", "").strip() != "0" and self._device.is_present():
+            self._cache = self._cache or C.GraphCache(self._device)
+            self._cache.serve(session)
+
+    def before_call(self) -> None:
+        if self._cache is not None:
+            self._cache.set_conditions(self._device.conditions())
+            self._status(self._cache)
+
+    def release(self) -> None:
+        if self._cache is not None:
+            self._cache.set_conditions(None)
+
+    def added_to(self, report: MemoryReport) -> MemoryReport:
+        if self._cache is None:
+            return report
+        status = self._status(self._cache)
+        return dataclasses.replace(
+            report,
+            predicted_peak_bytes=report.predicted_peak_bytes + status.bytes,
+            cuda_graphs=status.graphs,
+            cuda_graph_replays=status.replays,
+        )
+
+    def _status(self, cache: C.GraphCache) -> C.GraphStatus:
+        status = cache.status()
+        if status.failure:
+            self._log.say(LogLevel.WARNING, f"CUDA graphs are off for this model: {status.failure}")
+        return status
