@@ -61,16 +61,17 @@ ValueId NodeBuilder::logical_not(ValueId source) {
 }
 
 ValueId NodeBuilder::pad(ValueId source, const std::vector<Expr>& amounts) {
-  std::vector<Expr> shape = type(source).shape;
-  std::vector<Expr> sides;  // Before and after, from the last dimension back.
-  for (std::size_t d = shape.size(); d-- > 0;) {
-    shape[d] = shape[d] + amounts[d];
-    sides.insert(sides.end(), {0, amounts[d]});
+  for (int d = 0; std::cmp_less(d, amounts.size()); ++d) {
+    if (amounts[d] == 0) continue;
+    std::vector<Expr> shape = type(source).shape;
+    const Expr size = std::exchange(shape[d], shape[d] + amounts[d]);
+    // Not constant_pad_nd, which neither chunking nor fusion knows.
+    source = compute("aten.slice_backward.default",
+                     {arg::value(source), arg::numbers(shape), arg::number(d), arg::number(0),
+                      arg::number(size), arg::number(1)},
+                     type(source).dtype, shape);
   }
-  while (sides.size() > 2 && sides.back() == 0) sides.resize(sides.size() - 2);
-  return compute("aten.constant_pad_nd.default",
-                 {arg::value(source), arg::numbers(sides), arg::number(0)}, type(source).dtype,
-                 std::move(shape));
+  return source;
 }
 
 ValueId NodeBuilder::view(std::string op, std::vector<Argument> arguments, Value type) {

@@ -23,12 +23,6 @@ void check(const std::string& text, const std::string& name, const Read& read) {
   }
 }
 
-std::optional<double> parse_size(const std::string& text) {
-  const std::optional<MemoryBudget> size = parse_budget(text);
-  if (!size || size->kind != MemoryBudget::Kind::kBytes) return std::nullopt;
-  return size->amount;
-}
-
 }  // namespace
 
 void bind_placement(py::module_& module) {
@@ -50,7 +44,6 @@ void bind_placement(py::module_& module) {
   module.def("find_provider", [](const std::vector<Provider>& providers, const std::string& word) {
     return find_provider(providers, word);
   });
-  module.def("parse_size", &parse_size);
   module.def("check_layer_rules", [](const std::string& rules) {
     check(rules, "layer_assignment", [](std::string_view text) { return LayerRules(text); });
   });

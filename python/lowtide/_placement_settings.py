@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -49,12 +48,12 @@ def _read_size(limit: object) -> int:
     is_spelled = isinstance(limit, (str, numbers.Real)) and not isinstance(limit, bool)
     text = " ".join(str(limit).split()).encode(errors="replace").decode()
     size = C.parse_size(text) if is_spelled else None
-    if size is None or not math.isfinite(size):
+    if size is None:
         raise ValueError(
             f"resource_limits: {limit!r} is not a limit. Give a positive number of bytes, a size "
             '("20GiB"), or ONNX Runtime\'s "<KB>,<statistics file>".'
         )
-    return min(int(size), 1 << 62)
+    return size
 
 
 def _read_ort_setting(setting: str) -> tuple[int | None, str]:

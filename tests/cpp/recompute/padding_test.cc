@@ -58,7 +58,7 @@ std::map<std::string, Matrix> evaluate(const Graph& graph) {
     make(node.results[0], [&](std::size_t i, std::size_t j) {
       if (in.empty()) return draw(i, j);
       if (node.op.starts_with("aten.t")) return in[0].at(j).at(i);
-      if (node.op.starts_with("aten.constant_pad")) {
+      if (node.op.starts_with("aten.slice_backward")) {
         return i < in[0].size() && j < in[0][i].size() ? in[0][i][j] : 0;
       }
       if (in.size() == 1) return in[0].at(i).at(j);
@@ -78,10 +78,11 @@ TEST(Padding, AlignsALargeVocabularyWithOneCopyOfEachOperand) {
   ASSERT_EQ(records.size(), 3U);
   EXPECT_THAT(replay(graph, records), IsEmpty());
   EXPECT_THAT(find_padding(graph), IsEmpty());
-  EXPECT_EQ(std::ranges::count(graph.nodes, "aten.constant_pad_nd.default", &Node::op), 3);
+  EXPECT_EQ(std::ranges::count(graph.nodes, "aten.slice_backward.default", &Node::op), 3);
   EXPECT_THAT(to_text(graph),
-              testing::HasSubstr("aten.constant_pad_nd.default(%w, [0, 0, 0, 7], 0)"));
-  EXPECT_THAT(to_text(graph), testing::HasSubstr("aten.constant_pad_nd.default(%g, [0, 7], 0)"));
+              testing::HasSubstr("slice_backward.default(%w, [50264, 768], 0, 0, 50257"));
+  EXPECT_THAT(to_text(graph),
+              testing::HasSubstr("slice_backward.default(%g, [8192, 50264], 1, 0, 50257"));
 }
 
 TEST(Padding, LeavesWhatWouldGainNothing) {
