@@ -17,12 +17,12 @@ WARM_UP = 2
 
 def at_address(tensor):
     """The same memory, as a kernel has it: without keeping it alive."""
-    storage = tensor.untyped_storage()
-    if storage.nbytes() == 0:
+    if tensor.numel() == 0:
         return torch.empty_like(tensor)
-    memory = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    memory = (ctypes.c_char * ((last + 1) * tensor.itemsize)).from_address(tensor.data_ptr())
     whole = torch.frombuffer(memory, dtype=tensor.dtype)
-    return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    return whole.new_empty(0).set_(whole, 0, tensor.shape, tensor.stride())
 
 
 class Tape(TorchDispatchMode):

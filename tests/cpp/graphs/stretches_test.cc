@@ -8,11 +8,11 @@
 namespace lowtide {
 namespace {
 
-// Two chains of eight kernels on a GPU. `middle` makes %b0 from %a8.
+// Two chains of nine kernels on a GPU. `middle` makes %b0 from %a9.
 std::size_t stretches_around(std::string_view middle) {
   const auto chain = [](char name) {
     std::string text;
-    for (int i = 1; i <= 8; ++i) {
+    for (int i = 1; i <= 9; ++i) {
       text += concat('%', name, i, ": float32[4] on \"cuda:0\" = aten.sin.default(%", name, i - 1,
                      ")\n");
     }
@@ -28,25 +28,25 @@ input %number: float32[] on "cuda:0"
 %u: scalar = aten._local_scalar_dense.default(%host)
 )",
                                          chain('a'), "%b0: float32[4] on \"cuda:0\" ", middle, '\n',
-                                         chain('b'), "output %b8"));
+                                         chain('b'), "output %b9"));
   return find_stretches(graph, lower(graph, captured_schedule(graph)), "cuda:0").all.size();
 }
 
 TEST(Stretches, GoOnThroughPlainLaunches) {
   for (const char* middle :
-       {"= aten.mul.Tensor(%a8, %number)", "= aten.index.Tensor(%a8, [%indices])",
-        "= aten.native_dropout.default(%a8, 0.5, true) {random}",
-        "view %a8 = aten.t.default(%a8)"}) {
+       {"= aten.mul.Tensor(%a9, %number)", "= aten.index.Tensor(%a9, [%indices])",
+        "= aten.native_dropout.default(%a9, 0.5, true) {random}",
+        "view %a9 = aten.t.default(%a9)"}) {
     EXPECT_EQ(stretches_around(middle), 1U) << middle;
   }
 }
 
 TEST(Stretches, EndWhereTheHostHasAPart) {
   for (const char* middle :
-       {"= aten.mul.Tensor(%a8, %host)", "= aten.mul.Tensor(%a8, u)",
-        "= aten.index.Tensor(%a8, [%mask])", "= aten.masked_fill.Tensor(%a8, %mask, %number)",
-        "= aten._scaled_dot_product_efficient_attention.default(%a8)",
-        "= custom.op.default(%a8)"}) {
+       {"= aten.mul.Tensor(%a9, %host)", "= aten.mul.Tensor(%a9, u)",
+        "= aten.index.Tensor(%a9, [%mask])", "= aten.masked_fill.Tensor(%a9, %mask, %number)",
+        "= aten._scaled_dot_product_efficient_attention.default(%a9)",
+        "= custom.op.default(%a9)"}) {
     EXPECT_EQ(stretches_around(middle), 2U) << middle;
   }
 }

@@ -90,7 +90,7 @@ TEST(Padding, LeavesWhatWouldGainNothing) {
   EXPECT_THAT(find_padding(head(8192, 768, 50257, "float32", "cuda:0")), IsEmpty());
   EXPECT_THAT(find_padding(head(8191, 768, 50264, "float16", "cuda:0")), IsEmpty());
   EXPECT_THAT(find_padding(head(128, 768, 1001, "float16", "cuda:0")), IsEmpty());
-  EXPECT_THAT(find_padding(head(1 << 20, 4096, 2, "float16", "cuda:0")), IsEmpty());
+  EXPECT_THAT(find_padding(head(1 << 20, 63, 64, "float16", "cuda:0")), IsEmpty());
 }
 
 TEST(Padding, ChangesNoResultWhicheverSizesArePadded) {
