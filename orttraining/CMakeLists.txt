@@ -2,6 +2,8 @@
 lowtide_library(lowtide_optimizer SOURCES forecast.cc pipeline.cc plan_cache.cc
   USES lowtide_fuser)
 
+lowtide_library(lowtide_stretches SOURCES graphs/stretches.cc USES lowtide_core)
+
 if(NOT LOWTIDE_RUNTIME)
   return()
 endif()
@@ -13,8 +15,8 @@ add_subdirectory(profiler)
 lowtide_library(lowtide_executor
   SOURCES aten_kernel.cc autograd_glue.cc call.cc content_sample.cc executable.cc frame.cc
     random_state.cc subprogram.cc tensors.cc
-    kernels/*.cc offload/*.cc
-  USES lowtide_core lowtide_profiler lowtide_tiles lowtide_torch ${CMAKE_DL_LIBS})
+    graphs/graph_*.cc graphs/recording.cc graphs/step_graphs.cc kernels/*.cc offload/*.cc
+  USES lowtide_stretches lowtide_profiler lowtide_tiles lowtide_torch ${CMAKE_DL_LIBS})
 
 lowtide_library(lowtide_session SOURCES attention_probe.cc op_timer.cc session.cc
   USES lowtide_executor lowtide_optimizer)

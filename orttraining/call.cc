@@ -87,6 +87,7 @@ void Call::run_forward(std::vector<c10::IValue> inputs) {
   const Program& program = *program_;
   const auto turn = static_cast<int>(program.backward_begin);
   Frame frame(*executable_, program, state_);
+  GraphPass graphs(state_.graphs.get(), frame);
   for (int s = 0; std::cmp_less(s, program.steps.size()); ++s) {
     for (const SlotId slot : program.steps[s].reads) {
       const bool stashed = s >= turn && program.slots[slot].step < turn;
@@ -109,7 +110,7 @@ void Call::run_forward(std::vector<c10::IValue> inputs) {
   }
   for (int s = 0; s <= turn; ++s) {
     if (departures) departures->before(s, frame);
-    if (s < turn) frame.run(program.steps[s]);
+    if (s < turn && !graphs.stands_for(s)) frame.run(program.steps[s]);
   }
 
   for (auto& [slot, value] : stash_) value = frame.read(slot);
@@ -182,6 +183,7 @@ BackwardPass::BackwardPass(Call& call, BackwardSelection selection, bool retain)
     : call_(call),
       selection_(std::move(selection)),
       frame_(call.executable(), call.program(), call.state_),
+      graphs_(call.state_.graphs.get(), frame_, &selection_.runs),
       next_(static_cast<int>(call.program().backward_begin)),
       done_(selection_.runs.size()),
       handed_(selection_.runs.size()) {
@@ -271,7 +273,7 @@ bool BackwardPass::try_step(int index) {
   }
   const Kind kind = call_.executable().ops[step.node].kind;
   if (!call_.executable().ops[step.node].hands_over) {
-    frame_.run(step);
+    if (!graphs_.stands_for(index, &done_)) frame_.run(step);
   } else if (!handed_[index] && !step.reads.empty()) {
     c10::IValue gradient = frame_.read(step.reads.front());
     gradients_[index] = gradient.isTensor() ? std::move(gradient).toTensor() : at::Tensor();

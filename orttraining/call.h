@@ -12,6 +12,7 @@
 #include "orttraining/content_sample.h"
 #include "orttraining/executable.h"
 #include "orttraining/frame.h"
+#include "orttraining/graphs/graph_pass.h"
 
 namespace lowtide {
 
@@ -83,6 +84,7 @@ class BackwardPass {
   Call& call_;
   BackwardSelection selection_;
   Frame frame_;
+  GraphPass graphs_;
   std::unique_ptr<Arrivals> arrivals_;  // Null without transfers.
   std::vector<int> last_reads_;         // By slot, if any weight is stepped.
   int next_;

@@ -15,6 +15,7 @@
 namespace lowtide {
 
 class Offloader;
+class StepGraphs;
 
 // What a forward call learns and its backward needs, besides tensors.
 struct CallState {
@@ -27,6 +28,7 @@ struct CallState {
   profiler::CallNotes profiled;
   Offloader* offloader = nullptr;  // Of the forward pass, if its program has transfers.
   Stepping stepping;
+  std::shared_ptr<StepGraphs> graphs;  // Null unless launches are recorded.
 };
 
 // The slots of one pass over a program, and the running of single steps. A slot is emptied by its

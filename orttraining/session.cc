@@ -8,6 +8,7 @@
 
 #include "orttraining/autograd_glue.h"
 #include "orttraining/call.h"
+#include "orttraining/graphs/graph_cache.h"
 #include "orttraining/offload/offloader.h"
 #include "orttraining/op_timer.h"
 #include "recompute/budget/budget_planner.h"
@@ -73,6 +74,7 @@ Session::Session(Graph graph, const PipelineOptions& options, std::shared_ptr<Bu
 
 std::vector<at::Tensor> Session::forward(const std::vector<c10::IValue>& inputs) {
   const Bindings given = bind_inputs(graph(), inputs);
+  if (graphs_) graphs_->expect(executable_, given);
   Prepared prepared = prepare(given, inputs);
   std::unique_ptr<Call> call;
   while (!call) {
@@ -83,7 +85,8 @@ std::vector<at::Tensor> Session::forward(const std::vector<c10::IValue>& inputs)
                                     CallState{.symbols = given,
                                               .measures = prepared.measure_opaque_ops,
                                               .offloader = offloader_.get(),
-                                              .stepping = usage_.stepping});
+                                              .stepping = usage_.stepping,
+                                              .graphs = graphs_for(failing, given)});
     } catch (const AllocationError&) {
       prepared.choice = prepare(given, inputs).choice;  // Now without offload.
     } catch (const std::exception& error) {
@@ -142,6 +145,13 @@ Session::Prepared Session::prepare(const Bindings& given, const std::vector<c10:
     choice_ = choose();
   }
   return {choice_, measures};
+}
+
+std::shared_ptr<StepGraphs> Session::graphs_for(const Choice& choice, const Bindings& given) {
+  if (!graphs_) return nullptr;
+  const std::scoped_lock lock(mutex_);
+  return graphs_->offer(executable_, {choice.plan, &choice.plan->program}, given,
+                        limit_.bytes - choice.peak, [&] { return costs_.at(planned_sizes_); });
 }
 
 void Session::measure(const std::vector<c10::IValue>& inputs) {

@@ -19,6 +19,8 @@ namespace lowtide {
 class Offloader;
 struct Executable;
 struct BackwardOutcome;
+class GraphCache;
+class StepGraphs;
 
 struct RecomputedNode {
   std::string module, op, origin;
@@ -50,6 +52,9 @@ class Session : public std::enable_shared_from_this<Session> {
   // For later calls.
   void set_stepping(Stepping stepping);
 
+  // Lets calls replay recorded launches. It comes before the first one.
+  void use_graphs(std::shared_ptr<GraphCache> graphs) { graphs_ = std::move(graphs); }
+
   // What such a call would hold between forward and backward under the plan alone.
   [[nodiscard]] Bytes stash_bytes(const std::vector<c10::IValue>& inputs) const;
   [[nodiscard]] SessionReport report() const;
@@ -73,6 +78,7 @@ class Session : public std::enable_shared_from_this<Session> {
   };
 
   Prepared prepare(const Bindings& given, const std::vector<c10::IValue>& inputs);
+  std::shared_ptr<StepGraphs> graphs_for(const Choice& choice, const Bindings& given);
   Choice choose();
   void measure(const std::vector<c10::IValue>& inputs);
   bool tighten(Bytes failed_peak);
@@ -82,6 +88,7 @@ class Session : public std::enable_shared_from_this<Session> {
   Optimized optimized_;
   std::shared_ptr<const Executable> executable_;
   std::shared_ptr<BudgetState> budget_;
+  std::shared_ptr<GraphCache> graphs_;
   std::shared_ptr<Offloader> offloader_;  // May be null.
 
   mutable std::mutex mutex_;  // Backward reports from the engine's threads.

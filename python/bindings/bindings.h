@@ -8,6 +8,7 @@ namespace lowtide {
 
 void bind_errors(pybind11::module_& module);
 void bind_forecast(pybind11::module_& module);
+void bind_graphs(pybind11::module_& module);
 void bind_placement(pybind11::module_& module);
 void bind_memory(pybind11::module_& module);
 void bind_plan(pybind11::module_& module);

@@ -4,6 +4,7 @@ PYBIND11_MODULE(_C, module) {
   module.attr("torch_version") = LOWTIDE_TORCH_VERSION;
   lowtide::bind_errors(module);
   lowtide::bind_forecast(module);
+  lowtide::bind_graphs(module);
   lowtide::bind_placement(module);
   lowtide::bind_memory(module);
   lowtide::bind_plan(module);

@@ -70,7 +70,7 @@ class Engine:
     def report(self) -> MemoryReport:
         host = self._sessions.offloader.statistics()
         return dataclasses.replace(
-            self._latest.report(),
+            self._sessions.graphs.added_to(self._latest.report()),
             offloaded_bytes=host.offloaded,
             pinned_requested_bytes=host.requested,
             pinned_allocated_bytes=host.allocated,
@@ -120,6 +120,7 @@ class Engine:
                 self._native_calls += 1
                 return result
         self._sessions.placement.check_layerwise(refusal)
+        self._sessions.graphs.release()
         # If the call itself is wrong, this raises eager's error, and the next call is captured.
         result = self._layered.call(module, args, kwargs)
         self._latest = self._layered

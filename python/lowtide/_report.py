@@ -36,6 +36,8 @@ class MemoryReport:
     pinned_reserved_bytes: int = 0
     chunked_regions: int = 0
     fused_kernels: int = 0
+    cuda_graphs: int = 0
+    cuda_graph_replays: int = 0
     captures: int = 0
     native_calls: int = 0
     planning_seconds: float = 0

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from lowtide._capture.tracer import Trace
+from lowtide._cuda_graphs import Graphs
 from lowtide._files import write_atomically
 from lowtide._free_memory import FreeMemory
 from lowtide._log import Log
@@ -26,6 +27,7 @@ class Sessions:
         self.placement = Placement(options.placement, self.log)
         self.offloader = C.Offloader(options.offload)
         self.stepper: BackwardStepper | None = None
+        self.graphs = Graphs(self.log)
         self.captures = 0
         self.planning_seconds = 0.0
         self.fallbacks: list[str] = []

@@ -52,11 +52,13 @@ class WholeModel:
             sessions.placement.options(),
         )
         sessions.placement.settle(session)
+        sessions.graphs.serve(session)
         sessions.note_capture(session)
         return functools.partial(WholeModel._run, weakref.proxy(self), session)
 
     def _run(self, session: C.Session, inputs: list[Any]) -> list[torch.Tensor]:
         sessions = self._sessions
+        sessions.graphs.before_call()
         sessions.read_free_memory(inputs)
         is_other, self.latest = session is not self.latest, session
         try:
