@@ -12,6 +12,7 @@
 #include "recompute/fusion/planned_fusion.h"
 #include "recompute/pinned_schedule.h"
 #include "recompute/saved_plan.h"
+#include "recompute/padding.h"
 
 namespace lowtide {
 namespace {
@@ -100,7 +101,11 @@ Optimized optimize(Graph graph, const PipelineOptions& options) {
   if (pinned && recompute.level == 0) {
     asked = optimize_memory(result.graph, recompute, {});
   } else {
-    // Rewrite.
+    if (!options.exact) {
+    commit(find_causal_masks(result.graph), result);
+    commit(find_attention(result.graph, options.has_attention_kernel), result);
+    commit(find_padding(result.graph), result);
+  }
 
     // Chunk.
 

@@ -23,12 +23,6 @@ void check(const std::string& text, const std::string& name, const Read& read) {
   }
 }
 
-std::optional<double> parse_size(const std::string& text) {
-  const std::optional<MemoryBudget> size = parse_budget(text);
-  if (!size || size->kind != MemoryBudget::Kind::kBytes) return std::nullopt;
-  return size->amount;
-}
-
 }  // namespace
 
 void bind_placement(py::module_& module) {
