@@ -10,9 +10,9 @@
 #include "core/simplify.h"
 #include "core/verifier.h"
 #include "recompute/fusion/planned_fusion.h"
+#include "recompute/padding.h"
 #include "recompute/pinned_schedule.h"
 #include "recompute/saved_plan.h"
-#include "recompute/padding.h"
 
 namespace lowtide {
 namespace {
@@ -102,10 +102,10 @@ Optimized optimize(Graph graph, const PipelineOptions& options) {
     asked = optimize_memory(result.graph, recompute, {});
   } else {
     if (!options.exact) {
-    commit(find_causal_masks(result.graph), result);
-    commit(find_attention(result.graph, options.has_attention_kernel), result);
-    commit(find_padding(result.graph), result);
-  }
+      commit(find_causal_masks(result.graph), result);
+      commit(find_attention(result.graph, options.has_attention_kernel), result);
+      commit(find_padding(result.graph), result);
+    }
 
     // Chunk.
 

@@ -39,7 +39,7 @@ struct Formula {
   Type arithmetic = Type::kFloat;
   std::vector<Term> terms;
   std::vector<Layout> inputs, outputs;
-  std::vector<TermId> results;  // By output.
+  std::vector<TermId> results;  // By output. Later terms may read it back, rounded to its type.
 };
 
 // A term, for writing formulas as arithmetic. Everything here throws Unfusable on bad shapes.

@@ -22,7 +22,7 @@ Bytes free_host_bytes() {
 std::optional<Bytes> parse_size(const std::string& text) {
   const std::optional<MemoryBudget> size = parse_budget(text);
   if (!size || size->kind != MemoryBudget::Kind::kBytes) return {};
-  return static_cast<Bytes>(size->amount);
+  return static_cast<Bytes>(std::min(size->amount, 0x1p62));
 }
 
 std::tuple<std::vector<Bytes>, Bytes, Bytes> place(

@@ -6,21 +6,19 @@ import numbers
 import os
 
 from lowtide._free_memory import free_host_bytes
-from lowtide._native import C
+from lowtide._sizes import read_size, spelling_of
 
 OffloadSource = bool | int | float | str
 
 
 def offload_limit(given: OffloadSource) -> int | None:
     """Bytes of host memory, or None for "auto"."""
-    text = " ".join(str(given).split()).encode(errors="replace").decode()  # No-break spaces too.
-    if given is True or text.lower() == "auto":
+    if given is True or spelling_of(given).lower() == "auto":
         return None
-    if isinstance(given, (str, numbers.Real)):
-        if given in (0, "0"):  # False too.
-            return 0
-        if (size := C.parse_size(text)) is not None:
-            return size
+    if isinstance(given, (str, numbers.Real)) and given in (0, "0"):  # False too.
+        return 0
+    if (size := read_size(given)) is not None:
+        return size
     raise ValueError(
         f"offload={given!r} is not an amount of host memory. Give a number of bytes (16e9), a size "
         '("16GiB"), "auto" or False.'

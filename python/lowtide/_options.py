@@ -5,7 +5,6 @@ from __future__ import annotations
 import enum
 import functools
 import json
-import numbers
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -21,6 +20,7 @@ from lowtide._errors import (
 from lowtide._native import C
 from lowtide._offload import OffloadSource, offload_limit
 from lowtide._placement_settings import PlacementSettings
+from lowtide._sizes import spelling_of
 
 PlanSource = str | os.PathLike[str] | list[Any] | tuple[Any, ...] | dict[str, Any]
 _Named = TypeVar("_Named", bound=enum.Enum)
@@ -208,10 +208,9 @@ def _read_plan(plan: PlanSource) -> C.Plan:
 
 
 def _budget(given: BudgetSource | None) -> str:
-    is_spelled = isinstance(given, (str, numbers.Real)) and not isinstance(given, bool)
-    text = "auto" if given is None else " ".join(str(given).split())  # No-break spaces too.
+    text = "auto" if given is None else spelling_of(given)
     try:
-        C.Budget(text.encode(errors="replace").decode() if is_spelled or given is None else "")
+        C.Budget(text)
     except ValueError:
         raise UnreadableBudgetError(
             f"memory_budget={given!r} is not a budget. Give a positive number of bytes (12e9), a "

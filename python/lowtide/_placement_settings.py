@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from lowtide._errors import PlanError
 from lowtide._native import C
+from lowtide._sizes import read_size
 
 LimitSource = int | float | str | Mapping[str, int | float | str]
 
@@ -45,9 +45,7 @@ def read_placement(rules: str | None, limits: LimitSource | None) -> PlacementSe
 
 
 def _read_size(limit: object) -> int:
-    is_spelled = isinstance(limit, (str, numbers.Real)) and not isinstance(limit, bool)
-    text = " ".join(str(limit).split()).encode(errors="replace").decode()
-    size = C.parse_size(text) if is_spelled else None
+    size = read_size(limit)
     if size is None:
         raise ValueError(
             f"resource_limits: {limit!r} is not a limit. Give a positive number of bytes, a size "

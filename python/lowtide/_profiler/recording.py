@@ -18,6 +18,7 @@ from lowtide._profiler.profile import MemoryProfile
 from lowtide._profiler.text import is_out_of_memory, limit_message, out_of_memory_message
 from lowtide._profiler.trace import OLDER, PHASES, Failure, PlanOutcome, Site, Trace
 from lowtide._report import MemoryReport
+from lowtide._sizes import read_size
 
 if TYPE_CHECKING:
     from lowtide._engine import Engine
@@ -70,7 +71,7 @@ def profile_memory(
 def read_limit(limit: int | str) -> int:
     if isinstance(limit, numbers.Integral) and not isinstance(limit, bool) and int(limit) >= 0:
         return int(limit)
-    size = C.parse_limit(" ".join(str(limit).split()).encode(errors="replace").decode())
+    size = read_size(limit)
     if size is None:
         raise ValueError(f'limit={limit!r} is not a number of bytes or a size such as "2GiB"')
     return size

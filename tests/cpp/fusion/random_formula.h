@@ -91,7 +91,7 @@ inline std::vector<Elements> evaluate_naively(const Formula& formula,
   return all;
 }
 
-// A chain of maps, views, joins and reductions, with one to three results.
+// A chain of maps, views, joins and reductions, with one or more results.
 class RandomFormula {
  public:
   explicit RandomFormula(unsigned seed) : random_(seed) {
@@ -102,9 +102,11 @@ class RandomFormula {
     Array x = input(shape_);
     for (std::int64_t steps = 2 + below(3); steps > 0; --steps) {
       x = step(x);
-      if (steps == 1 || below(4) == 0) output(x);
+      if (steps == 1 || below(4) == 0) output(x, Type::kFloat);
     }
-    if (below(2) == 0) output(sum(x, below(2) == 0 ? std::vector{0, 1} : std::vector{2}));
+    if (below(2) == 0)
+      output(sum(x, below(2) == 0 ? std::vector{0, 1} : std::vector{2}), Type::kFloat);
+    if (below(3) == 0) output(x * 2, Type::kBFloat16);
   }
 
   [[nodiscard]] const Formula& formula() const { return formula_; }
@@ -127,8 +129,7 @@ class RandomFormula {
         {.kind = Term::Kind::kInput, .shape = shape, .number = std::ssize(formula_.inputs) - 1}};
   }
 
-  void output(const Array& x) {
-    const Type type = below(4) == 0 ? Type::kBFloat16 : Type::kFloat;
+  void output(const Array& x, Type type) {
     formula_.outputs.push_back({type, x.shape(), dense_in_some_order(x.shape())});
     formula_.results.push_back(x.id());
   }
