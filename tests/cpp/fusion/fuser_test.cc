@@ -104,6 +104,47 @@ TEST(Fuser, GradientsThatMayBeAbsentApartStayApart) {
   EXPECT_THAT(kernels(optimized(text, {}).graph), ElementsAre("gs ga"));
 }
 
+TEST(Fuser, ARewriteAndARecomputationOfClaimedNodesEndUpInTheProvidersPartition) {
+  const std::string text = R"(lowtide 1
+input %x: bfloat16[8192, 768] on "cuda:0"
+input %w: bfloat16[768, 50257] on "cuda:0" parameter "w"
+forward
+  %a: bfloat16[8192, 50257] on "cuda:0" = aten.mm.default(%x, %w)
+  %t: bfloat16[8192, 50257] on "cuda:0" = aten.tanh.default(%a)
+  %y: bfloat16[8192, 50257] on "cuda:0" = aten.mul.Scalar(%t, 30.0)
+backward
+  %gy: bfloat16[8192, 50257] on "cuda:0" = lowtide.tangent(0, None)
+  %ga: bfloat16[8192, 50257] on "cuda:0" = aten.tanh_backward.default(%gy, %t)
+  %xt: bfloat16[768, 8192] strides[1, 768] on "cuda:0" view %x = aten.t.default(%x)
+  %gw: bfloat16[768, 50257] on "cuda:0" = aten.mm.default(%xt, %ga)
+  lowtide.gradient(1, %gw)
+output %y
+)";
+  const std::string gpu(kCudaProvider);
+  PipelineOptions options{
+      .recompute = {parse_plan(
+          R"({"version": 1, "rules": [{"action": "recompute", "op": "aten.tanh"}]})", "plan")}};
+  options.placement = {.providers = {{gpu, "cuda:0", true}, {std::string(kCpuProvider), "cpu"}},
+                       .home = "cuda:0",
+                       .limits = {{gpu, Bytes{1} << 40}},
+                       .weights = {{"w", ""}}};
+  const Optimized result = optimized(text, options);
+
+  EXPECT_EQ(result.records.front().action, "assign");
+  const auto partition = std::ranges::find_if(result.graph.nodes, [](const Node& node) {
+    return node.op == ops::kFused && node.phase == Phase::kBackward;
+  });
+  ASSERT_NE(partition, result.graph.nodes.end());
+  EXPECT_EQ(partition->provider, gpu);
+  std::vector<std::string> inside;
+  for (const Node& node : partition->body->graph.nodes) {
+    EXPECT_EQ(node.provider, gpu);
+    inside.push_back(node.op);
+  }
+  EXPECT_THAT(inside, ::testing::IsSupersetOf({"aten.tanh.default", "aten.tanh_backward.default",
+                                               "aten.slice_backward.default"}));
+}
+
 TEST(Fuser, RecordsReplayToTheSameGraph) {
   const Optimized result = optimized(kGate, {.has_budget = true});
   Graph graph = simplified(parse_graph(kGate));
