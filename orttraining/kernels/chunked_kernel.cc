@@ -1,0 +1,224 @@
+#include "orttraining/kernels/chunked_kernel.h"
+
+#include <ATen/ops/addmm.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
+
+#include <algorithm>
+#include <atomic>
+#include <utility>
+
+#include "core/simplify.h"
+#include "orttraining/subprogram.h"
+#include "orttraining/tensors.h"
+
+namespace lowtide {
+namespace {
+
+// Of a sum, at a time, where its terms need a temporary.
+constexpr std::int64_t kBlockElements = 1 << 18;
+
+at::ScalarType summing_type(at::ScalarType type) {
+  return type == at::kHalf || type == at::kBFloat16 ? at::kFloat : type;
+}
+
+// `lead`, and then the last `tail` sizes of the tensor.
+at::DimVector with_tail(at::DimVector lead, const at::Tensor& tensor, std::size_t tail) {
+  const at::IntArrayRef sizes = tensor.sizes().slice(tensor.dim() - tail);
+  lead.append(sizes.begin(), sizes.end());
+  return lead;
+}
+
+// cuBLAS can add a product of 16-bit matrices to a float32 one. PyTorch passes that on only in its
+// later releases and on later GPUs, and otherwise refuses before it has written anything.
+bool add_product_natively(at::Tensor& total, const at::Tensor& left, const at::Tensor& right) {
+  static std::atomic<bool> refused = false;
+  if (!total.is_cuda() || refused) return false;
+  try {
+    at::addmm_out(total, total, left, right, total.scalar_type(), 1, 1);
+  } catch (const c10::OutOfMemoryError&) {
+    throw;
+  } catch (const c10::Error&) {
+    refused = true;
+    return false;
+  }
+  return true;
+}
+
+void add_product(at::Tensor& total, const at::Tensor& left, const at::Tensor& right) {
+  const at::ScalarType wide = summing_type(left.scalar_type());
+  if (!total.defined() && wide == left.scalar_type()) {
+    total = left.mm(right);
+    return;
+  }
+  if (wide == left.scalar_type()) {
+    total.addmm_(left, right);
+    return;
+  }
+  if (!total.defined())
+    total = at::zeros({left.size(0), right.size(1)}, left.options().dtype(wide));
+  if (add_product_natively(total, left, right)) return;
+  const at::Tensor factor = total.is_cpu() ? right.to(wide) : right;
+  const std::int64_t width = std::max({left.size(1), right.size(1), std::int64_t{1}});
+  const std::int64_t step =
+      std::max<std::int64_t>((total.is_cpu() ? 1 : 64) * kBlockElements / width, 1);
+  for (std::int64_t at = 0; at < total.size(0); at += step) {
+    const at::Tensor block = left.slice(0, at, at + step);
+    if (total.is_cpu()) {
+      total.slice(0, at, at + step).addmm_(block.to(wide), factor);
+    } else {
+      total.slice(0, at, at + step).add_(block.mm(factor));
+    }
+  }
+}
+
+}  // namespace
+
+ChunkedKernel::ChunkedKernel(const Node& node, const std::shared_ptr<const DiskCache>& cache)
+    : loop_(ChunkedNode::of(node)) {
+  Graph body = node.body->graph;
+  for (const Input& input : body.inputs) {
+    operand_axes_.push_back(loop_.row_axis(body.values[input.value]));
+    operand_ranks_.push_back(body.values[input.value].shape.size());
+  }
+  // A weight's gradient is added to in place: no chunk makes a matrix of that size.
+  std::vector<Output> outputs;
+  for (std::size_t i = 0; i < body.outputs.size(); ++i) {
+    Value value = body.values[body.outputs[i].value];
+    value.dtype = loop_.results[i].dtype;
+    Piece piece{.axis = loop_.row_axis(value), .options = options_of(value)};
+    piece.product = piece.axis == kNone && value.producer != kNone &&
+                    body.nodes[value.producer].op == "aten.mm.default";
+    if (piece.product) {
+      for (const ValueId factor : operands(body.nodes[value.producer])) outputs.push_back({factor});
+    } else {
+      outputs.push_back(body.outputs[i]);
+    }
+    pieces_.push_back(piece);
+  }
+  body.outputs = std::move(outputs);
+  remove_dead_nodes(body);
+  body_ = std::make_unique<Subprogram>(std::move(body), cache);
+}
+
+ChunkedKernel::~ChunkedKernel() = default;
+
+void ChunkedKernel::list_fallbacks(std::vector<std::string>& reasons) const {
+  std::ranges::move(body_->fallbacks(), std::back_inserter(reasons));
+}
+
+std::vector<at::Tensor> ChunkedKernel::tables(std::span<const c10::IValue> operands,
+                                              const Bindings& symbols) const {
+  const std::int64_t rows = loop_.rows.evaluate_integer(symbols);
+  std::vector<at::Tensor> tables;
+  for (std::size_t i = 0; i < operands.size(); ++i) {
+    const at::Tensor& operand = operands[i].toTensor();
+    const int axis = operand_axes_[i];
+    tables.push_back(
+        axis == kNone ? operand
+                      : operand.reshape(with_tail({rows}, operand, operand_ranks_[i] - axis - 1)));
+  }
+  return tables;
+}
+
+std::vector<c10::IValue> ChunkedKernel::run_chunk(const std::vector<at::Tensor>& tables,
+                                                  const Rows& rows, Bindings symbols,
+                                                  const at::Tensor& first) const {
+  symbols[loop_.symbol] = rows.count;
+  std::vector<c10::IValue> operands;
+  operands.reserve(tables.size());
+  for (std::size_t i = 0; i < tables.size(); ++i) {
+    if (operand_axes_[i] == kNone) {
+      operands.emplace_back(tables[i]);
+      continue;
+    }
+    const at::Tensor chunk = i == 0 && first.defined() ? first
+                             : rows.index.defined() ? tables[i].index_select(0, rows.index)
+                                                    : tables[i].narrow(0, rows.begin, rows.count);
+    at::DimVector lead(operand_axes_[i], 1);
+    lead.push_back(rows.count);
+    operands.emplace_back(chunk.view(with_tail(std::move(lead), chunk, chunk.dim() - 1)));
+  }
+  return body_->run(operands, symbols);
+}
+
+void ChunkedKernel::add(std::vector<c10::IValue> pieces, const Rows& rows, const Bindings& symbols,
+                        std::vector<at::Tensor>& totals) const {
+  totals.resize(pieces_.size());
+  auto next = pieces.begin();
+  for (std::size_t i = 0; i < pieces_.size(); ++i) {
+    const at::Tensor piece = std::move(*next++).toTensor();
+    at::Tensor& total = totals[i];
+    if (pieces_[i].product) {
+      add_product(total, piece, std::move(*next++).toTensor());
+    } else if (pieces_[i].axis == kNone) {
+      const at::Tensor term = piece.to(summing_type(piece.scalar_type()));
+      total = total.defined() ? total.add_(term) : term;
+    } else {
+      if (!total.defined()) {
+        total = at::empty(evaluate_sizes(loop_.results[i].shape, symbols), pieces_[i].options);
+        if (rows.index.defined()) total.zero_();
+      }
+      const std::size_t tail = piece.dim() - pieces_[i].axis - 1;
+      const at::Tensor table =
+          total.view(with_tail({loop_.rows.evaluate_integer(symbols)}, piece, tail));
+      const at::Tensor chunk = piece.reshape(with_tail({rows.count}, piece, tail));
+      if (!rows.index.defined()) {
+        table.narrow(0, rows.begin, rows.count).copy_(chunk);
+      } else if (rows.may_repeat) {
+        table.index_add_(0, rows.index, chunk);
+      } else {
+        table.index_copy_(0, rows.index, chunk);
+      }
+    }
+  }
+}
+
+void ChunkedKernel::finish(const Bindings& symbols, std::vector<at::Tensor>& totals) const {
+  totals.resize(pieces_.size());
+  for (std::size_t i = 0; i < pieces_.size(); ++i) {
+    const at::TensorOptions& options = pieces_[i].options;
+    totals[i] = totals[i].defined()
+                    ? totals[i].to(options.dtype().toScalarType())
+                    : at::zeros(evaluate_sizes(loop_.results[i].shape, symbols), options);
+  }
+}
+
+void ChunkedKernel::run(std::span<const c10::IValue> operands, const Bindings& symbols,
+                        const at::Tensor& /*out*/, std::vector<c10::IValue>& results) const {
+  results.clear();
+  if (loop_.mode != ChunkedNode::Mode::kRun) {
+    for (std::size_t i = 0; i < pieces_.size(); ++i) {
+      const at::DimVector sizes = evaluate_sizes(loop_.results[i].shape, symbols);
+      results.emplace_back(
+          at::zeros({1}, pieces_[i].options).as_strided(sizes, at::DimVector(sizes.size(), 0)));
+    }
+    return;
+  }
+
+  const std::vector<at::Tensor> given = tables(operands, symbols);
+  const auto trial = symbols.find(kTrialChunks);
+  std::int64_t count = loop_.rows.evaluate_integer(symbols);
+  at::Tensor index;
+  if (loop_.mask != kNone) {
+    const at::Tensor& mask = given[loop_.mask];
+    index =
+        (trial == symbols.end() ? mask : mask.logical_or(mask.logical_not())).nonzero().view(-1);
+    const bool skips = std::exchange(count, index.numel()) > index.numel();
+    if (!skips && trial == symbols.end()) index.reset();
+  }
+  if (trial != symbols.end()) {
+    count = std::min(count, loop_.chunk_rows * std::get<std::int64_t>(trial->second));
+  }
+
+  std::vector<at::Tensor> totals;
+  for (std::int64_t begin = 0; begin < count; begin += loop_.chunk_rows) {
+    Rows rows{begin, std::min(loop_.chunk_rows, count - begin)};
+    if (index.defined()) rows.index = index.narrow(0, begin, rows.count);
+    add(run_chunk(given, rows, symbols), rows, symbols, totals);
+  }
+  finish(symbols, totals);
+  results.assign(std::make_move_iterator(totals.begin()), std::make_move_iterator(totals.end()));
+}
+
+}  // namespace lowtide

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "core/actions/chunk_node.h"
+#include "orttraining/kernel.h"
+
+namespace lowtide {
+
+class DiskCache;
+class Subprogram;
+
+// If the symbols bind this name, a chunked node stops after that many chunks and skips no row. That
+// shows its workspace and its pace at a fraction of its cost. Its results are then meaningless.
+inline constexpr const char* kTrialChunks = "lowtide.trial_chunks";
+
+// Runs a `lowtide.chunked` node. Its parts also serve a lazy output, a chunk at a time.
+class ChunkedKernel final : public Kernel {
+ public:
+  struct Rows {
+    std::int64_t begin = 0, count = 0;
+    at::Tensor index;  // If defined, it lists the rows, and `begin` means nothing.
+    bool may_repeat = false;
+  };
+
+  // `cache` is for the fused kernels of the body, and may be null.
+  ChunkedKernel(const Node& node, const std::shared_ptr<const DiskCache>& cache);
+  ~ChunkedKernel() override;
+
+  void run(std::span<const c10::IValue> operands, const Bindings& symbols, const at::Tensor& out,
+           std::vector<c10::IValue>& results) const override;
+  void list_fallbacks(std::vector<std::string>& reasons) const override;
+
+  [[nodiscard]] const ChunkedNode& loop() const { return loop_; }
+  // The operands, with one dimension for the rows of those that have them.
+  [[nodiscard]] std::vector<at::Tensor> tables(std::span<const c10::IValue> operands,
+                                               const Bindings& symbols) const;
+  // Runs the body. A defined `first` holds just these rows of the first operand.
+  [[nodiscard]] std::vector<c10::IValue> run_chunk(const std::vector<at::Tensor>& tables,
+                                                   const Rows& rows, Bindings symbols,
+                                                   const at::Tensor& first = {}) const;
+  // Adds what run_chunk() gave to `totals`, which starts out empty.
+  void add(std::vector<c10::IValue> pieces, const Rows& rows, const Bindings& symbols,
+           std::vector<at::Tensor>& totals) const;
+  // Turns the totals into the node's results.
+  void finish(const Bindings& symbols, std::vector<at::Tensor>& totals) const;
+
+ private:
+  struct Piece {
+    int axis = kNone;      // Of its rows. kNone for a sum.
+    bool product = false;  // The body gives the two factors of this sum's term.
+    at::TensorOptions options;
+  };
+
+  ChunkedNode loop_;
+  std::vector<int> operand_axes_;
+  std::vector<std::size_t> operand_ranks_;
+  std::vector<Piece> pieces_;  // By result.
+  std::unique_ptr<Subprogram> body_;
+};
+
+}  // namespace lowtide

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <set>
+#include <string>
+#include <vector>
+
+#include "core/graph.h"
+
+namespace lowtide {
+
+// A matrix product that widens its rows, and every node of both passes that touches a tensor which
+// is that wide, as far as such tensors lead.
+struct WideRegion {
+  std::vector<NodeId> nodes;  // The product first.
+  std::vector<ValueId> wide;  // The storages that chunking removes.
+  std::string refusal;        // Why it cannot be chunked. Empty if it can.
+  // A product narrows its rows again, as in an MLP. Otherwise it is a head.
+  bool inner = false;
+  bool early = false;  // Its backward should run in the forward pass.
+  bool skips = false;  // Neither pass needs the rows that its loss ignores.
+};
+
+// `kept` names storages that a plan says to keep.
+std::vector<WideRegion> find_wide_regions(const Graph& graph,
+                                          const std::set<std::string>& kept = {});
+
+}  // namespace lowtide

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "core/graph.h"
+#include "recompute/roofline.h"
+
+namespace lowtide {
+
+// Of all the chunks of a `lowtide.chunked` node, as if it skipped no row.
+Work chunked_work(const Node& node, const Bindings& sizes);
+
+}  // namespace lowtide

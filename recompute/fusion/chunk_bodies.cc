@@ -1,0 +1,28 @@
+#include "recompute/fusion/chunk_bodies.h"
+
+#include <string>
+#include <utility>
+
+#include "core/actions/chunk_fusion.h"
+#include "core/replay.h"
+#include "recompute/fusion/fuser.h"
+
+namespace lowtide {
+
+std::vector<Record> fuse_chunk_bodies(Graph& graph) {
+  std::vector<Record> records;
+  for (NodeId n = 0; std::cmp_less(n, graph.nodes.size()); ++n) {
+    if (graph.nodes[n].op != ops::kChunked) continue;
+    Graph body = graph.nodes[n].body->graph;
+    const std::vector<bool> none(body.nodes.size());
+    for (const Record& partition : fuse(body, {none, none})) {
+      std::string names;
+      for (const std::string& name : partition.nodes) names += (names.empty() ? "" : " ") + name;
+      records.push_back({std::string(kFuseInChunks), {node_name(graph, n)}, {{"nodes", names}}});
+    }
+  }
+  replay(graph, records);
+  return records;
+}
+
+}  // namespace lowtide

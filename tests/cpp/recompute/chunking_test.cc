@@ -1,0 +1,188 @@
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <string>
+
+#include "core/actions/chunk.h"
+#include "core/actions/chunk_node.h"
+#include "core/actions/pad_product.h"
+#include "core/graph_text.h"
+#include "core/replay.h"
+#include "core/simulate.h"
+#include "orttraining/pipeline.h"
+#include "recompute/chunking/ladder.h"
+
+namespace lowtide {
+namespace {
+
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using ::testing::IsEmpty;
+
+// Returns its loss and its logits.
+constexpr std::string_view kHead = R"(lowtide 1
+symbol n = 1024
+input %n: scalar
+input %x: float32[n, 16]
+input %w: float32[4096, 16] parameter "head.weight"
+input %y: int64[n]
+forward
+  %wt: float32[16, 4096] strides[1, 16] view %w = aten.t.default(%w)
+  %z: float32[n, 4096] = aten.mm.default(%x, %wt)
+  %p: float32[n, 4096] = aten._log_softmax.default(%z, 1, false)
+  %loss: float32[], %count: float32[] = aten.nll_loss_forward.default(%p, %y, None, 1, -100)
+backward
+  %g: float32[] = lowtide.tangent(0, None)
+  %gp: float32[n, 4096] = aten.nll_loss_backward.default(%g, %p, %y, None, 1, -100, %count)
+  %share: float32[n, 4096] = aten._log_softmax_backward_data.default(%gp, %p, 1, "float32")
+  %gz: float32[n, 4096] = lowtide.tangent(1, %share)
+  %gzt: float32[4096, n] strides[1, 4096] view %gz = aten.t.default(%gz)
+  %gw: float32[4096, 16] = aten.mm.default(%gzt, %x)
+  lowtide.gradient(2, %gw)
+  %gx: float32[n, 16] = aten.mm.default(%gz, %w)
+  lowtide.gradient(1, %gx)
+output %loss
+output %z
+)";
+
+Graph head(const std::string& from = "", const std::string& to = "") {
+  std::string text(kHead);
+  for (auto at = text.find(from); !from.empty() && at != std::string::npos;
+       at = text.find(from, at + to.size())) {
+    text.replace(at, from.size(), to);
+  }
+  return simplified(parse_graph(text));
+}
+
+std::vector<std::vector<Record>> ladder_of(const Graph& graph, std::int64_t rows = 1024) {
+  return chunk_ladder(graph, find_wide_regions(graph), {{"n", rows}});
+}
+
+Bytes peak_of(const Graph& graph) {
+  const Bindings sizes = complete_bindings(graph);
+  std::vector<Bytes> scratch;
+  scratch.reserve(graph.nodes.size());
+  for (const Node& node : graph.nodes) scratch.push_back(node.scratch.evaluate_integer(sizes));
+  return simulate(graph, lower(graph, captured_schedule(graph)), sizes, default_usage(graph),
+                  scratch)
+      .peak;
+}
+
+std::vector<Phase> loops_of(const Graph& graph) {
+  std::vector<Phase> phases;
+  for (const Node& node : graph.nodes) {
+    if (node.op == ops::kChunked && ChunkedNode::of(node).mode == ChunkedNode::Mode::kRun) {
+      phases.push_back(node.phase);
+      EXPECT_NE(ChunkedNode::of(node).mask, kNone);
+    }
+  }
+  return phases;
+}
+
+TEST(Chunking, EachRungIsSmaller) {
+  const Graph whole = head();
+  Bytes last = peak_of(whole);
+  std::vector<std::string> rows;
+  for (const std::vector<Record>& rung : ladder_of(whole)) {
+    Graph graph = whole;
+    EXPECT_THAT(replay(graph, rung), IsEmpty());
+    EXPECT_LT(peak_of(graph), last);
+    last = peak_of(graph);
+    rows.push_back(rung.at(0).parameters.at("rows"));
+  }
+  // A chunk of 8 rows is 128 KiB, and the weight and the rows that it multiplies are 320 KiB.
+  EXPECT_THAT(rows, ElementsAre("128", "32", "8"));
+  EXPECT_THAT(ladder_of(whole, 4), IsEmpty());
+}
+
+TEST(Chunking, TheLogitsBecomeLazy) {
+  Graph graph = head();
+  replay(graph, ladder_of(graph).front());
+  const std::vector<LazyOutputSpec> lazy = lazy_outputs(graph);
+  ASSERT_EQ(lazy.size(), 1);
+  EXPECT_EQ(lazy[0].output, 1);
+  EXPECT_THAT(lazy[0].ports, ElementsAre(2, 3));
+  EXPECT_TRUE(ChunkedNode::of(graph.nodes[lazy[0].pullback]).partial);
+}
+
+TEST(Chunking, BackwardRunsEarlyUnlessItCouldUnderflow) {
+  Graph wide = head();
+  replay(wide, ladder_of(wide).front());
+  EXPECT_THAT(loops_of(wide), ElementsAre(Phase::kForward));
+  Graph narrow = head("float32", "float16");
+  replay(narrow, ladder_of(narrow).front());
+  EXPECT_THAT(loops_of(narrow), ElementsAre(Phase::kForward, Phase::kBackward));
+}
+
+TEST(Chunking, APaddedHeadIsChunkedToo) {
+  Graph graph = head("4096", "4099");
+  std::vector<Record> padding;
+  for (const auto& [node, size] : {std::pair("z", "n"), {"gw", "m"}, {"gx", "k"}}) {
+    padding.push_back({std::string(kPadProductAction), {node}, {{"sizes", size}}});
+  }
+  ASSERT_THAT(replay(graph, padding), IsEmpty());
+  ASSERT_EQ(find_wide_regions(graph).at(0).refusal, "");
+  const Optimized optimized =
+      optimize(graph, {.has_budget = true, .chunks = ladder_of(graph).back()});
+  EXPECT_THAT(optimized.warnings, IsEmpty());
+  EXPECT_THAT(loops_of(optimized.graph), ElementsAre(Phase::kForward));
+  EXPECT_LT(peak_of(optimized.graph), peak_of(graph) / 10);
+}
+
+TEST(Chunking, TheRecordsAloneGiveTheFusedLoops) {
+  Graph graph = head();
+  const Optimized optimized =
+      optimize(graph, {.has_budget = true, .chunks = ladder_of(graph).back()});
+  EXPECT_THAT(replay(graph, optimized.records), IsEmpty());
+  EXPECT_THAT(to_text(graph), HasSubstr("lowtide.fused"));
+  EXPECT_EQ(to_text(graph), to_text(optimized.graph));
+  EXPECT_EQ(to_text(parse_graph(to_text(graph))), to_text(graph));
+}
+
+TEST(Chunking, ASoftmaxAcrossRowsIsRefusedWithItsReason) {
+  const Graph graph = head("%z, 1, false", "%z, 0, false");
+  EXPECT_THAT(ladder_of(graph), IsEmpty());
+  EXPECT_THAT(refusals_text(graph, find_wide_regions(graph), complete_bindings(graph), 0),
+              HasSubstr("%p = aten._log_softmax.default is not known to treat rows independently"));
+}
+
+TEST(Chunking, ARecordThatDoesNotFitIsSkippedAndChangesNothing) {
+  const Record good = ladder_of(head()).front().front();
+  const auto reason = [](Graph graph, const Record& record) {
+    const std::string before = to_text(graph);
+    const std::vector<SkippedRecord> skipped = replay(graph, std::span(&record, 1));
+    EXPECT_EQ(to_text(graph), before);
+    return skipped.empty() ? "" : skipped.front().reason;
+  };
+  const auto with_nodes = [&](std::vector<std::string> nodes) {
+    return Record{good.action, std::move(nodes), good.parameters};
+  };
+  for (const char* rows : {"", "0", "-4", "8x", "99999999999999999999"}) {
+    Record record = good;
+    record.parameters["rows"] = rows;
+    EXPECT_THAT(reason(head(), record), HasSubstr("positive integer"));
+  }
+  EXPECT_THAT(reason(head(), with_nodes({"z", "lost"})), HasSubstr("is gone"));
+  EXPECT_THAT(reason(head(), with_nodes({"p", "z"})), HasSubstr("not a matrix product"));
+  EXPECT_THAT(reason(head(), with_nodes({"z", "loss"})), HasSubstr("halfway"));
+  EXPECT_THAT(reason(head("float32", "float16"), good), HasSubstr("cannot run early"));
+}
+
+// Records also come from files.
+TEST(Chunking, AnyChoiceOfNodesGivesAValidGraphOrAReason) {
+  const Graph whole = head();
+  const std::vector<std::string> names{"p", "loss", "g", "gp", "share", "gz", "gzt", "gw", "gx"};
+  int applied = 0;
+  for (unsigned chosen = 0; chosen < 1U << names.size(); ++chosen) {
+    Record record{"chunk", {"z"}, {{"rows", "8"}}};
+    for (std::size_t i = 0; i < names.size(); ++i) {
+      if ((chosen >> i & 1U) != 0) record.nodes.push_back(names[i]);
+    }
+    Graph graph = whole;
+    applied += static_cast<int>(replay(graph, std::span(&record, 1)).empty());
+  }
+  EXPECT_GT(applied, 0);
+}
+
+}  // namespace
+}  // namespace lowtide
