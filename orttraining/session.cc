@@ -9,32 +9,14 @@
 #include "orttraining/autograd_glue.h"
 #include "orttraining/call.h"
 #include "orttraining/graphs/graph_cache.h"
+#include "orttraining/lazy_output.h"
 #include "orttraining/offload/offloader.h"
-#include "orttraining/op_timer.h"
 #include "recompute/budget/budget_planner.h"
 
 namespace lowtide {
 namespace {
 
 using BudgetKind = MemoryBudget::Kind;
-
-// The few small tensors of a step that are not in its graph: the gradient that starts backward, the
-// content sample and its second reading, and on a CPU the kernels' scalar arguments.
-Bytes overhead_of(const Executable& executable) {
-  const Bytes samples = 32 * std::ssize(executable.graph.inputs);
-  return samples + (executable.planned.is_cpu() ? 64 + (2 * std::ssize(executable.ops)) : 2048);
-}
-
-std::function<void()> poller(const Executable& executable) {
-  return [host = executable.host.get()] {
-    if (host != nullptr) host->poll();
-  };
-}
-
-LinkSource link_source(const std::shared_ptr<Offloader>& offloader, c10::Device device) {
-  if (!offloader) return {};
-  return [=](Bytes spare, bool demanded) { return offloader->link(device, spare, demanded); };
-}
 
 bool parameters_have_gradients(const Graph& graph, const std::vector<c10::IValue>& inputs) {
   for (const Node& node : graph.nodes) {
@@ -54,61 +36,109 @@ bool has_outside_effects(const Graph& graph) {
   });
 }
 
+// Takes the outputs that stand for lazy ones out of those that a call has returned.
+void separate_lazy_outputs(const Variant& variant, const std::vector<c10::IValue>& inputs,
+                           const Bindings& symbols,
+                           const std::map<int, std::shared_ptr<std::atomic<bool>>>& built,
+                           std::vector<at::Tensor>& returned, Session::LazyOutputs* lazy) {
+  const std::vector<Output>& outputs = variant.graph().outputs;
+  std::vector<at::Tensor> by_output;
+  std::vector<std::size_t> positions;
+  std::size_t next = 0;
+  for (const Output& output : outputs) {
+    positions.push_back(next);
+    by_output.push_back(output.updates == kNone ? returned[next++] : at::Tensor());
+  }
+  returned.resize(returned.size() - (outputs.size() - variant.captured_outputs));
+  for (const LazyOutputSpec& spec : variant.lazy) {
+    returned[positions[spec.output]].reset();
+    if (lazy == nullptr) continue;
+    (*lazy)[positions[spec.output]] = std::make_shared<LazyOutput>(
+        variant.executable, spec, inputs, by_output, symbols, built.at(spec.output));
+  }
+}
+
+void report_chunks(const Graph& plain, SessionReport& report) {
+  std::set<std::string> regions;
+  for (const Node& node : plain.nodes) {
+    if (node.op != ops::kChunked) continue;
+    const ChunkedNode loop = ChunkedNode::of(node);
+    regions.insert(loop.symbol);
+    const Graph& body = node.body->graph;
+    for (NodeId n = 0; n < loop.repeats && std::cmp_less(n, body.nodes.size()); ++n) {
+      if (body.is_view(n)) continue;
+      ++report.recomputed_ops;
+      report.recomputed.push_back({body.module_path(n), body.nodes[n].op, body.nodes[n].origin});
+    }
+  }
+  report.chunked_regions = static_cast<int>(regions.size());
+}
+
 }  // namespace
 
 Session::Session(Graph graph, const PipelineOptions& options, std::shared_ptr<BudgetState> budget,
                  std::shared_ptr<Host> host, std::shared_ptr<Offloader> offloader)
     : captured_(simplified(std::move(graph))),
-      optimized_(optimize(captured_, options)),
-      executable_(std::make_shared<Executable>(optimized_.graph, std::move(host))),
       budget_(std::move(budget)),
       offloader_(std::move(offloader)),
-      warnings_(optimized_.warnings),
-      costs_(executable_->graph, overhead_of(*executable_)),
-      plans_(executable_->graph, costs_, optimized_.preferred, optimized_.demands,
-             poller(*executable_), link_source(offloader_, executable_->planned)),
-      planned_sizes_(complete_bindings(executable_->graph)),
+      variants_(captured_, options, std::move(host), offloader_),
+      warnings_(variants_.whole().optimized.warnings),
+      planned_sizes_(complete_bindings(variants_.whole().graph())),
       actual_sizes_(planned_sizes_),
-      usage_(default_usage(executable_->graph)) {}
+      usage_(default_usage(captured_)),
+      built_(captured_.outputs.size()),
+      variant_(&variants_.whole()) {}
 
-std::vector<at::Tensor> Session::forward(const std::vector<c10::IValue>& inputs) {
-  const Bindings given = bind_inputs(graph(), inputs);
-  if (graphs_) graphs_->expect(executable_, given);
+std::vector<at::Tensor> Session::forward(const std::vector<c10::IValue>& inputs,
+                                         LazyOutputs* lazy) {
+  const Bindings given = bind_inputs(captured_, inputs);
+  if (graphs_) {
+    const std::scoped_lock lock(mutex_);
+    graphs_->expect(variant_->executable, given);
+  }
   Prepared prepared = prepare(given, inputs);
   std::unique_ptr<Call> call;
   while (!call) {
     const Choice failing = prepared.choice;
     try {
       const std::shared_ptr<const Program> program(failing.plan, &failing.plan->program);
-      call = std::make_unique<Call>(executable_, program, inputs,
+      call = std::make_unique<Call>(prepared.variant->executable, program, inputs,
                                     CallState{.symbols = given,
                                               .measures = prepared.measure_opaque_ops,
                                               .offloader = offloader_.get(),
                                               .stepping = usage_.stepping,
-                                              .graphs = graphs_for(failing, given)});
+                                              .graphs = graphs_for(prepared, given)});
     } catch (const AllocationError&) {
-      prepared.choice = prepare(given, inputs).choice;  // Now without offload.
+      prepared.variant->awaits_opaque_ops = prepared.measure_opaque_ops;
+      prepared = prepare(given, inputs);  // Now without offload.
     } catch (const std::exception& error) {
-      if (!is_out_of_memory(error) || !tighten(failing.peak) || has_outside_effects(graph())) throw;
+      if (!is_out_of_memory(error) || !tighten(failing.peak) || has_outside_effects(captured_))
+        throw;
       prepared = prepare(given, inputs);
       if (prepared.choice.peak >= failing.peak) throw;
     }
   }
 
   const std::scoped_lock lock(mutex_);
-  actual_sizes_ = complete_bindings(graph(), call->symbols());
-  for (const Symbol& symbol : graph().symbols) {
+  const Variant& variant = *prepared.variant;
+  actual_sizes_ = complete_bindings(variant.graph(), call->symbols());
+  for (const Symbol& symbol : variant.graph().symbols) {
     if (!symbol.data_dependent || symbol.upper_bound) continue;
     const Number seen = actual_sizes_.at(symbol.name);
     Number& largest = largest_.try_emplace(symbol.name, seen).first->second;
     largest = std::max(largest, seen);
   }
-  auto observe = [weak = weak_from_this(), choice = prepared.choice,
-                  sizes = actual_sizes_](BackwardOutcome outcome) {
+  BuiltFlags built;
+  for (const LazyOutputSpec& spec : variant.lazy)
+    built[spec.output] = std::make_shared<std::atomic<bool>>();
+  auto observe = [weak = weak_from_this(), prepared, sizes = actual_sizes_,
+                  built](BackwardOutcome outcome) {
     if (const auto session = weak.lock())
-      session->after_backward(std::move(outcome), choice, sizes);
+      session->after_backward(std::move(outcome), prepared, sizes, built);
   };
-  return attach_to_autograd(std::move(call), inputs, std::move(observe));
+  std::vector<at::Tensor> outputs = attach_to_autograd(std::move(call), inputs, std::move(observe));
+  if (!built.empty()) separate_lazy_outputs(variant, inputs, actual_sizes_, built, outputs, lazy);
+  return outputs;
 }
 
 void Session::set_stepping(Stepping stepping) {
@@ -122,63 +152,94 @@ Session::Prepared Session::prepare(const Bindings& given, const std::vector<c10:
     planning_seconds_ +=
         std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   });
-  Bindings known = given;
-  known.insert(largest_.begin(), largest_.end());
-  actual_sizes_ = planned_sizes_ = complete_bindings(graph(), std::move(known));
-  usage_.accumulating = parameters_have_gradients(graph(), inputs);
+  known_sizes_ = given;
+  known_sizes_.insert(largest_.begin(), largest_.end());
+  variant_ = &variants_.whole();
+  actual_sizes_ = planned_sizes_ = complete_bindings(graph(), known_sizes_);
+  usage_.accumulating = parameters_have_gradients(captured_, inputs);
   choice_ = {};
 
-  // Far below the limit, a rough workspace at other sizes does no harm.
-  const bool is_new = !plans_.knows(planned_sizes_, usage_) && !costs_.covers(planned_sizes_);
-  const auto is_roomy = [&] {
-    const Bytes peak = plans_.unoptimized_peak(planned_sizes_, usage_);
-    return peak < budget_->limit(0).bytes / 2;
-  };
-  const bool measures = is_new && (!costs_.has_samples() || !is_roomy());
-  if (measures) measure(inputs);
+  Request request{known_sizes_, usage_, built_, &inputs};
+  const Usage usage = variant_->usage_for(usage_);
+  request.is_new = !variant_->plans.knows(planned_sizes_, usage);
+  request.is_roomy =
+      variant_->plans.unoptimized_peak(planned_sizes_, usage) < budget_->limit(0).bytes / 2;
+  update_limit();
+  variants_.measure_whole(request, limit_.bytes);
+  if (request.is_new) update_limit();
+  Pick pick;
   try {
-    choice_ = choose();
+    pick = choose(request);
   } catch (const BudgetError&) {
-    if (measures) throw;
-    measure(inputs);  // Workspaces that were scaled from other sizes err on the high side.
-    choice_ = choose();
+    // Workspaces that were scaled from other sizes err on the high side.
+    if (!variants_.doubt_costs()) throw;
+    pick = choose(request);
   }
-  return {choice_, measures};
+  variant_ = pick.variant;
+  choice_ = std::move(pick.choice);
+  actual_sizes_ = planned_sizes_ = complete_bindings(graph(), known_sizes_);
+  return {variant_, choice_, std::exchange(variant_->awaits_opaque_ops, false)};
 }
 
-std::shared_ptr<StepGraphs> Session::graphs_for(const Choice& choice, const Bindings& given) {
+std::shared_ptr<StepGraphs> Session::graphs_for(const Prepared& prepared, const Bindings& given) {
   if (!graphs_) return nullptr;
   const std::scoped_lock lock(mutex_);
-  return graphs_->offer(executable_, {choice.plan, &choice.plan->program}, given,
-                        limit_.bytes - choice.peak, [&] { return costs_.at(planned_sizes_); });
+  const Variant& variant = *prepared.variant;
+  const Choice& choice = prepared.choice;
+  graphs_->expect(variant.executable, given);
+  return graphs_->offer(
+      variant.executable, {choice.plan, &choice.plan->program}, given, limit_.bytes - choice.peak,
+      [&] { return variant.costs.at(complete_bindings(variant.graph(), known_sizes_)); });
 }
 
-void Session::measure(const std::vector<c10::IValue>& inputs) {
-  costs_.add(planned_sizes_,
-             measure_ops(*executable_, planned_sizes_, inputs, poller(*executable_)));
-  plans_.forget_costs();
+void Session::update_limit() {
+  limit_ =
+      budget_->limit(budget_->kind() == BudgetKind::kShare ? unoptimized_peak(known_sizes_) : 0);
 }
 
-Choice Session::choose() {
-  limit_ = budget_->limit(plans_.unoptimized_peak(planned_sizes_, usage_));
+// Of the captured graph in eager's order, with the workspaces of those nodes that no pass changed.
+Bytes Session::unoptimized_peak(const Bindings& sizes) const {
+  Variant& whole = variants_.whole();
+  const Bindings all = complete_bindings(whole.graph(), sizes);
+  const Bytes optimized = whole.plans.unoptimized_peak(all, whole.usage_for(usage_));
+  if (whole.optimized.records.empty()) return optimized;
+  if (baseline_ && baseline_->optimized == optimized && baseline_->usage == usage_)
+    return baseline_->peak;
+  if (!captured_program_) captured_program_ = lower(captured_, captured_schedule(captured_));
+  const std::vector<Bytes> known = whole.costs.at(all).scratch;
+  const Bytes overhead = known.empty() ? 0 : std::ranges::min(known);
+  std::vector<Bytes> scratch;
+  for (const NodeId same : whole.same_as_captured)
+    scratch.push_back(same == kNone ? overhead : known[same]);
+  const Bytes peak =
+      simulate(captured_, *captured_program_, complete_bindings(captured_, sizes), usage_, scratch)
+          .peak;
+  baseline_ = {optimized, usage_, peak};
+  return peak;
+}
+
+Pick Session::choose(Request request) {
   if (!has_seen_backward_ && limit_.bytes > 0) {
-    Usage cautious = usage_;
-    cautious.held.assign(cautious.held.size(), true);
-    Choice choice = plans_.choose(planned_sizes_, cautious, {.bytes = limit_.bytes});
-    if (choice.peak <= limit_.bytes) return choice;
+    Request cautious = request;
+    cautious.usage.held.assign(cautious.usage.held.size(), true);
+    Pick pick = variants_.choose(cautious, limit_.bytes);
+    if (pick.choice.peak <= limit_.bytes) return pick;
   }
-  Choice choice = plans_.choose(planned_sizes_, usage_, {.bytes = limit_.bytes});
+  const Pick pick = variants_.choose(request, limit_.bytes);
+  const Choice& choice = pick.choice;
   if (choice.peak > limit_.hard) {
     // The minimum is that of a step with new gradients and no output held but the loss, so that it
     // serves every step. What a caller holds beyond that is reported, and does not end the run.
-    plans_.choose(planned_sizes_, default_usage(graph(), usage_.stepping), limit_);
+    request.usage = default_usage(captured_, usage_.stepping);
+    request.built.assign(request.built.size(), false);
+    variants_.require_fit(request, limit_);
     warnings_.push_back(concat("the outputs that are held or differentiated take a step to ",
                                choice.peak, " bytes, which is more than its budget"));
   }
   if (budget_->kind() == BudgetKind::kAuto && choice.peak > limit_.bytes) {
     warnings_.emplace_back("even the smallest schedule may not fit the memory that is free");
   }
-  return choice;
+  return pick;
 }
 
 bool Session::tighten(Bytes failed_peak) {
@@ -190,57 +251,72 @@ bool Session::tighten(Bytes failed_peak) {
   return true;
 }
 
-void Session::after_backward(BackwardOutcome outcome, const Choice& choice, const Bindings& sizes) {
+void Session::after_backward(BackwardOutcome outcome, const Prepared& prepared,
+                             const Bindings& sizes, const BuiltFlags& built) {
   if (outcome.out_of_memory) {
-    tighten(choice.peak);
+    tighten(prepared.choice.peak);
     return;
   }
   const std::scoped_lock lock(mutex_);
-  const bool is_surprise = outcome.seeded != usage_.seeded || outcome.held != usage_.held ||
-                           !outcome.measurements.empty() || sizes != planned_sizes_;
-  has_seen_backward_ = true;
-  usage_.seeded = std::move(outcome.seeded);
-  usage_.held = std::move(outcome.held);
-  if (!outcome.measurements.empty()) {
-    costs_.add(sizes, std::move(outcome.measurements));
-    plans_.forget_costs();
+  const Variant& variant = *prepared.variant;
+  const Usage expected = usage_;
+  usage_.seeded = variant.for_caller(std::move(outcome.seeded), true);
+  usage_.held = variant.for_caller(std::move(outcome.held), false);
+  bool is_surprise = usage_ != expected || !outcome.measurements.empty() || sizes != planned_sizes_;
+  for (const auto& [output, flag] : built) {
+    is_surprise = is_surprise || (*flag && !built_[output]);
+    built_[output] = *flag;
   }
+  has_seen_backward_ = true;
+  if (!outcome.measurements.empty()) variants_.learn(variant, sizes, outcome.measurements);
   if (!is_surprise || limit_.hard == Limit::kUnlimited) return;
-  const Bytes peak =
-      simulate(graph(), choice.plan->program, sizes, usage_, costs_.at(sizes).scratch).peak;
+  const Bytes peak = predicted_peak(variant, prepared.choice, sizes);
   if (peak > limit_.hard) {
-    warnings_.push_back(concat("a step took about ", peak - limit_.hard,
-                               " bytes more than its budget: it held or differentiated other "
-                               "outputs than expected, or an opaque op or a size that depends on "
-                               "data was larger. Later calls plan for that."));
+    warnings_.push_back(
+        concat("a step took about ", peak - limit_.hard,
+               " bytes more than its budget: it held, built or differentiated other "
+               "outputs than expected, or an opaque op or a size that depends on "
+               "data was larger. Later calls plan for that."));
   }
 }
 
+Bytes Session::predicted_peak(const Variant& variant, const Choice& choice,
+                              const Bindings& sizes) const {
+  return simulate(variant.graph(), choice.plan->program, sizes, variant.usage_for(usage_, false),
+                  variant.costs.at(sizes).scratch)
+             .peak +
+         variant.built_bytes(sizes, usage_, built_);
+}
+
 Bytes Session::stash_bytes(const std::vector<c10::IValue>& inputs) const {
-  const Bindings sizes = complete_bindings(graph(), bind_inputs(graph(), inputs));
-  return simulate(graph(), plans_.preferred().program, sizes, default_usage(graph())).stashed;
+  const Variant& whole = variants_.whole();
+  const Graph& graph = whole.graph();
+  const Bindings sizes = complete_bindings(graph, bind_inputs(graph, inputs));
+  return simulate(graph, whole.plans.preferred().program, sizes, default_usage(graph)).stashed;
 }
 
 SessionReport Session::report() const {
   const std::scoped_lock lock(mutex_);
-  const CostTable costs = costs_.at(actual_sizes_);
-  const auto peak_of = [&](const Program& program) {
-    return simulate(graph(), program, actual_sizes_, usage_, costs.scratch).peak;
-  };
-  SessionReport report{.unoptimized_peak = peak_of(lower(graph(), captured_schedule(graph())))};
+  const CostTable costs = variant_->costs.at(actual_sizes_);
+  SessionReport report{.unoptimized_peak = unoptimized_peak(actual_sizes_)};
   if (budget_->kind() != BudgetKind::kNone) {
     report.budget = budget_->kind() == BudgetKind::kMin ? choice_.peak : limit_.bytes;
   }
   if (!choice_.plan) return report;
 
-  report.predicted_peak = peak_of(choice_.plan->program);
+  report.predicted_peak = predicted_peak(*variant_, choice_, actual_sizes_);
   report.predicted_seconds = choice_.transfer_seconds;
   for (const NodeId n : choice_.plan->schedule.runs) {
     report.predicted_seconds += costs.seconds[n];
-    report.fused_kernels += static_cast<int>(graph().nodes[n].op == ops::kFused);
+    const Node& node = graph().nodes[n];
+    report.fused_kernels += static_cast<int>(node.op == ops::kFused);
+    if (node.op == ops::kChunked && ChunkedNode::of(node).mode == ChunkedNode::Mode::kRun) {
+      report.fused_kernels +=
+          static_cast<int>(std::ranges::count(node.body->graph.nodes, ops::kFused, &Node::op));
+    }
   }
-  const Graph& plain = optimized_.plain;
-  const Schedule schedule = optimized_.unfused(choice_.plan->schedule);
+  const Graph& plain = variant_->optimized.plain;
+  const Schedule schedule = variant_->optimized.unfused(choice_.plan->schedule);
   report.table = plan_table(plain, schedule, actual_sizes_);
   std::vector<int> runs(plain.nodes.size());
   for (const NodeId node : schedule.runs) ++runs[node];
@@ -251,37 +327,37 @@ SessionReport Session::report() const {
     if (node.op == ops::kPython) report.recomputed_python_ops += runs[n] - 1;
     report.recomputed.push_back({plain.module_path(n), node.op, node.origin});
   }
+  report_chunks(plain, report);
   return report;
 }
 
-std::vector<std::pair<Bytes, double>> Session::curve(int points) const {
+std::vector<std::pair<Bytes, double>> Session::curve(int points) {
   const std::scoped_lock lock(mutex_);
   // Each point must also serve as the budget of a first step.
-  Usage usage = default_usage(graph(), usage_.stepping);
+  Usage usage = default_usage(captured_, usage_.stepping);
   for (std::size_t k = 0; k < usage.held.size(); ++k) {
     usage.held[k] = usage.held[k] || usage_.held[k];
     usage.seeded[k] = usage.seeded[k] || usage_.seeded[k];
   }
-  BudgetPlanner planner(graph(), planned_sizes_, usage, plans_.costs_at(planned_sizes_),
-                        plans_.demands(), poller(*executable_));
-  std::vector<std::pair<Bytes, double>> curve;
-  for (const BudgetPlan& plan : planner.curve(points)) curve.emplace_back(plan.peak, plan.seconds);
-  return curve;
+  const std::vector<c10::IValue> no_inputs;
+  return variants_.curve({known_sizes_, usage, std::vector<bool>(built_.size()), &no_inputs},
+                         points);
 }
 
 Plan Session::plan() const {
   const std::scoped_lock lock(mutex_);
   if (!choice_.plan) throw Error("there is no plan: none fitted the latest call");
-  return optimized_.plan_for(choice_.plan->schedule);
+  return variant_->optimized.plan_for(choice_.plan->schedule);
 }
 
 const Graph& Session::graph() const {
-  return executable_->graph;
+  return variant_->graph();
 }
 
 NodeStatistics Session::node_statistics() const {
   const std::scoped_lock lock(mutex_);
-  return collect_statistics(captured_, actual_sizes_, graph(), costs_.at(actual_sizes_).scratch);
+  return collect_statistics(captured_, actual_sizes_, graph(),
+                            variant_->costs.at(actual_sizes_).scratch);
 }
 
 double Session::planning_seconds() const {
@@ -290,7 +366,7 @@ double Session::planning_seconds() const {
 }
 
 std::vector<std::string> Session::kernel_fallbacks() const {
-  return executable_->fallbacks();
+  return variant_->executable->fallbacks();
 }
 
 std::vector<std::string> Session::take_warnings() {

@@ -2,6 +2,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <atomic>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -12,12 +14,12 @@
 
 #include "orttraining/host.h"
 #include "orttraining/pipeline.h"
-#include "orttraining/plan_cache.h"
+#include "orttraining/variants.h"
 
 namespace lowtide {
 
+class LazyOutput;
 class Offloader;
-struct Executable;
 struct BackwardOutcome;
 class GraphCache;
 class StepGraphs;
@@ -34,6 +36,7 @@ struct SessionReport {
   double predicted_seconds = 0;
   int recomputed_ops = 0;  // Runs, so a node that is rebuilt twice counts twice.
   int recomputed_python_ops = 0;
+  int chunked_regions = 0;
   int fused_kernels = 0;
   std::vector<RecomputedNode> recomputed;  // In forward order.
   std::vector<PlanRow> table;
@@ -42,12 +45,16 @@ struct SessionReport {
 // Takes one captured graph through the pipeline, and plans and runs its calls.
 class Session : public std::enable_shared_from_this<Session> {
  public:
+  using LazyOutputs = std::map<std::size_t, std::shared_ptr<LazyOutput>>;  // By position.
+
   Session(Graph graph, const PipelineOptions& options, std::shared_ptr<BudgetState> budget,
           std::shared_ptr<Host> host, std::shared_ptr<Offloader> offloader = {});
 
   // The outputs carry autograd history; their backward runs in the runtime too. Throws BudgetError
   // before anything has run. If memory runs out, it plans tighter and tries again where it can.
-  std::vector<at::Tensor> forward(const std::vector<c10::IValue>& inputs);
+  // An output that chunking has removed is undefined, and `lazy` gets what computes it.
+  std::vector<at::Tensor> forward(const std::vector<c10::IValue>& inputs,
+                                  LazyOutputs* lazy = nullptr);
 
   // For later calls.
   void set_stepping(Stepping stepping);
@@ -59,10 +66,11 @@ class Session : public std::enable_shared_from_this<Session> {
   [[nodiscard]] Bytes stash_bytes(const std::vector<c10::IValue>& inputs) const;
   [[nodiscard]] SessionReport report() const;
   // Peak bytes and seconds at the latest call's sizes, from the smallest feasible budget up.
-  [[nodiscard]] std::vector<std::pair<Bytes, double>> curve(int points) const;
+  [[nodiscard]] std::vector<std::pair<Bytes, double>> curve(int points);
   [[nodiscard]] Plan plan() const;
+  // Of the variant that the latest call ran.
   [[nodiscard]] const Graph& graph() const;
-  [[nodiscard]] const Optimized& optimized() const { return optimized_; }
+  [[nodiscard]] const Optimized& optimized() const { return variant_->optimized; }
   // Of the captured nodes, at the latest call's sizes.
   [[nodiscard]] NodeStatistics node_statistics() const;
   // Spent on measuring ops and choosing schedules.
@@ -73,35 +81,50 @@ class Session : public std::enable_shared_from_this<Session> {
 
  private:
   struct Prepared {
+    Variant* variant = nullptr;
     Choice choice;
     bool measure_opaque_ops = false;
   };
+  // The latest unoptimized peak. That of the whole variant stands for the sizes and the costs.
+  struct Baseline {
+    Bytes optimized = 0;
+    Usage usage;
+    Bytes peak = 0;
+  };
+  using BuiltFlags = std::map<int, std::shared_ptr<std::atomic<bool>>>;  // By lazy output.
 
   Prepared prepare(const Bindings& given, const std::vector<c10::IValue>& inputs);
-  std::shared_ptr<StepGraphs> graphs_for(const Choice& choice, const Bindings& given);
-  Choice choose();
-  void measure(const std::vector<c10::IValue>& inputs);
+  std::shared_ptr<StepGraphs> graphs_for(const Prepared& prepared, const Bindings& given);
+  Pick choose(Request request);
+  void update_limit();
+  [[nodiscard]] Bytes unoptimized_peak(const Bindings& sizes) const;
+  [[nodiscard]] Bytes predicted_peak(const Variant& variant, const Choice& choice,
+                                     const Bindings& sizes) const;
   bool tighten(Bytes failed_peak);
-  void after_backward(BackwardOutcome outcome, const Choice& choice, const Bindings& sizes);
+  void after_backward(BackwardOutcome outcome, const Prepared& prepared, const Bindings& sizes,
+                      const BuiltFlags& built);
 
   Graph captured_;  // Simplified.
-  Optimized optimized_;
-  std::shared_ptr<const Executable> executable_;
   std::shared_ptr<BudgetState> budget_;
   std::shared_ptr<GraphCache> graphs_;
   std::shared_ptr<Offloader> offloader_;  // May be null.
 
   mutable std::mutex mutex_;  // Backward reports from the engine's threads.
+  Variants variants_;
   std::vector<std::string> warnings_;
-  CostModel costs_;
-  PlanCache plans_;
+  mutable std::optional<Program> captured_program_;
+  mutable std::optional<Baseline> baseline_;
   Bindings largest_;  // Of each data-dependent symbol that has no bound, so far.
   bool has_seen_backward_ = false;
   double planning_seconds_ = 0;
-  // Of the latest call: the sizes it was planned for, and those that its data gave.
-  Bindings planned_sizes_, actual_sizes_;
+  // Of the latest call: the sizes known before it, those it was planned for, and those that its
+  // data gave. The last two are complete for `variant_`.
+  Bindings known_sizes_, planned_sizes_, actual_sizes_;
+  // By captured output, as the latest backward found them.
   Usage usage_;
+  std::vector<bool> built_;
   Limit limit_;
+  Variant* variant_;
   Choice choice_;
 };
 

@@ -12,6 +12,7 @@
 #include "orttraining/attention_probe.h"
 #include "orttraining/autograd_glue.h"
 #include "orttraining/content_sample.h"
+#include "orttraining/lazy_output.h"
 #include "orttraining/offload/offloader.h"
 #include "python/bindings/bindings.h"
 
@@ -131,19 +132,65 @@ std::vector<IValue> inputs_from(const py::sequence& arguments) {
   return inputs;
 }
 
-py::list forward(Session& session, const py::sequence& arguments) {
-  const std::vector<IValue> inputs = inputs_from(arguments);
-  std::vector<at::Tensor> outputs;
+std::vector<at::Tensor> tensors_from(const py::sequence& arguments) {
+  std::vector<at::Tensor> tensors;
+  for (const IValue& value : inputs_from(arguments)) tensors.push_back(value.toTensor());
+  return tensors;
+}
+
+py::list list_of(const std::vector<at::Tensor>& tensors) {
+  py::list list;
+  for (const at::Tensor& tensor : tensors) list.append(to_python(tensor));
+  return list;
+}
+
+// Runs kernels without the GIL, and raises their errors as PyTorch does.
+template <typename Work>
+auto running(const Work& work) {
   try {
     const py::gil_scoped_release unlocked;
-    outputs = session.forward(inputs);
+    return work();
   } catch (const c10::Error&) {
     torch::translate_exception_to_python(std::current_exception());
     throw py::error_already_set();
   }
-  py::list results;
-  for (const at::Tensor& output : outputs) results.append(to_python(output));
+}
+
+py::list forward(Session& session, const py::sequence& arguments) {
+  const std::vector<IValue> inputs = inputs_from(arguments);
+  Session::LazyOutputs lazy;
+  py::list results = list_of(running([&] { return session.forward(inputs, &lazy); }));
+  for (const auto& [position, output] : lazy) results[position] = py::cast(output);
   return results;
+}
+
+void bind_lazy_output(py::module_& module) {
+  py::class_<LazyOutput, std::shared_ptr<LazyOutput>>(module, "LazyOutput")
+      .def_property_readonly("placeholder",
+                             [](const LazyOutput& self) { return to_python(self.placeholder()); })
+      .def_property_readonly("ports", [](const LazyOutput& self) { return list_of(self.ports()); })
+      .def_property_readonly("chunk_rows", &LazyOutput::chunk_rows)
+      .def_property_readonly("has_inner_gradient", &LazyOutput::has_inner_gradient)
+      .def("check", [](const LazyOutput& self) { running([&] { self.check(); }); })
+      .def("protect_from",
+           [](LazyOutput& self, const py::sequence& changing) {
+             const std::vector<at::Tensor> tensors = tensors_from(changing);
+             running([&] { self.protect_from(tensors); });
+           })
+      .def("note_built", &LazyOutput::note_built)
+      .def("rows",
+           [](const LazyOutput& self, py::handle index) {
+             const at::Tensor rows = from_python(index).toTensor();
+             return to_python(running([&] { return self.rows(rows); }));
+           })
+      .def("pull", [](const LazyOutput& self, py::handle index, py::handle gradient,
+                      const py::sequence& so_far) {
+        const at::Tensor rows = from_python(index).toTensor();
+        const at::Tensor given = from_python(gradient).toTensor();
+        std::vector<at::Tensor> totals = tensors_from(so_far);
+        running([&] { self.pull(rows, given, totals); });
+        return list_of(totals);
+      });
 }
 
 }  // namespace
@@ -161,17 +208,16 @@ void bind_session(py::module_& module) {
       });
 
   py::class_<ContentSample>(module, "ContentSample")
-      .def(py::init([](const py::sequence& arguments) {
-        std::vector<at::Tensor> tensors;
-        for (const IValue& value : inputs_from(arguments)) tensors.push_back(value.toTensor());
-        return ContentSample(std::move(tensors));
-      }))
+      .def(py::init(
+          [](const py::sequence& tensors) { return ContentSample(tensors_from(tensors)); }))
       .def("differs", &ContentSample::differs);
   module.def("as_view_of", [](py::handle output, py::handle base) {
     return to_python(as_view_of(from_python(output).toTensor(), from_python(base).toTensor()));
   });
   module.def("is_discrete_choice", &is_discrete_choice, py::arg("op"));
   module.attr("SNAPSHOT_LIMIT") = kSnapshotLimit;
+
+  bind_lazy_output(module);
 
   py::class_<SessionReport>(module, "SessionReport")
       .def_readonly("budget", &SessionReport::budget)
@@ -180,6 +226,7 @@ void bind_session(py::module_& module) {
       .def_readonly("unoptimized_peak", &SessionReport::unoptimized_peak)
       .def_readonly("recomputed_ops", &SessionReport::recomputed_ops)
       .def_readonly("recomputed_python_ops", &SessionReport::recomputed_python_ops)
+      .def_readonly("chunked_regions", &SessionReport::chunked_regions)
       .def_readonly("fused_kernels", &SessionReport::fused_kernels)
       .def_readonly("table", &SessionReport::table)
       .def_property_readonly("recomputed", [](const SessionReport& report) {

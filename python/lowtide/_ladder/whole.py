@@ -37,6 +37,7 @@ class WholeModel:
             predicted_seconds=planned.predicted_seconds,
             recomputed_ops=planned.recomputed_ops,
             recomputed_python_ops=planned.recomputed_python_ops,
+            chunked_regions=planned.chunked_regions,
             fused_kernels=planned.fused_kernels,
             recomputed=planned.recomputed,
             plan_table=planned.table,

@@ -1,0 +1,112 @@
+"""Trainers keep a budget that the logits alone would break, and log what they always do."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from test_hugging_face import SETTINGS, rows, sentences, tokenizer
+
+from lowtide import ORTModule, profile_memory
+
+pytestmark = pytest.mark.slow
+
+LENGTH = 256
+
+
+def llama(vocabulary, layers):
+    config = transformers.LlamaConfig(
+        vocab_size=vocabulary, hidden_size=16, intermediate_size=64, num_hidden_layers=layers,
+        num_attention_heads=2,
+    )  # fmt: skip
+    return transformers.LlamaForCausalLM(config)
+
+
+def long_sentences(start, stop):
+    return [sentence * (LENGTH // 24) for sentence in sentences(start, stop)]
+
+
+def train(trainer, keys):
+    """Returns what it logged, and the highest peak of a forward and backward with their metrics."""
+    peaks, step = [], trainer.training_step
+
+    def measured(*args):
+        with profile_memory() as profile:
+            loss = step(*args)
+        peaks.append(profile.peak_bytes)
+        return loss
+
+    trainer.training_step = measured
+    trainer.train()
+    return [float(entry[key]) for entry in trainer.state.log_history[:2] for key in keys], max(
+        peaks
+    )
+
+
+def compare(model, make_trainer, share, keys):
+    """The budget is a share of eager's peak. Returns the wrapper's report."""
+    plain = copy.deepcopy(model)
+    expected, eager = train(make_trainer(plain), keys)
+    wrapped = ORTModule(model, memory_budget=int(share * eager))
+    logged, peak = train(make_trainer(wrapped), keys)
+    assert logged == pytest.approx(expected, rel=1e-3, abs=1e-4)
+    torch.testing.assert_close(wrapped.state_dict(), plain.state_dict(), rtol=1e-3, atol=1e-4)
+    assert peak <= share * eager
+    report = wrapped.memory_report()
+    assert (report.native_calls, report.fallbacks) == (4, [])
+    return report
+
+
+def settings(device, **more):
+    return SETTINGS | {"use_cpu": device == "cpu", "gradient_accumulation_steps": 2} | more
+
+
+class WithAccuracy(transformers.Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        labels = inputs["labels"]
+        loss, output = super().compute_loss(model, inputs, True, num_items_in_batch)
+        with torch.no_grad():
+            guesses = output.logits[..., :-1, :].contiguous().argmax(dim=-1)
+        self.correct = getattr(self, "correct", 0) + int((guesses == labels[..., 1:]).sum())
+        return loss
+
+    def log(self, logs, *args):
+        super().log(logs | {"correct": self.correct}, *args)
+
+
+@pytest.mark.parametrize("more", [{}, {"label_smoothing_factor": 0.1}])
+def test_trainer_with_token_accuracy(more, tmp_path, device):
+    def make(model):
+        arguments = transformers.TrainingArguments(tmp_path, **settings(device, **more))
+        return WithAccuracy(model, arguments, train_dataset=rows(8, LENGTH))
+
+    report = compare(llama(8000, 1), make, 0.1, ["loss", "grad_norm", "correct"])
+    assert report.chunked_regions > 0
+
+
+# TRL brings a tiled head of its own, which runs as a PythonOp.
+def test_trl_supervised_fine_tuning(tmp_path, device):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+
+    def make(model):
+        arguments = trl.SFTConfig(tmp_path, **settings(device, gradient_checkpointing=False))
+        data = datasets.Dataset.from_dict({"text": long_sentences(0, 24)})
+        return trl.SFTTrainer(model, arguments, train_dataset=data, processing_class=tokenizer())
+
+    compare(llama(97, 4), make, 0.6, ["loss", "grad_norm", "mean_token_accuracy", "entropy"])
+
+
+def test_trl_preference_tuning(tmp_path, device):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    model = llama(97, 4)
+    reference = copy.deepcopy(model)
+
+    def make(model):
+        arguments = trl.DPOConfig(tmp_path, **settings(device, gradient_checkpointing=False))
+        spans = {"prompt": (0, 8), "chosen": (8, 16), "rejected": (16, 24)}
+        data = datasets.Dataset.from_dict({k: long_sentences(*span) for k, span in spans.items()})
+        return trl.DPOTrainer(
+            model, reference, arguments, train_dataset=data, processing_class=tokenizer()
+        )
+
+    compare(model, make, 0.6, ["loss", "grad_norm", "mean_token_accuracy"])
