@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "core/op_traits.h"
+#include "core/program.h"
 #include "orttraining/kernel_scope.h"
 #include "orttraining/random_state.h"
 #include "orttraining/stopwatch.h"
@@ -155,13 +156,17 @@ Measurement measure(const Executable& executable, NodeId n, const Bindings& size
   const std::vector<c10::IValue> arguments = invent_operands(executable.graph, node, sizes, inputs);
   Measurement best{.seconds = HUGE_VAL};
   std::vector<c10::IValue> results;
+  // As in a step, where that may be all that fits, the result goes over an operand.
+  const std::vector<int> reusable = reusable_operands(executable.graph, node);
+  const at::Tensor out = reusable.empty() ? at::Tensor() : arguments[reusable.front()].toTensor();
   double spent = 0;
   const int min_runs = executable.planned.is_cpu() ? 1 : 2;
   for (int run = 0; run < kMaxRuns && (run < min_runs || spent < kEnoughSeconds); ++run) {
     results.clear();
     const Stopwatch watch(executable.planned);
-    executable.ops[n].kernel->run(arguments, sizes, {}, results);
-    const auto [seconds, peak] = watch.read();
+    executable.ops[n].kernel->run(arguments, sizes, out, results);
+    auto [seconds, peak] = watch.read();
+    if (out.defined() && results.front().toTensor().is_alias_of(out)) peak += out.nbytes();
     spent += seconds;
     best = {std::min(best.seconds, seconds), workspace(executable, node, sizes, peak, results)};
   }
