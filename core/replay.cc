@@ -6,6 +6,8 @@
 
 #include "core/actions/assign.h"
 #include "core/actions/causal_flag.h"
+#include "core/actions/chunk.h"
+#include "core/actions/chunk_fusion.h"
 #include "core/actions/flash_attention.h"
 #include "core/actions/fuse.h"
 #include "core/actions/pad_product.h"
@@ -24,6 +26,8 @@ RecordAction find_action(const std::string& name) {
       {kCausalFlagAction, causal_flag},
       {kFlashAttentionAction, flash_attention},
       {kPadProductAction, pad_product},
+      {kChunkAction, chunk_regions},
+      {kFuseInChunks, fuse_in_chunks},
   };
   const auto found = actions.find(name);
   if (found == actions.end()) {

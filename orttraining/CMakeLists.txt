@@ -18,5 +18,6 @@ lowtide_library(lowtide_executor
     graphs/graph_*.cc graphs/recording.cc graphs/step_graphs.cc kernels/*.cc offload/*.cc
   USES lowtide_stretches lowtide_profiler lowtide_tiles lowtide_torch ${CMAKE_DL_LIBS})
 
-lowtide_library(lowtide_session SOURCES attention_probe.cc op_timer.cc session.cc
+lowtide_library(lowtide_session
+  SOURCES attention_probe.cc lazy_output.cc op_timer.cc session.cc variant.cc variants.cc
   USES lowtide_executor lowtide_optimizer)

@@ -9,6 +9,7 @@
 #include "core/op_traits.h"
 #include "core/simulate.h"
 #include "orttraining/aten_kernel.h"
+#include "orttraining/kernels/chunked_kernel.h"
 #include "orttraining/kernels/fused_kernel.h"
 
 namespace lowtide {
@@ -29,6 +30,7 @@ Executable::Kind kind_of(const std::string& op) {
 std::unique_ptr<const Kernel> make_kernel(const Node& node,
                                           const std::shared_ptr<const DiskCache>& cache) {
   if (node.op == ops::kFused) return make_fused_kernel(node, cache);
+  if (node.op == ops::kChunked) return std::make_unique<ChunkedKernel>(node, cache);
   return std::make_unique<AtenKernel>(node);
 }
 

@@ -4,11 +4,13 @@
 #include <utility>
 
 #include "core/actions/assign.h"
+#include "core/actions/chunk_fusion.h"
 #include "core/actions/fuse.h"
 #include "core/error.h"
 #include "core/replay.h"
 #include "core/simplify.h"
 #include "core/verifier.h"
+#include "recompute/fusion/chunk_bodies.h"
 #include "recompute/fusion/planned_fusion.h"
 #include "recompute/padding.h"
 #include "recompute/pinned_schedule.h"
@@ -36,7 +38,8 @@ bool follow_saved(const Plan& plan, bool exact, Optimized& result) {
   const std::vector<Record>& records = plan.schedule->records;
   if (exact && !records.empty()) return decline("was not saved with exact=True");
   const auto fusion = std::ranges::find_if(records, [](const Record& record) {
-    return record.action == kFuseBackward || record.action == kFuseForward;
+    return record.action == kFuseBackward || record.action == kFuseForward ||
+           record.action == kFuseInChunks;
   });
   Graph plain = result.graph;
   Graph fused;
@@ -107,13 +110,14 @@ Optimized optimize(Graph graph, const PipelineOptions& options) {
       commit(find_padding(result.graph), result);
     }
 
-    // Chunk.
+    commit(options.chunks, result);
 
     result.plain = result.graph;
     asked = optimize_memory(result.plain, recompute, {});
     if (!options.exact) {
       std::ranges::move(fuse(result.graph, limits_from(result.plain, asked, options.has_budget)),
                         std::back_inserter(result.records));
+      std::ranges::move(fuse_chunk_bodies(result.graph), std::back_inserter(result.records));
       asked = carried_over(result.plain, result.graph, std::move(asked));
     }
   }

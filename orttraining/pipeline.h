@@ -19,6 +19,7 @@ struct PipelineOptions {
   bool exact = false;       // Nothing may change rounding.
   PlacementOptions placement;
   KernelProbe has_attention_kernel;
+  std::vector<Record> chunks;  // One rung of recompute/chunking/ladder.h. The session chooses it.
 };
 
 struct Optimized {

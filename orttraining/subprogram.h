@@ -13,11 +13,12 @@ namespace lowtide {
 // Runs the body of a node op by op, freeing each value after its last read.
 class Subprogram {
  public:
-  explicit Subprogram(Graph body);
+  explicit Subprogram(Graph body, const std::shared_ptr<const DiskCache>& cache = {});
 
   // Takes one operand per input of the body, and returns its outputs.
   [[nodiscard]] std::vector<c10::IValue> run(std::span<const c10::IValue> operands,
                                              const Bindings& symbols) const;
+  [[nodiscard]] std::vector<std::string> fallbacks() const { return executable_.fallbacks(); }
 
  private:
   Executable executable_;

@@ -26,6 +26,8 @@ lowtide_library(lowtide_recompute
     cost_model.cc
     memory_budget.cc
     roofline.cc
+    # Regions that run a chunk of rows at a time.
+    chunking/*.cc
     # From a schedule back to a plan.
     pinned_schedule.cc
     plan_table.cc

@@ -6,6 +6,7 @@
 
 #include "core/op_traits.h"
 #include "flash_attn/recompute_rules.h"
+#include "recompute/chunking/work.h"
 
 namespace lowtide {
 namespace {
@@ -77,6 +78,7 @@ Work work_of(const Graph& graph, NodeId node, const Bindings& sizes) {
   if (graph.is_view(node) || hands_over(described) || described.op.starts_with("aten.empty")) {
     return work;
   }
+  if (described.op == ops::kChunked) return chunked_work(described, sizes);
   work.flops = flops_of(graph, described, sizes);
   for (const std::vector<ValueId>& values : {operands(described), defined_values(described)}) {
     for (const ValueId id : values) {

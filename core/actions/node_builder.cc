@@ -159,9 +159,14 @@ void NodeBuilder::finish() {
 }
 
 bool is_contiguous(const Value& value) {
-  const std::vector<Expr> strides = contiguous_strides(value.shape);
-  for (std::size_t d = 0; d < strides.size(); ++d) {
-    if (value.shape[d] != 1 && value.strides[d] != strides[d]) return false;
+  Expr stride = 1;
+  Expr nonzero = 1;  // PyTorch's form, where a size might be zero.
+  for (std::size_t d = value.shape.size(); d-- > 0;) {
+    const Expr& size = value.shape[d];
+    if (size == 1) continue;
+    if (value.strides[d] != stride && value.strides[d] != nonzero) return false;
+    stride = value.strides[d] * size;
+    nonzero = value.strides[d] * Expr::call("max", {1, size});
   }
   return true;
 }

@@ -54,6 +54,7 @@ class MemoryReport:
             "predicted time": f"{self.predicted_seconds * 1e3:.1f} ms",
             "recomputed ops": f"{self.recomputed_ops} ({self.recomputed_python_ops} PythonOps)",
             **self._offload_rows(),
+            "chunked regions": self.chunked_regions,
             "captures": self.captures,
             "native calls": self.native_calls,
             "fallbacks": len(self.fallbacks) or "none",

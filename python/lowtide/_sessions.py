@@ -11,6 +11,7 @@ from lowtide._capture.tracer import Trace
 from lowtide._cuda_graphs import Graphs
 from lowtide._files import write_atomically
 from lowtide._free_memory import FreeMemory
+from lowtide._lazy.tensor import as_tensors
 from lowtide._log import Log
 from lowtide._native import C
 from lowtide._optimizer import BackwardStepper
@@ -75,9 +76,9 @@ class Sessions:
         spent = session.planning_seconds()
         try:
             if spent:
-                return session.forward(inputs)
+                return as_tensors(session.forward(inputs))
             with progress("measuring ops and planning"):
-                return session.forward(inputs)
+                return as_tensors(session.forward(inputs))
         finally:
             self.planning_seconds += session.planning_seconds() - spent
             for warning in self.offloader.take_warnings():

@@ -25,3 +25,7 @@ def around_backward(
 def innermost_pack_hook() -> Any:
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
     return hooks[0] if hooks else None
+
+
+def backward_retains_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()

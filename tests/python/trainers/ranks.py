@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+from heads import language_model, tokens
 from lowtide import ORTModule, profile_memory
 from twins import Net, assert_same, mlp
 
@@ -139,8 +140,32 @@ def sharded(wrap_first, forwards, reduce_dtype=None):  # Pitfall 36.
     assert wrapped.memory_report().recomputed_ops > 0
 
 
+def chunked_head_with_tied_weights():
+    model = language_model()
+    model.head.weight = model.embedding.weight
+    wrapped = ORTModule(copy.deepcopy(model), memory_budget="min")
+    for find_unused in (False, True):
+        found = []
+        for module in (model, wrapped):
+            parallel = DistributedDataParallel(module, find_unused_parameters=find_unused)
+            torch.manual_seed(dist.get_rank())
+            module.zero_grad()
+            for extra in (0, 1):
+                loss, logits = parallel(*tokens())
+                (loss + logits.logsumexp(-1).mean() if extra else loss).backward()
+            found.append(gradients(module))
+            del parallel
+        assert_same(*found, exact=False)
+    assert wrapped.memory_report().chunked_regions == 1
+
+
 SCENARIOS = {
-    "ddp": [ranks_plan_differently, unused_and_tied_weights, reduction_overlaps_backward],
+    "ddp": [
+        ranks_plan_differently,
+        unused_and_tied_weights,
+        reduction_overlaps_backward,
+        chunked_head_with_tied_weights,
+    ],
     "fsdp": [
         lambda: sharded(wrap_first=False, forwards=2, reduce_dtype=torch.bfloat16),
         lambda: sharded(wrap_first=True, forwards=1),
