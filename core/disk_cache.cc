@@ -75,7 +75,7 @@ void DiskCache::put(std::string_view kind, std::string_view key, std::string_vie
     ++failed_writes_;
     return;
   }
-  if ((room_ -= size) < 0) evict();
+  if (room_.fetch_sub(size) < size) evict();
 }
 
 void DiskCache::evict() const {

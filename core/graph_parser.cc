@@ -267,7 +267,12 @@ void GraphParser::finish_body() {
       throw GraphError(concat("the body has no operand ", position));
     }
   }
-  outer_->graph_.nodes.back().body = std::make_shared<const Body>(
+  Node& node = outer_->graph_.nodes.back();
+  if (graph_.inputs.size() != operands(node).size() || graph_.outputs.empty() ||
+      graph_.outputs.size() != defined_values(node).size()) {
+    throw GraphError("the node needs a body with its operands and results");
+  }
+  node.body = std::make_shared<const Body>(
       Body{finish(), std::move(reusable_), std::move(recomputed_from_)});
 }
 

@@ -70,6 +70,9 @@ void read_item(LineReader& in, Decisions& decisions) {
     decisions.forward.push_back(in.quoted());
   } else if (in.accept("backward")) {
     decisions.backward.push_back(in.quoted());
+  } else if (in.accept("offload")) {
+    NamedTransfer& transfer = decisions.transfers.emplace_back(NamedTransfer{in.quoted()});
+    for (std::size_t* at : {&transfer.store, &transfer.release, &transfer.fetch}) *at = in.index();
   } else if (in.accept("size")) {
     const std::string name = in.word();
     in.expect("=");
@@ -109,6 +112,10 @@ void set_schedule(Decisions& decisions, const Graph& graph, const Schedule& sche
     (at < schedule.backward_begin ? decisions.forward : decisions.backward)
         .push_back(names[schedule.runs[at]]);
   }
+  decisions.transfers.clear();
+  for (const auto& [storage, store, release, fetch] : schedule.transfers) {
+    decisions.transfers.push_back({graph.values[storage].name, store, release, fetch});
+  }
 }
 
 void set_costs(Decisions& decisions, const Graph& graph, const std::vector<double>& seconds,
@@ -135,6 +142,11 @@ std::string to_text(const Decisions& decisions) {
   for (const Record& record : decisions.records) out += record_text(record) + '\n';
   for (const std::string& name : decisions.forward) out += "forward " + quote(name) + '\n';
   for (const std::string& name : decisions.backward) out += "backward " + quote(name) + '\n';
+  for (const auto& [storage, store, release, fetch] : decisions.transfers) {
+    out += "offload " + quote(storage);
+    for (const std::size_t at : {store, release, fetch}) out += ' ' + std::to_string(at);
+    out += '\n';
+  }
   for (const auto& [name, size] :
        std::map<std::string, Number>(decisions.sizes.begin(), decisions.sizes.end())) {
     out += "size " + name + " = " + number_text(size) + '\n';

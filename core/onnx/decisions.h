@@ -15,11 +15,18 @@
 
 namespace lowtide {
 
+// A Transfer whose storage goes by its value's name.
+struct NamedTransfer {
+  std::string storage;
+  std::size_t store = 0, release = 0, fetch = 0;
+};
+
 // What the optimizer decided for a graph, and for which call. docs/saved-graphs.md has the text.
 // Nodes go by run_names(), in the graph that the records give.
 struct Decisions {
   std::vector<Record> records;
   std::vector<std::string> forward, backward;  // The schedule. Empty for the captured order.
+  std::vector<NamedTransfer> transfers;
   Bindings sizes;
   std::optional<Usage> usage;
   std::map<std::string, Measurement> costs;  // At `sizes`.

@@ -225,12 +225,8 @@ Weight read_initializer(const Message& message, const Value& value) {
   }
   Weight weight{.shape = message.numbers(kDimensions, kMaxRank),
                 .length = element_bytes(value.dtype)};
-  const auto fits = [](std::int64_t size, const Expr& declared) {
-    return size >= 0 && declared.as_integer().value_or(size) == size;
-  };
-  if (!std::ranges::equal(weight.shape, value.shape, fits)) {
+  if (!may_have_shape(value, weight.shape))
     throw GraphError("its sizes are not those of its input");
-  }
   for (const std::int64_t size : weight.shape)
     weight.length = checked_multiply(weight.length, size);
   Bytes stored = weight.length;

@@ -2,189 +2,106 @@
 
 #include <algorithm>
 #include <set>
-#include <unordered_map>
-#include <unordered_set>
-#include <utility>
 
-#include "core/dataflow.h"
+#include "core/actions/assign.h"
 #include "core/error.h"
-#include "core/graph_editor.h"
+#include "core/providers/assignment.h"
 #include "core/replay.h"
 
 namespace lowtide {
 namespace {
 
-// Each repeat in a file could otherwise stand for most of the graph.
-constexpr std::size_t kMaxRunsPerSavedRun = 64;
-
-bool is_valid(const Graph& graph, const Schedule& schedule) {
-  try {
-    verify(graph, schedule);
-    return true;
-  } catch (const GraphError&) {
-    return false;
-  }
+std::vector<std::string> default_devices(const Graph& graph) {
+  std::set<std::string> gpus;
+  for (const Value& value : graph.values) gpus.insert(value.device);
+  gpus.erase("cpu");
+  std::vector<std::string> devices(gpus.begin(), gpus.end());
+  devices.emplace_back("cpu");
+  return devices;
 }
 
-// Follows a saved schedule. A saved run stands for the nodes that now make its values.
-class Follower {
- public:
-  Follower(const Graph& graph, const Decisions& decisions)
-      : graph_(graph),
-        decisions_(decisions),
-        flow_(graph),
-        before_(predecessors(graph)),
-        ran_(graph.nodes.size()),
-        is_named_(graph.nodes.size()) {
-    const std::vector<std::string> names = run_names(graph);
-    for (NodeId n = 0; std::cmp_less(n, names.size()); ++n) by_name_.emplace(names[n], n);
-    for (const Value& value : graph.values) {
-      const NodeId maker = graph.values[value.root].producer;
-      if (maker != kNone) by_value_.emplace(value.name, maker);
+std::vector<Record> assign_anew(const Graph& graph, const ReplayOptions& options,
+                                std::vector<std::string>& notices) {
+  std::vector<std::string> devices =
+      options.providers.empty() ? default_devices(graph) : options.providers;
+  if (devices.back() != "cpu") devices.emplace_back("cpu");
+  PlacementOptions placement{.home = planned_device(graph),
+                             .rules = LayerRules(options.layer_assignment)};
+  for (int i = 0; std::cmp_less(i + 1, devices.size()); ++i) {
+    const std::string device = devices[i] == "cuda" ? "cuda:0" : devices[i];
+    if (device != "cpu" && !device.starts_with("cuda:")) {
+      throw Error(concat("there is no provider for '", device, "'; choose from cpu and cuda:N"));
     }
-    for (const auto* runs : {&decisions.forward, &decisions.backward}) {
-      for (const std::string& name : *runs) {
-        for (const NodeId n : nodes_of(name)) is_named_[n] = true;
-        is_exact_ = is_exact_ && by_name_.contains(name);
-      }
-    }
+    const std::string name = i == 0 ? std::string(kCudaProvider) : concat(kCudaProvider, ':', i);
+    placement.providers.push_back({name, device, /*is_gpu=*/true, i, "nvidia"});
   }
-
-  Schedule follow() {
-    for (const std::string& name : decisions_.forward) run(name);
-    run_the_rest(Phase::kForward);
-    schedule_.backward_begin = schedule_.runs.size();
-    for (const std::string& name : decisions_.backward) run(name);
-    run_the_rest(Phase::kBackward);
-    return std::move(schedule_);
+  placement.providers.push_back({std::string(kCpuProvider), "cpu"});
+  for (const Input& input : graph.inputs) {
+    if (input.kind == InputKind::kParameter) placement.weights[input.label] = "";
   }
+  return find_assignment(graph, placement, notices);
+}
 
-  [[nodiscard]] bool is_exact() const { return is_exact_; }
+}  // namespace
 
- private:
-  [[nodiscard]] std::vector<NodeId> nodes_of(const std::string& name) const {
-    if (const auto same = by_name_.find(name); same != by_name_.end()) return {same->second};
-    std::vector<NodeId> makers;
-    for (std::size_t space = name.find(' '); space != std::string::npos;) {
-      const std::size_t start = space + 1;
-      space = name.find(' ', start);
-      const auto maker = by_value_.find(name.substr(start, space - start));
-      if (maker != by_value_.end()) makers.push_back(maker->second);
-    }
-    return makers;
-  }
-
-  void run(const std::string& name) {
-    if (seen_.insert(name).second) {
-      run_first(nodes_of(name));
+Restored restore(Graph graph, const Decisions& decisions, const ReplayOptions& options) {
+  Restored restored{.graph = std::move(graph)};
+  std::vector<std::string>& notices = restored.notices;
+  const bool reassigns = !options.providers.empty() || !options.layer_assignment.empty();
+  std::vector<Record> records;
+  if (reassigns) records = assign_anew(restored.graph, options, notices);
+  std::map<std::string, int> left_out;
+  for (const Record& record : decisions.records) {
+    if (record.action == kAssignAction ? !reassigns : options.records) {
+      records.push_back(record);
     } else {
-      run_again(nodes_of(name));
+      ++left_out[record.action];
     }
   }
-
-  // With whatever they need that has not run.
-  void run_first(std::vector<NodeId> open) {
-    std::set<NodeId> group;
-    while (!open.empty()) {
-      const NodeId n = open.back();
-      open.pop_back();
-      if (ran_[n]) continue;
-      ran_[n] = true;
-      if (!graph_.is_view(n)) group.insert(n);
-      open.insert(open.end(), before_[n].begin(), before_[n].end());
-    }
-    append(group);
+  for (const auto& [action, count] : left_out) {
+    notices.push_back(
+        concat("skipped ", action, " (", count, count == 1 ? " record" : " records",
+               "): ", action == kAssignAction ? "there is a new assignment" : "records are off"));
+  }
+  for (const SkippedRecord& skipped : replay(restored.graph, records)) {
+    notices.push_back(describe(skipped));
   }
 
-  // With the nodes that no saved run names: they were inside this one.
-  void run_again(std::vector<NodeId> open) {
-    const std::size_t saved = decisions_.forward.size() + decisions_.backward.size();
-    if (schedule_.runs.size() > kMaxRunsPerSavedRun * (saved + graph_.nodes.size())) return;
-    std::set<NodeId> group;
-    while (!open.empty()) {
-      const NodeId n = open.back();
-      open.pop_back();
-      if (graph_.is_view(n) || !flow_.repeatable[n] || !group.insert(n).second) continue;
-      for (const ValueId storage : flow_.reads[n]) {
-        const NodeId maker = graph_.values[storage].producer;
-        if (maker != kNone && !is_named_[maker]) open.push_back(maker);
-      }
-    }
-    append(group);
-  }
+  auto [schedule, notice] = saved_schedule(restored.graph, decisions);
+  restored.schedule = std::move(schedule);
+  if (!notice.empty()) notices.push_back(std::move(notice));
+  restored.sizes = complete_bindings(restored.graph, decisions.sizes);
+  restored.usage = saved_usage(restored.graph, decisions);
+  restored.scratch = saved_scratch(restored.graph, decisions, restored.sizes);
+  return restored;
+}
 
-  void run_the_rest(Phase phase) {
-    for (NodeId n = 0; std::cmp_less(n, ran_.size()); ++n) {
-      if (ran_[n] || graph_.nodes[n].phase != phase || graph_.is_view(n)) continue;
-      is_exact_ = false;
-      run_first({n});
-    }
-  }
-
-  void append(const std::set<NodeId>& group) {
-    is_exact_ = is_exact_ && group.size() == 1;
-    schedule_.runs.insert(schedule_.runs.end(), group.begin(), group.end());
-  }
-
-  const Graph& graph_;
-  const Decisions& decisions_;
-  Dataflow flow_;
-  std::vector<std::vector<NodeId>> before_;
-  std::unordered_map<std::string, NodeId> by_name_, by_value_;
-  std::unordered_set<std::string_view> seen_;
-  std::vector<bool> ran_, is_named_;  // By node.
-  Schedule schedule_;
-  bool is_exact_ = true;
-};
-
-void restore_schedule(Restored& restored, const Decisions& decisions) {
-  const Graph& graph = restored.graph;
-  if (!decisions.forward.empty() || !decisions.backward.empty()) {
-    Follower follower(graph, decisions);
-    restored.schedule = follower.follow();
-    if (is_valid(graph, restored.schedule)) {
-      if (!follower.is_exact()) restored.schedule_notice = "the schedule was adapted to the graph";
-      return;
-    }
-    restored.schedule_notice = "the schedule does not fit the graph, which runs in its own order";
-  }
-  restored.schedule = captured_schedule(graph);
+Usage saved_usage(const Graph& graph, const Decisions& decisions) {
+  const std::optional<Usage>& usage = decisions.usage;
+  const std::size_t outputs = graph.outputs.size();
+  const bool fits = usage && usage->seeded.size() == outputs && usage->held.size() == outputs;
+  return fits ? Usage{.seeded = usage->seeded, .held = usage->held} : default_usage(graph);
 }
 
 // A node that was not measured gets the least workspace of any, which is the step's overhead.
-std::vector<Bytes> restore_scratch(const Restored& restored, const Decisions& decisions) {
+std::vector<Bytes> saved_scratch(const Graph& graph, const Decisions& decisions,
+                                 const Bindings& sizes) {
   std::optional<Bytes> overhead;
   for (const auto& [name, cost] : decisions.costs) {
     overhead = std::min(overhead.value_or(cost.scratch), cost.scratch);
   }
   std::vector<Bytes> scratch;
-  scratch.reserve(restored.graph.nodes.size());
-  for (const Node& node : restored.graph.nodes) {
-    scratch.push_back((node.scratch + overhead.value_or(0)).evaluate_integer(restored.sizes));
+  scratch.reserve(graph.nodes.size());
+  for (const Node& node : graph.nodes) {
+    scratch.push_back((node.scratch + overhead.value_or(0)).evaluate_integer(sizes));
   }
-  for (const auto& [node, cost] : known_costs(decisions, restored.graph))
-    scratch[node] = cost.scratch;
+  for (const auto& [node, cost] : known_costs(decisions, graph)) scratch[node] = cost.scratch;
   return scratch;
-}
-
-}  // namespace
-
-Restored restore(Graph graph, const Decisions& decisions) {
-  Restored restored{.graph = std::move(graph)};
-  restored.skipped = replay(restored.graph, decisions.records);
-  restore_schedule(restored, decisions);
-  restored.sizes = complete_bindings(restored.graph, decisions.sizes);
-  const std::size_t outputs = restored.graph.outputs.size();
-  const std::optional<Usage>& usage = decisions.usage;
-  const bool fits = usage && usage->seeded.size() == outputs && usage->held.size() == outputs;
-  restored.usage = fits ? *usage : default_usage(restored.graph);
-  restored.scratch = restore_scratch(restored, decisions);
-  return restored;
 }
 
 std::string describe(const SkippedRecord& skipped) {
   const auto& [action, nodes, parameters] = skipped.record;
-  std::string text = action;
+  std::string text = "skipped " + action;
   if (!nodes.empty()) text += " of %" + nodes.front();
   if (nodes.size() > 1) text += concat(" and ", nodes.size() - 1, " more");
   return text + ": " + skipped.reason;

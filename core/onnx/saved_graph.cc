@@ -57,6 +57,12 @@ void write_weights(AtomicFile& file, const std::string& location, std::vector<We
 
 }  // namespace
 
+bool may_have_shape(const Value& value, std::span<const std::int64_t> shape) {
+  return std::ranges::equal(shape, value.shape, [](std::int64_t size, const Expr& declared) {
+    return size >= 0 && declared.as_integer().value_or(size) == size;
+  });
+}
+
 std::string to_text(const SavedGraph& saved) {
   return concat(kSavedMark, to_text(saved.graph), to_text(saved.decisions));
 }

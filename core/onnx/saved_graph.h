@@ -28,6 +28,9 @@ struct Weight {
   std::string checksum;  // May be empty.
 };
 
+// Each size is the value's, where that is not symbolic.
+bool may_have_shape(const Value& value, std::span<const std::int64_t> shape);
+
 struct SavedGraph {
   Graph graph;  // Before the records.
   Decisions decisions;

@@ -167,7 +167,7 @@ TEST(Restore, FindsTheSavedSchedule) {
   const Restored restored = restore(saved.graph, saved.decisions);
   EXPECT_THAT(restored.schedule.runs, ElementsAre(0, 1, 2, 3, 0, 1, 4, 5));
   EXPECT_EQ(restored.schedule.backward_begin, 3);
-  EXPECT_EQ(restored.schedule_notice, "");
+  EXPECT_THAT(restored.notices, testing::IsEmpty());
 }
 
 TEST(Restore, RecomputesTheMembersOfAFusionThatDidNotHappen) {
@@ -177,13 +177,26 @@ TEST(Restore, RecomputesTheMembersOfAFusionThatDidNotHappen) {
                    "aten.mul.Tensor h", "lowtide.gradient #0"}};
   const Restored restored = restore(parse_graph(kChain), decisions);
   EXPECT_THAT(restored.schedule.runs, ElementsAre(0, 1, 2, 3, 0, 1, 4, 5));
-  EXPECT_THAT(restored.schedule_notice, HasSubstr("adapted"));
+  EXPECT_THAT(restored.notices, ElementsAre(HasSubstr("adapted")));
+}
+
+TEST(Restore, KeepsTransfersThatStillApply) {
+  SavedGraph saved{parse_graph(kChain)};
+  Schedule schedule = captured_schedule(saved.graph);
+  schedule.transfers.push_back({.storage = 2, .store = 3, .release = 3, .fetch = 4});
+  set_schedule(saved.decisions, saved.graph, schedule);
+  saved = parse_onnx(to_onnx(saved));
+  EXPECT_EQ(restore(saved.graph, saved.decisions).schedule, schedule);
+  saved.decisions.transfers[0].store = 0;
+  const Restored restored = restore(saved.graph, saved.decisions);
+  EXPECT_EQ(restored.schedule, captured_schedule(saved.graph));
+  EXPECT_THAT(restored.notices, ElementsAre(HasSubstr("offloads nothing")));
 }
 
 TEST(Restore, FallsBackToTheCapturedOrder) {
   const Restored restored = restore(parse_graph(kChain), {.forward = {"aten.mul.Tensor h"}});
   EXPECT_EQ(restored.schedule, captured_schedule(restored.graph));
-  EXPECT_THAT(restored.schedule_notice, HasSubstr("does not fit"));
+  EXPECT_THAT(restored.notices, ElementsAre(HasSubstr("does not fit")));
 }
 
 TEST(Restore, AnUnknownActionIsAnError) {

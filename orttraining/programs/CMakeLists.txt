@@ -1,0 +1,23 @@
+lowtide_library(lowtide_command_line SOURCES command_line.cc USES lowtide_core)
+target_compile_definitions(lowtide_command_line PRIVATE LOWTIDE_VERSION="${PROJECT_VERSION}")
+
+lowtide_library(lowtide_reoptimize SOURCES reoptimize.cc USES lowtide_onnx lowtide_optimizer)
+add_executable(lowtide-opt opt_main.cc)
+target_link_libraries(lowtide-opt PRIVATE lowtide_command_line lowtide_reoptimize)
+install(TARGETS lowtide-opt RUNTIME DESTINATION lowtide/bin COMPONENT python)
+
+lowtide_library(lowtide_safetensors SOURCES safetensors.cc USES lowtide_core)
+target_link_libraries(lowtide_safetensors PRIVATE nlohmann_json::nlohmann_json)
+
+if(NOT LOWTIDE_RUNTIME)
+  return()
+endif()
+
+# The minimal build: it has no Python, no planner and no pattern matcher.
+lowtide_library(lowtide_runtime SOURCES allowed_ops.cc saved_model.cc
+  USES lowtide_executor lowtide_onnx lowtide_safetensors ${CMAKE_DL_LIBS})
+add_executable(lowtide-run run_main.cc)
+target_link_libraries(lowtide-run PRIVATE lowtide_command_line lowtide_runtime)
+# The PyTorch beside an installed package, or else the one that it was built against.
+set_target_properties(lowtide-run PROPERTIES INSTALL_RPATH "$ORIGIN/../../torch/lib;${torch_root}/lib")
+install(TARGETS lowtide-run RUNTIME DESTINATION lowtide/bin COMPONENT python)
