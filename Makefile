@@ -90,7 +90,7 @@ offline-deps: ## Copy Debian's nlohmann_json and protozero into .deps, to take t
 	cp -r /usr/share/cmake/nlohmann_json .deps/share/cmake
 
 clean: ## Remove what was built, and keep the environments
-	rm -rf build python/*.egg-info python/lowtide/_C.*.so python/lowtide/_C.torch-version
+	rm -rf build python/*.egg-info python/lowtide/bin python/lowtide/_C.*.so python/lowtide/_C.torch-version
 
 compile: $(BUILD)/build.ninja
 	$(BIN)/cmake --build $(BUILD) --parallel $(JOBS) --target lowtide_python

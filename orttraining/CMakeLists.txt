@@ -4,6 +4,9 @@ lowtide_library(lowtide_optimizer SOURCES forecast.cc pipeline.cc plan_cache.cc
 
 lowtide_library(lowtide_stretches SOURCES graphs/stretches.cc USES lowtide_core)
 
+target_sources(lowtide_optimizer PRIVATE stored_results.cc)
+target_link_libraries(lowtide_optimizer PUBLIC lowtide_onnx)
+
 if(NOT LOWTIDE_RUNTIME)
   return()
 endif()

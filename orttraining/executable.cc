@@ -92,9 +92,10 @@ void trace_tangents(const Graph& graph, std::vector<Executable::Op>& ops) {
 }  // namespace
 
 Executable::Executable(Graph graph_to_run, std::shared_ptr<Host> embedding_host,
-                       const std::shared_ptr<const DiskCache>& cache)
+                       std::shared_ptr<const DiskCache> disk_cache)
     : graph(std::move(graph_to_run)),
       host(std::move(embedding_host)),
+      cache(std::move(disk_cache)),
       devices{c10::kCPU},
       planned(planned_device(graph)) {
   const std::vector<std::vector<std::string>> bound = bound_symbols(graph);

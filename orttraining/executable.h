@@ -42,17 +42,17 @@ struct Executable {
   };
 
   // Throws GraphError for an op that cannot run. `host` may be null if there is no PythonOp.
-  // `cache` keeps compiled kernels.
   Executable(Graph graph, std::shared_ptr<Host> host,
-             const std::shared_ptr<const DiskCache>& cache = nullptr);
+             std::shared_ptr<const DiskCache> cache = nullptr);
 
   // Why some of its kernels have had to run in a slower way than was planned.
   [[nodiscard]] std::vector<std::string> fallbacks() const;
 
   Graph graph;
   std::shared_ptr<Host> host;
-  std::vector<Op> ops;               // By node.
-  std::vector<c10::Device> devices;  // The CPU, then every other device in the graph.
+  std::shared_ptr<const DiskCache> cache;  // For costs and compiled kernels. May be null.
+  std::vector<Op> ops;                     // By node.
+  std::vector<c10::Device> devices;        // The CPU, then every other device in the graph.
   // By value: it may keep whatever strides it comes with, as it would in eager, until an op needs
   // the graph's. Nothing writes to its storage, addresses it directly, or returns a view of it.
   std::vector<bool> may_stray;

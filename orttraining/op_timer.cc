@@ -15,6 +15,7 @@
 #include "orttraining/kernel_scope.h"
 #include "orttraining/random_state.h"
 #include "orttraining/stopwatch.h"
+#include "orttraining/stored_results.h"
 #include "orttraining/tensors.h"
 #include "recompute/roofline.h"
 
@@ -186,10 +187,12 @@ Measurements measure_ops(const Executable& executable, const Bindings& sizes,
 
   const Graph& graph = executable.graph;
   const RandomReplay untouched{RandomState(executable.devices)};
+  StoredCosts stored(executable.cache.get(), remembered);
   Measurements measurements;
   for (NodeId n = 0; std::cmp_less(n, graph.nodes.size()); ++n) {
     if (!executable.ops[n].can_run_alone) continue;
     const std::string key = signature(graph, graph.nodes[n], sizes);
+    stored.fetch(key);
     if (!remembered.contains(key)) {
       const std::string kind = family(graph, n, sizes);
       const Work work = work_of(graph, n, sizes);
@@ -212,6 +215,7 @@ Measurements measure_ops(const Executable& executable, const Bindings& sizes,
     }
     measurements.emplace(n, remembered.at(key));
   }
+  stored.keep();
   return measurements;
 }
 

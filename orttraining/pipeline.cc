@@ -104,7 +104,7 @@ Optimized optimize(Graph graph, const PipelineOptions& options) {
   if (pinned && recompute.level == 0) {
     asked = optimize_memory(result.graph, recompute, {});
   } else {
-    if (!options.exact) {
+    if (!options.exact && !options.without.contains("rewrite")) {
       commit(find_causal_masks(result.graph), result);
       commit(find_attention(result.graph, options.has_attention_kernel), result);
       commit(find_padding(result.graph), result);
@@ -114,7 +114,7 @@ Optimized optimize(Graph graph, const PipelineOptions& options) {
 
     result.plain = result.graph;
     asked = optimize_memory(result.plain, recompute, {});
-    if (!options.exact) {
+    if (!options.exact && !options.without.contains("fuse")) {
       std::ranges::move(fuse(result.graph, limits_from(result.plain, asked, options.has_budget)),
                         std::back_inserter(result.records));
       std::ranges::move(fuse_chunk_bodies(result.graph), std::back_inserter(result.records));

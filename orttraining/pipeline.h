@@ -1,5 +1,7 @@
 #pragma once
 
+#include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -13,6 +15,8 @@
 // The passes between capture and the budget planner. They need no LibTorch.
 namespace lowtide {
 
+class DiskCache;
+
 struct PipelineOptions {
   RecomputeOptions recompute;
   bool has_budget = false;  // Otherwise nothing is recomputed but what `recompute` asks for.
@@ -20,6 +24,9 @@ struct PipelineOptions {
   PlacementOptions placement;
   KernelProbe has_attention_kernel;
   std::vector<Record> chunks;  // One rung of recompute/chunking/ladder.h. The session chooses it.
+  // Of "rewrite", "chunk" and "fuse", those to leave out.
+  std::set<std::string, std::less<>> without;
+  std::shared_ptr<const DiskCache> cache;  // May be null.
 };
 
 struct Optimized {

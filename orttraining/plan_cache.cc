@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/dataflow.h"
+#include "orttraining/stored_results.h"
 #include "recompute/budget/budget_planner.h"
 #include "recompute/offload.h"
 
@@ -160,17 +161,25 @@ Choice PlanCache::borrow(const KnownCall& call, const Bindings& sizes,
 
 Choice PlanCache::plan(const KnownCall& call, const Bindings& sizes, const CostTable& costs,
                        bool exactly) {
-  BudgetPlanner planner(graph_, sizes, call.usage, costs, demands_, poll_);
   const Limit limit = call.limit;
   const auto room =
       static_cast<Bytes>(static_cast<double>(limit.bytes) * (exactly ? 0 : kRoomToGrow));
   Bytes budget = limit.bytes - room;
+  const StoredPlan stored(disk_.get(), graph_, sizes, call.usage, costs, demands_,
+                          {budget, limit.hard});
   BudgetPlan found;
-  try {
-    found = budget > 0 ? planner.plan(budget) : planner.smallest();
-  } catch (const BudgetError& error) {
-    budget = std::min(error.minimum_bytes(), limit.hard);
-    found = planner.plan(budget);
+  if (std::optional<BudgetPlan> known = stored.find()) {
+    found = std::move(*known);
+    if (budget > 0) budget = std::max(budget, found.peak);
+  } else {
+    BudgetPlanner planner(graph_, sizes, call.usage, costs, demands_, poll_);
+    try {
+      found = budget > 0 ? planner.plan(budget) : planner.smallest();
+    } catch (const BudgetError& error) {
+      budget = std::min(error.minimum_bytes(), limit.hard);
+      found = planner.plan(budget);
+    }
+    stored.keep(found);
   }
   if (plans_.size() == kMaxPlans) plans_.pop_front();
   plans_.push_back(

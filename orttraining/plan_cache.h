@@ -14,6 +14,8 @@
 
 namespace lowtide {
 
+class DiskCache;
+
 struct LoweredPlan {
   Schedule schedule;
   Program program;
@@ -39,6 +41,9 @@ class PlanCache {
   // costs must outlive the cache.
   PlanCache(const Graph& graph, const CostModel& costs, Schedule preferred,
             std::vector<Demand> demands, std::function<void()> poll = {}, LinkSource link = {});
+
+  // The planner's answers are kept there, for other processes.
+  void store_in(std::shared_ptr<const DiskCache> disk) { disk_ = std::move(disk); }
 
   // Whether such a call has been seen since the costs last changed.
   [[nodiscard]] bool knows(const Bindings& sizes, const Usage& usage) const;
@@ -87,6 +92,7 @@ class PlanCache {
   bool asks_offload_;                      // The demands or the preferred schedule do.
   std::vector<std::string> size_symbols_;  // Those that the size of some value depends on.
   std::shared_ptr<const LoweredPlan> captured_, preferred_;
+  std::shared_ptr<const DiskCache> disk_;
   std::list<KnownCall> calls_;  // The most recently used first.
   std::deque<KnownPlan> plans_;
 };

@@ -6,6 +6,7 @@
 #include <chrono>
 #include <utility>
 
+#include "core/onnx/saved_graph.h"
 #include "orttraining/autograd_glue.h"
 #include "orttraining/call.h"
 #include "orttraining/graphs/graph_cache.h"
@@ -348,6 +349,15 @@ Plan Session::plan() const {
   const std::scoped_lock lock(mutex_);
   if (!choice_.plan) throw Error("there is no plan: none fitted the latest call");
   return variant_->optimized.plan_for(choice_.plan->schedule);
+}
+
+SavedGraph Session::saved() const {
+  const std::scoped_lock lock(mutex_);
+  Decisions decisions{.records = optimized().records, .sizes = actual_sizes_, .usage = usage_};
+  const CostTable costs = variant_->costs.at(actual_sizes_);
+  set_costs(decisions, graph(), costs.seconds, costs.scratch);
+  if (choice_.plan) set_schedule(decisions, graph(), choice_.plan->schedule);
+  return {captured_, std::move(decisions)};
 }
 
 const Graph& Session::graph() const {

@@ -23,6 +23,7 @@ class Offloader;
 struct BackwardOutcome;
 class GraphCache;
 class StepGraphs;
+struct SavedGraph;
 
 struct RecomputedNode {
   std::string module, op, origin;
@@ -68,6 +69,8 @@ class Session : public std::enable_shared_from_this<Session> {
   // Peak bytes and seconds at the latest call's sizes, from the smallest feasible budget up.
   [[nodiscard]] std::vector<std::pair<Bytes, double>> curve(int points);
   [[nodiscard]] Plan plan() const;
+  // The captured graph, and the decisions for the latest call. It has no weights.
+  [[nodiscard]] SavedGraph saved() const;
   // Of the variant that the latest call ran.
   [[nodiscard]] const Graph& graph() const;
   [[nodiscard]] const Optimized& optimized() const { return variant_->optimized; }

@@ -41,13 +41,15 @@ Variant::Variant(const Graph& captured, const PipelineOptions& options, std::sha
                  const std::shared_ptr<Offloader>& offloader)
     : chunks(options.chunks),
       optimized(optimize(captured, options)),
-      executable(std::make_shared<Executable>(optimized.graph, std::move(host))),
+      executable(std::make_shared<Executable>(optimized.graph, std::move(host), options.cache)),
       lazy(lazy_outputs(graph())),
       captured_outputs(captured.outputs.size()),
       same_as_captured(same_nodes(captured, graph())),
       costs(graph(), overhead_of(*executable, lazy)),
       plans(graph(), costs, optimized.preferred, optimized.demands, poller(),
-            link_source(offloader, executable->planned)) {}
+            link_source(offloader, executable->planned)) {
+  plans.store_in(options.cache);
+}
 
 const Graph& Variant::graph() const {
   return executable->graph;

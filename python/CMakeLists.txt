@@ -5,6 +5,9 @@ target_link_libraries(lowtide_python PRIVATE
   lowtide_budget lowtide_session lowtide_profiler lowtide_torch_python)
 target_compile_definitions(lowtide_python PRIVATE LOWTIDE_TORCH_VERSION="${LOWTIDE_TORCH_VERSION}")
 
+# They are installed with it.
+add_dependencies(lowtide_python lowtide-opt lowtide-run)
+
 # lowtide/_native.py reads this before it loads the library.
 set(version_file ${CMAKE_CURRENT_BINARY_DIR}/_C.torch-version)
 file(CONFIGURE OUTPUT ${version_file} CONTENT "${LOWTIDE_TORCH_VERSION}\n")

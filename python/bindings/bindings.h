@@ -7,6 +7,7 @@
 namespace lowtide {
 
 void bind_errors(pybind11::module_& module);
+void bind_export(pybind11::module_& module);
 void bind_forecast(pybind11::module_& module);
 void bind_graphs(pybind11::module_& module);
 void bind_placement(pybind11::module_& module);

@@ -3,6 +3,7 @@
 PYBIND11_MODULE(_C, module) {
   module.attr("torch_version") = LOWTIDE_TORCH_VERSION;
   lowtide::bind_errors(module);
+  lowtide::bind_export(module);
   lowtide::bind_forecast(module);
   lowtide::bind_graphs(module);
   lowtide::bind_placement(module);

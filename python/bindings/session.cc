@@ -7,6 +7,7 @@
 #include <chrono>
 #include <utility>
 
+#include "core/disk_cache.h"
 #include "core/graph_text.h"
 #include "core/op_traits.h"
 #include "orttraining/attention_probe.h"
@@ -107,14 +108,16 @@ std::shared_ptr<Session> make_session(const std::string& graph, const Plan& plan
                                       bool exact, std::shared_ptr<BudgetState> budget,
                                       py::list python_ops,
                                       const std::optional<PlacementOptions>& placement,
-                                      std::shared_ptr<Offloader> offloader) {
+                                      std::shared_ptr<Offloader> offloader,
+                                      std::shared_ptr<DiskCache> cache) {
   auto host = std::make_shared<PythonHost>(std::move(python_ops));
   const py::gil_scoped_release unlocked;
   const PipelineOptions options{.recompute = {plan, level},
                                 .has_budget = budget->kind() != MemoryBudget::Kind::kNone,
                                 .exact = exact,
                                 .placement = placement.value_or(PlacementOptions{}),
-                                .has_attention_kernel = has_attention_kernel};
+                                .has_attention_kernel = has_attention_kernel,
+                                .cache = std::move(cache)};
   return std::make_shared<Session>(parse_graph(graph), options, std::move(budget), host,
                                    std::move(offloader));
 }
@@ -242,7 +245,8 @@ void bind_session(py::module_& module) {
   py::class_<Session, std::shared_ptr<Session>>(module, "Session")
       .def(py::init(&make_session), py::arg("graph"), py::arg("plan"), py::arg("level"),
            py::arg("exact"), py::arg("budget"), py::arg("python_ops"),
-           py::arg("placement") = py::none(), py::arg("offloader") = py::none())
+           py::arg("placement") = py::none(), py::arg("offloader") = py::none(),
+           py::arg("cache") = py::none())
       .def("forward", &forward)
       .def("stash_bytes",
            [](const Session& session, const py::sequence& arguments) {

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -163,6 +163,25 @@ class LazyOutput:
         self, index: torch.Tensor, gradient: torch.Tensor, totals: Sequence[torch.Tensor], /
     ) -> list[torch.Tensor]: ...
 
+class DiskCache:
+    def __init__(self, folder: bytes, context: str, capacity: int, /) -> None: ...
+    def counts(self) -> tuple[int, int, int]: ...
+
+class AnnotationCounts:
+    nodes: int
+    annotated: dict[str, int]
+    unmatched: list[str]
+
+def annotate(source: bytes, config: bytes, target: bytes, /) -> AnnotationCounts: ...
+def export_graph(
+    session: Session,
+    path: bytes,
+    weights: Sequence[tuple[int, str, list[int]]],
+    bytes_of: Callable[[int], memoryview],
+    /,
+) -> None: ...
+def save_debug_graphs(session: Session, before: bytes, after: bytes, /) -> None: ...
+
 class SessionReport:
     budget: int | None
     predicted_seconds: float
@@ -186,6 +205,7 @@ class Session:
         python_ops: list[Any],
         placement: Placement | None = None,
         offloader: Offloader | None = ...,
+        cache: DiskCache | None = None,
     ) -> None: ...
     def forward(self, inputs: Sequence[Any], /) -> list[torch.Tensor | LazyOutput]: ...
     def set_stepping(self, inputs: Sequence[bool], workspace: float, /) -> None: ...

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from lowtide._errors import CaptureError, LowtideError
+from lowtide._export import export
 from lowtide._kv_cache import CACHE_NOTICE, could_hold_cache, returns_unwanted_cache
 from lowtide._ladder.layered import LayeredModel
 from lowtide._ladder.layers import is_sharded
@@ -76,6 +78,8 @@ class Engine:
             pinned_allocated_bytes=host.allocated,
             pinned_reserved_bytes=host.reserved,
             captures=self._sessions.captures,
+            cache_hits=self._sessions.caches.counts()[0],
+            cache_misses=self._sessions.caches.counts()[1],
             native_calls=self._native_calls,
             planning_seconds=self._sessions.planning_seconds,
             fallbacks=list(self._sessions.fallbacks),
@@ -86,6 +90,9 @@ class Engine:
 
     def statistics_csv(self) -> str:
         return C.statistics_csv(self._planned())
+
+    def export(self, module: torch.nn.Module, path: str | os.PathLike[str]) -> None:
+        export(self._planned(), self._whole.sources.stored(module), path)
 
     def curve(self, points: int) -> list[CurvePoint]:
         if isinstance(points, bool) or not isinstance(points, int) or not 2 <= points <= 1000:

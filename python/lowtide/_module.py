@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from lowtide._cache import CacheSource
 from lowtide._engine import Engine
 from lowtide._files import write_atomically
 from lowtide._ladder.layers import is_sharded
@@ -70,10 +71,18 @@ class ORTModule(torch.nn.Module):
         layer_assignment: str | None = None,
         resource_limits: LimitSource | None = None,
         offload: OffloadSource = "auto",
+        cache_dir: CacheSource | None = None,
         fallback_policy: FallbackPolicy | str | None = None,
     ) -> None:
         options = resolve_options(
-            debug_options, memory_budget, plan, memory_opt_level, exact, offload, fallback_policy
+            debug_options,
+            memory_budget,
+            plan,
+            memory_opt_level,
+            exact,
+            offload,
+            fallback_policy,
+            cache_dir,
         )
         placement = read_placement(layer_assignment, resource_limits)
         options = dataclasses.replace(options, placement=placement)
@@ -111,6 +120,10 @@ class ORTModule(torch.nn.Module):
         stepper = BackwardStepper(self._lowtide_model, optimizers, assume_independent)
         self._lowtide_engine.use_stepper(stepper)
         return stepper
+
+    def export(self, path: str | os.PathLike[str]) -> None:
+        """Writes the latest call's graph and decisions as ONNX, and the weights to `path`.data."""
+        self._lowtide_engine.export(self._lowtide_model, path)
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.nn.Module]]:
         if is_sharded(self):  # FSDP keeps its state under the module that it was given.

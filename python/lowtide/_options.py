@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from lowtide._cache import CacheSource, cache_folder
 from lowtide._errors import (
     CaptureError,
     PlanError,
@@ -35,6 +36,7 @@ class _Default(str):
 DEFAULT_BUDGET = _Default("auto")
 
 _MEANINGFUL_VARIABLES = {
+    "ORTMODULE_CACHE_DIR",
     "ORTMODULE_FALLBACK_POLICY",
     "ORTMODULE_FALLBACK_RETRY",
     "ORTMODULE_LOG_LEVEL",
@@ -73,9 +75,9 @@ _DEFAULT_POLICY = FallbackPolicy(8 | 16 | 32 | 64)
 class DebugOptions:
     """How much Lowtide logs, and whether it saves the graphs that it captures.
 
-    With `save_onnx`, each graph is written as text to `save_path`, in a file whose name starts with
-    `onnx_prefix`. ORTMODULE_LOG_LEVEL and ORTMODULE_SAVE_ONNX_PATH override the arguments. `config`
-    is unused, as in ONNX Runtime.
+    With `save_onnx`, each graph is written to `save_path` before and after optimization, in files
+    whose names start with `onnx_prefix`. ORTMODULE_LOG_LEVEL and ORTMODULE_SAVE_ONNX_PATH override
+    the arguments. `config` is unused, as in ONNX Runtime.
     """
 
     def __init__(
@@ -115,6 +117,7 @@ class Options:
     offload: int | None  # Bytes of host memory; None for "auto".
     policy: FallbackPolicy
     retry: bool
+    cache_dir: str | None
     placement: PlacementSettings | None = None
 
     @property
@@ -145,6 +148,7 @@ def resolve_options(
     exact: bool,
     offload: OffloadSource,
     fallback_policy: FallbackPolicy | str | None,
+    cache_dir: CacheSource | None = None,
 ) -> Options:
     """An argument that is given wins over its variable."""
     if not isinstance(debug_options, (DebugOptions, type(None))):
@@ -167,6 +171,7 @@ def resolve_options(
         level=_level(memory_opt_level),
         exact=exact,
         offload=offload_limit(offload),
+        cache_dir=cache_folder(cache_dir),
         policy=_policy(fallback_policy),
         retry=_variable("ORTMODULE_FALLBACK_RETRY").lower() in ("true", "1", "yes"),
     )

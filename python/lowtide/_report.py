@@ -41,6 +41,8 @@ class MemoryReport:
     captures: int = 0
     native_calls: int = 0
     planning_seconds: float = 0
+    cache_hits: int = 0
+    cache_misses: int = 0
     fallbacks: list[str] = field(default_factory=list)
     # The module path, op and originating call of each recomputed node, in forward order.
     recomputed: list[tuple[str, str, str]] = field(default_factory=list)

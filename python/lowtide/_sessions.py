@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from pathlib import Path
+import os
 from typing import Any
 
 import torch
 
+from lowtide._cache import Caches
 from lowtide._capture.tracer import Trace
 from lowtide._cuda_graphs import Graphs
-from lowtide._files import write_atomically
 from lowtide._free_memory import FreeMemory
 from lowtide._lazy.tensor import as_tensors
 from lowtide._log import Log
@@ -29,6 +29,7 @@ class Sessions:
         self.offloader = C.Offloader(options.offload)
         self.stepper: BackwardStepper | None = None
         self.graphs = Graphs(self.log)
+        self.caches = Caches(options.cache_dir)
         self.captures = 0
         self.planning_seconds = 0.0
         self.fallbacks: list[str] = []
@@ -51,14 +52,17 @@ class Sessions:
             trace.python_ops,
             placement,
             self.offloader,
+            self.caches.current(),
         )
 
     def note_capture(self, session: C.Session) -> None:
         self.captures += 1
         debug = self.options.debug
         if debug.save_onnx:
-            name = f"{debug.onnx_prefix}_graph_{self.captures}.txt"
-            write_atomically(Path(debug.save_path) / name, session.graph_text())
+            stem = os.path.join(debug.save_path, f"{debug.onnx_prefix}_graph_{self.captures}")
+            C.save_debug_graphs(
+                session, *(os.fsencode(stem + end) for end in (".onnx", "_optimized.onnx"))
+            )
 
     def note_fallback(self, what: str, reason: str) -> None:
         message = f"{what}: {reason}"
@@ -87,5 +91,5 @@ class Sessions:
     def pass_on_warnings(self, session: C.Session) -> None:
         for reason in session.kernel_fallbacks():
             self.note_fallback("a kernel failed", reason)
-        for warning in session.take_warnings():
+        for warning in [*session.take_warnings(), *self.caches.warnings()]:
             self.log.say(LogLevel.WARNING, warning)

@@ -140,7 +140,7 @@ def test_debug_options_check_their_arguments_and_save_graphs(tmp_path):
         DebugOptions(save_onnx=True, onnx_prefix="a", save_path=tmp_path / "missing")
     options = DebugOptions(save_onnx=True, onnx_prefix="net", save_path=tmp_path)
     ORTModule(mlp(), options)(torch.ones(2, 16))
-    assert "aten.addmm.default" in (tmp_path / "net_graph_1.txt").read_text()
+    assert b"addmm" in (tmp_path / "net_graph_1.onnx").read_bytes()
 
 
 def test_a_failed_save_leaves_nothing_behind(tmp_path):

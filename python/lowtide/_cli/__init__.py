@@ -17,11 +17,12 @@ from typing import Any
 
 import torch
 
-from lowtide._cli import demo, estimate, plan
+from lowtide._cli import annotate, demo, estimate, plan
 from lowtide._cli.common import FAILURE
 from lowtide._errors import LowtideError
 
 _COMMANDS = [
+    annotate,
     demo,
     estimate,
     plan,

@@ -10,6 +10,7 @@ import torch
 
 from lowtide._capture.region import Region, Runner
 from lowtide._capture.tracer import Trace
+from lowtide._export import InputSources
 from lowtide._native import C
 from lowtide._options import LogLevel
 from lowtide._report import MemoryReport
@@ -21,9 +22,11 @@ class WholeModel:
         self._sessions = sessions
         self.region = Region()
         self.latest: C.Session | None = None
+        self.sources = InputSources()
 
     def call(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self.region.call(self._compile, module, args, kwargs)
+        with self.sources.during(module, (args, kwargs)):
+            return self.region.call(self._compile, module, args, kwargs)
 
     def report(self) -> MemoryReport:
         if self.latest is None:
@@ -61,6 +64,7 @@ class WholeModel:
         sessions = self._sessions
         sessions.graphs.before_call()
         sessions.read_free_memory(inputs)
+        self.sources.note(session, inputs)
         is_other, self.latest = session is not self.latest, session
         try:
             outputs = sessions.run(session, inputs)
