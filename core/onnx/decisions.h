@@ -28,7 +28,7 @@ struct Decisions {
   std::vector<std::string> forward, backward;  // The schedule. Empty for the captured order.
   std::vector<NamedTransfer> transfers;
   Bindings sizes;
-  std::optional<Usage> usage;
+  std::optional<Usage> usage;                // Of the captured outputs.
   std::map<std::string, Measurement> costs;  // At `sizes`.
 };
 

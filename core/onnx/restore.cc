@@ -4,6 +4,7 @@
 #include <set>
 
 #include "core/actions/assign.h"
+#include "core/actions/chunk_node.h"
 #include "core/error.h"
 #include "core/providers/assignment.h"
 #include "core/replay.h"
@@ -77,10 +78,16 @@ Restored restore(Graph graph, const Decisions& decisions, const ReplayOptions& o
 }
 
 Usage saved_usage(const Graph& graph, const Decisions& decisions) {
-  const std::optional<Usage>& usage = decisions.usage;
-  const std::size_t outputs = graph.outputs.size();
-  const bool fits = usage && usage->seeded.size() == outputs && usage->held.size() == outputs;
-  return fits ? Usage{.seeded = usage->seeded, .held = usage->held} : default_usage(graph);
+  Usage usage = decisions.usage.value_or(default_usage(graph));
+  usage.accumulating = false;
+  usage.stepping = {};
+  // Chunking adds outputs after the captured ones.
+  usage.seeded.resize(graph.outputs.size());
+  usage.held.resize(graph.outputs.size());
+  for (const LazyOutputSpec& lazy : lazy_outputs(graph)) {
+    usage.seeded[lazy.output] = usage.held[lazy.output] = false;
+  }
+  return usage;
 }
 
 // A node that was not measured gets the least workspace of any, which is the step's overhead.

@@ -38,7 +38,7 @@ Restored restore(Graph graph, const Decisions& decisions, const ReplayOptions& o
 // Where the graph has come out otherwise, what computes the same values runs at the same places.
 // The text is empty if the schedule is the saved one.
 std::pair<Schedule, std::string> saved_schedule(const Graph& graph, const Decisions& decisions);
-// That of a step that begins without gradients.
+// That of a step that begins without gradients, and leaves lazy outputs alone.
 Usage saved_usage(const Graph& graph, const Decisions& decisions);
 std::vector<Bytes> saved_scratch(const Graph& graph, const Decisions& decisions,
                                  const Bindings& sizes);

@@ -12,6 +12,7 @@
 #include <set>
 #include <utility>
 
+#include "core/actions/chunk_node.h"
 #include "core/arithmetic.h"
 #include "core/onnx/saved_graph.h"
 #include "orttraining/autograd_glue.h"
@@ -176,6 +177,11 @@ void SavedModel::feed(const NamedTensors& tensors) {
     if (!inputs.contains(names_[i])) throw Error(concat("the input ", names_[i], " is missing"));
     at::Tensor& input = inputs.at(names_[i]);
     if (!input.requires_grad()) input = laid_out(names_[i], input, value, sizes);
+  }
+  for (const LazyOutputSpec& lazy : lazy_outputs(graph)) {
+    if (!unused.contains(output_name(lazy.output) + ".grad")) continue;
+    throw Error(concat("chunking has removed ", output_name(lazy.output),
+                       ", so it takes a gradient only with the records off"));
   }
   std::map<int, at::Tensor> tangents;
   for (const Node& node : graph.nodes) {

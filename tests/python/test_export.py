@@ -1,5 +1,6 @@
 """model.export() and its replay in lowtide-run."""
 
+import collections
 import gc
 import re
 import types
@@ -15,6 +16,8 @@ from lowtide import DebugOptions, LowtideError, ORTModule
 from lowtide._cli import main
 from saved_graphs import SEED, Exported, call, figure
 from twins import Net, assert_same, mlp
+
+Scored = collections.namedtuple("Scored", "loss logits")
 
 
 def regression(layers=3):
@@ -95,6 +98,39 @@ def test_replay_under_another_assignment_by_annotations(exported, tmp_path, devi
     printed = exported.replay(*flags, path=annotated, exact=False)
     assert re.search(r"skipped fuse\w* of .*provider", printed)
     assert figure("predicted peak", printed) > 0
+
+
+def test_a_chunked_head_replays_and_can_be_left_out(tmp_path):
+    def body(self, x, labels):
+        logits = self.head(self.fc(x).tanh())
+        return Scored(torch.nn.functional.cross_entropy(logits, labels), logits)
+
+    model = Net(body, fc=torch.nn.Linear(8, 8), head=torch.nn.Linear(8, 2048))
+    batch = {"x": torch.randn(1024, 8), "labels": torch.randint(2048, (1024,))}
+    saved = Exported(model, batch, tmp_path, memory_budget="30%")
+    assert saved.report.chunked_regions == 1
+    assert figure(", peak", saved.replay()) == pytest.approx(saved.peak, rel=0.01)
+    printed = saved.replay("--no-records", exact=False)
+    assert "skipped chunk" in printed and figure("predicted peak", printed) > 3 * saved.peak
+
+    out = tmp_path / "planned.onnx"
+    printed = call("lowtide-opt", saved.path, "--budget", "20%", "-o", out)
+    assert "chunk records" in printed
+    peak = figure(", peak", saved.replay(path=out, exact=False))
+    assert peak <= 0.21 * figure("unoptimized peak", printed)
+    assert "needs at least" in call(
+        "lowtide-opt", out, "--budget", "20%", "--passes", "fuse", status=1
+    )
+    call("lowtide-opt", saved.path, "--budget", "20%", "-o", out, "--apply")
+    onnx.checker.check_model(out)
+    saved.replay(path=out, exact=False)
+
+
+def test_transfers_are_saved_and_a_cpu_keeps_what_they_move(tmp_path):
+    plan = {"version": 1, "rules": [{"action": "offload", "module": "*"}]}
+    saved = Exported(regression(1), {"x": torch.randn(256, 16)}, tmp_path, plan=plan, link=1e12)
+    assert saved.report.offloaded_bytes > 0
+    assert "what the plan offloads is kept instead" in saved.replay()
 
 
 def test_symbolic_sizes_serve_other_batches(tmp_path):
