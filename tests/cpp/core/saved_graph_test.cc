@@ -162,6 +162,14 @@ TEST(SavedGraph, NamesWhatAFileIsInstead) {
   expect_refusal(folder / "pipe", "not a regular file");
 }
 
+TEST(Restore, TheVersionOneSamplesReplayWhole) {
+  for (const char* name : {"model_v1.onnx", "model_v1.txt", "rewrites_v1.txt"}) {
+    const SavedGraph saved = load_graph(kSamples / name);
+    EXPECT_FALSE(saved.decisions.records.empty()) << name;
+    EXPECT_THAT(restore(saved.graph, saved.decisions).notices, testing::IsEmpty()) << name;
+  }
+}
+
 TEST(Restore, FindsTheSavedSchedule) {
   const SavedGraph saved = chain();
   const Restored restored = restore(saved.graph, saved.decisions);
