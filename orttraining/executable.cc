@@ -9,6 +9,7 @@
 #include "core/op_traits.h"
 #include "core/simulate.h"
 #include "orttraining/aten_kernel.h"
+#include "orttraining/kernels/chunked_kernel.h"
 #include "orttraining/kernels/fused_kernel.h"
 
 namespace lowtide {
@@ -29,6 +30,7 @@ Executable::Kind kind_of(const std::string& op) {
 std::unique_ptr<const Kernel> make_kernel(const Node& node,
                                           const std::shared_ptr<const DiskCache>& cache) {
   if (node.op == ops::kFused) return make_fused_kernel(node, cache);
+  if (node.op == ops::kChunked) return std::make_unique<ChunkedKernel>(node, cache);
   return std::make_unique<AtenKernel>(node);
 }
 
@@ -90,9 +92,10 @@ void trace_tangents(const Graph& graph, std::vector<Executable::Op>& ops) {
 }  // namespace
 
 Executable::Executable(Graph graph_to_run, std::shared_ptr<Host> embedding_host,
-                       const std::shared_ptr<const DiskCache>& cache)
+                       std::shared_ptr<const DiskCache> disk_cache)
     : graph(std::move(graph_to_run)),
       host(std::move(embedding_host)),
+      cache(std::move(disk_cache)),
       devices{c10::kCPU},
       planned(planned_device(graph)) {
   const std::vector<std::vector<std::string>> bound = bound_symbols(graph);

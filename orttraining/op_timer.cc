@@ -11,9 +11,11 @@
 #include <utility>
 
 #include "core/op_traits.h"
+#include "core/program.h"
 #include "orttraining/kernel_scope.h"
 #include "orttraining/random_state.h"
 #include "orttraining/stopwatch.h"
+#include "orttraining/stored_results.h"
 #include "orttraining/tensors.h"
 #include "recompute/roofline.h"
 
@@ -155,13 +157,17 @@ Measurement measure(const Executable& executable, NodeId n, const Bindings& size
   const std::vector<c10::IValue> arguments = invent_operands(executable.graph, node, sizes, inputs);
   Measurement best{.seconds = HUGE_VAL};
   std::vector<c10::IValue> results;
+  // As in a step, where that may be all that fits, the result goes over an operand.
+  const std::vector<int> reusable = reusable_operands(executable.graph, node);
+  const at::Tensor out = reusable.empty() ? at::Tensor() : arguments[reusable.front()].toTensor();
   double spent = 0;
   const int min_runs = executable.planned.is_cpu() ? 1 : 2;
   for (int run = 0; run < kMaxRuns && (run < min_runs || spent < kEnoughSeconds); ++run) {
     results.clear();
     const Stopwatch watch(executable.planned);
-    executable.ops[n].kernel->run(arguments, sizes, {}, results);
-    const auto [seconds, peak] = watch.read();
+    executable.ops[n].kernel->run(arguments, sizes, out, results);
+    auto [seconds, peak] = watch.read();
+    if (out.defined() && results.front().toTensor().is_alias_of(out)) peak += out.nbytes();
     spent += seconds;
     best = {std::min(best.seconds, seconds), workspace(executable, node, sizes, peak, results)};
   }
@@ -181,10 +187,12 @@ Measurements measure_ops(const Executable& executable, const Bindings& sizes,
 
   const Graph& graph = executable.graph;
   const RandomReplay untouched{RandomState(executable.devices)};
+  StoredCosts stored(executable.cache.get(), remembered);
   Measurements measurements;
   for (NodeId n = 0; std::cmp_less(n, graph.nodes.size()); ++n) {
     if (!executable.ops[n].can_run_alone) continue;
     const std::string key = signature(graph, graph.nodes[n], sizes);
+    stored.fetch(key);
     if (!remembered.contains(key)) {
       const std::string kind = family(graph, n, sizes);
       const Work work = work_of(graph, n, sizes);
@@ -207,6 +215,7 @@ Measurements measure_ops(const Executable& executable, const Bindings& sizes,
     }
     measurements.emplace(n, remembered.at(key));
   }
+  stored.keep();
   return measurements;
 }
 

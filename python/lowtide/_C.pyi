@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -150,6 +150,38 @@ def is_discrete_choice(op: str) -> bool: ...
 def cuda_sources(graph: str, /) -> set[str]: ...
 def compile_cuda(source: str, capability: int, /) -> bytes: ...
 
+class LazyOutput:
+    placeholder: torch.Tensor
+    ports: list[torch.Tensor]
+    chunk_rows: int
+    has_inner_gradient: bool
+    def check(self) -> None: ...
+    def protect_from(self, changing: Sequence[torch.Tensor], /) -> None: ...
+    def note_built(self) -> None: ...
+    def rows(self, index: torch.Tensor, /) -> torch.Tensor: ...
+    def pull(
+        self, index: torch.Tensor, gradient: torch.Tensor, totals: Sequence[torch.Tensor], /
+    ) -> list[torch.Tensor]: ...
+
+class DiskCache:
+    def __init__(self, folder: bytes, context: str, capacity: int, /) -> None: ...
+    def counts(self) -> tuple[int, int, int]: ...
+
+class AnnotationCounts:
+    nodes: int
+    annotated: dict[str, int]
+    unmatched: list[str]
+
+def annotate(source: bytes, config: bytes, target: bytes, /) -> AnnotationCounts: ...
+def export_graph(
+    session: Session,
+    path: bytes,
+    weights: Sequence[tuple[int, str, list[int]]],
+    bytes_of: Callable[[int], memoryview],
+    /,
+) -> None: ...
+def save_debug_graphs(session: Session, before: bytes, after: bytes, /) -> None: ...
+
 class SessionReport:
     budget: int | None
     predicted_seconds: float
@@ -157,6 +189,7 @@ class SessionReport:
     unoptimized_peak: int
     recomputed_ops: int
     recomputed_python_ops: int
+    chunked_regions: int
     fused_kernels: int
     recomputed: list[tuple[str, str, str]]
     table: list[PlanRow]
@@ -172,8 +205,9 @@ class Session:
         python_ops: list[Any],
         placement: Placement | None = None,
         offloader: Offloader | None = ...,
+        cache: DiskCache | None = None,
     ) -> None: ...
-    def forward(self, inputs: Sequence[Any], /) -> list[torch.Tensor]: ...
+    def forward(self, inputs: Sequence[Any], /) -> list[torch.Tensor | LazyOutput]: ...
     def set_stepping(self, inputs: Sequence[bool], workspace: float, /) -> None: ...
     def stash_bytes(self, inputs: Sequence[Any], /) -> int: ...
     def report(self) -> SessionReport: ...

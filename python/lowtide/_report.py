@@ -41,6 +41,8 @@ class MemoryReport:
     captures: int = 0
     native_calls: int = 0
     planning_seconds: float = 0
+    cache_hits: int = 0
+    cache_misses: int = 0
     fallbacks: list[str] = field(default_factory=list)
     # The module path, op and originating call of each recomputed node, in forward order.
     recomputed: list[tuple[str, str, str]] = field(default_factory=list)
@@ -54,6 +56,7 @@ class MemoryReport:
             "predicted time": f"{self.predicted_seconds * 1e3:.1f} ms",
             "recomputed ops": f"{self.recomputed_ops} ({self.recomputed_python_ops} PythonOps)",
             **self._offload_rows(),
+            "chunked regions": self.chunked_regions,
             "captures": self.captures,
             "native calls": self.native_calls,
             "fallbacks": len(self.fallbacks) or "none",
