@@ -28,7 +28,7 @@ class Peer:
     liger: str | None = None  # "all" of its kernels, or only its "loss".
 
     def suits(self, workload: Workload) -> bool:
-        is_llama = _base(workload.model).config.model_type == "llama"
+        is_llama: bool = _base(workload.model).config.model_type == "llama"
         if self.liger:
             return is_llama and workload.device.type == "cuda"
         if self.chunked:

@@ -121,7 +121,7 @@ def resting_bytes(device: torch.device) -> int:
         return 0
     # cuBLAS keeps a workspace for each thread, and backward has a thread of its own.
     square = torch.ones(64, 64, device=device, requires_grad=True)
-    torch.addmm(square[0], square, square).sum().backward()  # type: ignore[no-untyped-call]
+    torch.addmm(square[0], square, square).sum().backward()
     del square
     return torch.cuda.memory_allocated()
 

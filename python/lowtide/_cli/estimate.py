@@ -7,7 +7,6 @@ from typing import Any
 
 from lowtide._cli.common import SUCCESS, Commands, show
 from lowtide._cli.model_options import MODEL_HELP, add_model_options, load_model
-from lowtide._errors import LowtideError
 from lowtide._estimate.estimator import Estimator
 from lowtide._estimate.optimizers import OPTIMIZERS
 from lowtide._estimate.subject import Size
@@ -112,12 +111,7 @@ def _text(data: dict[str, Any]) -> str:
 
 
 def _size(text: str) -> int:
-    spelled = " ".join(text.split())
-    try:
-        if spelled.lower() not in ("min", "auto") and not spelled.endswith("%"):
-            size = C.Budget(spelled).limit(0)[0]
-            if size >= 1 << 20:  # A bare 24 was not meant as bytes.
-                return size
-    except (ValueError, TypeError, LowtideError):
-        pass
-    raise argparse.ArgumentTypeError(f"'{text}' is not a memory size, such as 24GiB or 80GB")
+    size = C.parse_size(" ".join(text.split())) if "".join(text.split()).isascii() else None
+    if size is None or not 1 << 20 <= size < 1 << 60:  # A bare 24 was not meant as bytes.
+        raise argparse.ArgumentTypeError(f"{text!r} is not a memory size, such as 24GiB or 80GB")
+    return int(size)

@@ -64,7 +64,7 @@ def _caster(dtype: torch.dtype) -> Callable[[torch.Tensor], torch.Tensor]:
     return lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor
 
 
-def _without_values(_: nn.Module, __: str, weight: nn.Parameter | None) -> nn.Parameter | None:
+def _without_values(_: nn.Module, __: str, weight: nn.Parameter | None) -> Any:
     if weight is None or weight.is_meta:  # It may be tied to another.
         return weight
     return nn.Parameter(weight.detach().to("meta"), weight.requires_grad)

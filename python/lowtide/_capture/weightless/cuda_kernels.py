@@ -74,14 +74,13 @@ def attention(
     query, key, value = (tensor.to(dtype) for tensor in (query, key, value))
     if attn_mask is not None:
         if attn_mask.dtype == torch.bool:
-            scalars = (
+            kept, dropped = (
                 torch.scalar_tensor(x, dtype=dtype, device=query.device) for x in (0, -math.inf)
             )
-            attn_mask = torch.where(attn_mask, *scalars)
+            attn_mask = torch.where(attn_mask, kept, dropped)
         attn_mask = attn_mask.to(dtype).expand(*query.shape[:-1], key.size(-2))
-    output: Tensor = kernel(query, key, value, attn_mask, True, dropout_p, is_causal, scale=scale)[
-        0
-    ]
+    results = kernel(query, key, value, attn_mask, True, dropout_p, is_causal, scale=scale)
+    output: Tensor = results[0]
     return output
 
 

@@ -88,10 +88,10 @@ def _run(node: Any, arrived: dict[int, torch.Tensor]) -> list[torch.Tensor | Non
         device = next(iter(arrived.values())).device
         filled = [
             torch.zeros(like.shape, dtype=like.dtype, device=device) if given is None else given
-            for given, like in zip(inputs, node._input_metadata, strict=True)  # type: ignore[attr-defined]
+            for given, like in zip(inputs, node._input_metadata, strict=True)
         ]
-        results = node.apply(*filled)  # type: ignore[no-untyped-call]
-        is_wanted = node.needs_input_grad  # type: ignore[attr-defined]
+        results = node.apply(*filled)
+        is_wanted = list(node.needs_input_grad)
     else:
         results = node(*inputs)
         is_wanted = [target is not None for target, _ in node.next_functions]
