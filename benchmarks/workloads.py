@@ -145,7 +145,7 @@ def _lora(full: bool) -> Workload:
     dtype = torch.bfloat16 if full else torch.float32
     base = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     adapters = peft.LoraConfig(r=16, target_modules="all-linear")
-    model = peft.get_peft_model(base, adapters, autocast_adapter_dtype=False)
+    model = peft.get_peft_model(base, adapters).to(dtype)
     return Workload(model, _text(base, 1, 4096 if full else 512), "LlamaDecoderLayer")
 
 
