@@ -7,6 +7,7 @@
 #include "core/providers/assignment.h"
 #include "core/record.h"
 #include "core/schedule.h"
+#include "flash_attn/attention_patterns.h"
 #include "recompute/memory_optimizer.h"
 
 // The passes between capture and the budget planner. They need no LibTorch.
@@ -17,6 +18,8 @@ struct PipelineOptions {
   bool has_budget = false;  // Otherwise nothing is recomputed but what `recompute` asks for.
   bool exact = false;       // Nothing may change rounding.
   PlacementOptions placement;
+  KernelProbe has_attention_kernel;
+  std::vector<Record> chunks;  // One rung of recompute/chunking/ladder.h. The session chooses it.
 };
 
 struct Optimized {
@@ -31,6 +34,8 @@ struct Optimized {
 
   // The runs of plain nodes that a schedule of `graph` amounts to.
   [[nodiscard]] Schedule unfused(const Schedule& schedule) const;
+  // A plan from which optimize() makes `graph` and that schedule of it again.
+  [[nodiscard]] Plan plan_for(const Schedule& schedule) const;
 };
 
 // Without dead nodes, and with the ops marked that may overwrite an operand.

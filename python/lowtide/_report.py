@@ -36,6 +36,8 @@ class MemoryReport:
     pinned_reserved_bytes: int = 0
     chunked_regions: int = 0
     fused_kernels: int = 0
+    cuda_graphs: int = 0
+    cuda_graph_replays: int = 0
     captures: int = 0
     native_calls: int = 0
     planning_seconds: float = 0
@@ -52,6 +54,7 @@ class MemoryReport:
             "predicted time": f"{self.predicted_seconds * 1e3:.1f} ms",
             "recomputed ops": f"{self.recomputed_ops} ({self.recomputed_python_ops} PythonOps)",
             **self._offload_rows(),
+            "chunked regions": self.chunked_regions,
             "captures": self.captures,
             "native calls": self.native_calls,
             "fallbacks": len(self.fallbacks) or "none",

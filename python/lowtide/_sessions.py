@@ -8,8 +8,10 @@ from typing import Any
 import torch
 
 from lowtide._capture.tracer import Trace
+from lowtide._cuda_graphs import Graphs
 from lowtide._files import write_atomically
 from lowtide._free_memory import FreeMemory
+from lowtide._lazy.tensor import as_tensors
 from lowtide._log import Log
 from lowtide._native import C
 from lowtide._optimizer import BackwardStepper
@@ -26,6 +28,7 @@ class Sessions:
         self.placement = Placement(options.placement, self.log)
         self.offloader = C.Offloader(options.offload)
         self.stepper: BackwardStepper | None = None
+        self.graphs = Graphs(self.log)
         self.captures = 0
         self.planning_seconds = 0.0
         self.fallbacks: list[str] = []
@@ -73,9 +76,9 @@ class Sessions:
         spent = session.planning_seconds()
         try:
             if spent:
-                return session.forward(inputs)
+                return as_tensors(session.forward(inputs))
             with progress("measuring ops and planning"):
-                return session.forward(inputs)
+                return as_tensors(session.forward(inputs))
         finally:
             self.planning_seconds += session.planning_seconds() - spent
             for warning in self.offloader.take_warnings():

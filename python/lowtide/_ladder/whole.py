@@ -37,6 +37,7 @@ class WholeModel:
             predicted_seconds=planned.predicted_seconds,
             recomputed_ops=planned.recomputed_ops,
             recomputed_python_ops=planned.recomputed_python_ops,
+            chunked_regions=planned.chunked_regions,
             fused_kernels=planned.fused_kernels,
             recomputed=planned.recomputed,
             plan_table=planned.table,
@@ -52,11 +53,13 @@ class WholeModel:
             sessions.placement.options(),
         )
         sessions.placement.settle(session)
+        sessions.graphs.serve(session)
         sessions.note_capture(session)
         return functools.partial(WholeModel._run, weakref.proxy(self), session)
 
     def _run(self, session: C.Session, inputs: list[Any]) -> list[torch.Tensor]:
         sessions = self._sessions
+        sessions.graphs.before_call()
         sessions.read_free_memory(inputs)
         is_other, self.latest = session is not self.latest, session
         try:
