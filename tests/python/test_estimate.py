@@ -335,3 +335,11 @@ def test_search_agrees_with_trying_every_size(seed):
         assert len(tries) < 24
         best = max((size for size in range(1, most + 1) if cost(size) <= room), default=0)
         assert found <= best <= found * (1 + TOLERANCE)
+
+
+def test_the_curve_goes_below_the_logits_unless_it_must_be_exact(configure, ask):
+    configure({**TINY_LLAMA, "vocab_size": 20000})
+    logits = 8 * 512 * 20000 * 4
+    command = "estimate model --batch 8 --length 512"
+    assert ask(command)["curve"][0]["step_bytes"] < logits / 4
+    assert ask(f"{command} --exact")["curve"][0]["step_bytes"] > logits
