@@ -83,12 +83,13 @@ def _run(node: Any, arrived: dict[int, torch.Tensor]) -> list[torch.Tensor | Non
     """One gradient, or None, for each of the node's edges."""
     if not arrived or not _edges(node):
         return [None] * len(_edges(node))
-    inputs = [arrived.get(slot) for slot in range(len(node._input_metadata))]
+    expected = node._input_metadata
+    inputs = [arrived.get(slot) for slot in range(len(expected))]
     if isinstance(node, torch.autograd.function.BackwardCFunction):
         device = next(iter(arrived.values())).device
         filled = [
             torch.zeros(like.shape, dtype=like.dtype, device=device) if given is None else given
-            for given, like in zip(inputs, node._input_metadata, strict=True)
+            for given, like in zip(inputs, expected, strict=True)
         ]
         results = node.apply(*filled)
         is_wanted = list(node.needs_input_grad)
