@@ -32,7 +32,7 @@ class CudaDevice:
     def conditions(self) -> str | None:
         """What a recording depends on besides its graph. None where there should be none."""
         if (
-            not torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+            not torch.cuda.is_initialized()
             or torch.cuda.is_current_stream_capturing()
             or torch.cuda.get_allocator_backend() != "native"
             or torch.are_deterministic_algorithms_enabled()  # Some kernels then wait for the host.
@@ -57,7 +57,7 @@ class CudaDevice:
         """Gives the graph, and the bytes of its private pool."""
         if torch.device(device).index != torch.cuda.current_device():
             raise RuntimeError(f"{device} is not the current device")
-        self._stream = self._stream or torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        self._stream = self._stream or torch.cuda.Stream()
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize()
         try:

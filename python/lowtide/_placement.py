@@ -137,7 +137,7 @@ class Placement:
         ]
 
     def _check_movable(self, labels: list[str]) -> None:
-        if labels and DistributedDataParallel._get_active_ddp_module() is not None:  # type: ignore[no-untyped-call]
+        if labels and DistributedDataParallel._get_active_ddp_module() is not None:
             raise LowtideError(
                 f"{labels[0]} cannot move to another device under DistributedDataParallel, which "
                 "would no longer average its gradient"

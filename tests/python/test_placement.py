@@ -2,9 +2,11 @@
 
 import copy
 import pickle
+import re
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import tiny_models
@@ -259,3 +261,24 @@ def test_a_copy_of_the_wrapper_splits_the_same_way():
     wrapper = pickle.loads(pickle.dumps(ORTModule(mlp(), layer_assignment="cpu(1)")))
     wrapper(torch.randn(4, 16))
     assert len(on_cpu(wrapper)) == 6
+
+
+def test_rewrites_and_recomputation_reach_claimed_nodes_and_end_inside_their_partitions():
+    def block(self, x, visible):
+        q = self.q(F.gelu(x.tanh() * 2))
+        return (q @ q.mT).masked_fill(~visible, -1e9).softmax(-1) @ x
+
+    def body(self, x, visible):
+        return self.second(self.first(x, visible), visible)
+
+    layers = {name: Net(block, q=nn.Linear(16, 16)) for name in ("first", "second")}
+    twins = Twins(Net(body, **layers), exact=False, layer_assignment="cpu(second)", plan=EVERYTHING)
+    twins.step(torch.randn(3, 7, 16, requires_grad=True), torch.rand(3, 7, 7) > 0.5)
+    text = twins.wrapped._lowtide_engine._whole.latest.graph_text()
+    assert "softmax.default" not in text
+    partitions = re.findall(r'lowtide.fused.*?provider="(\w+)"(.*?)\n  end', text, re.DOTALL)
+    for provider in (GPU, CPU):
+        bodies = [body for owner, body in partitions if owner == provider]
+        assert all(set(re.findall(r'provider="(\w+)"', body)) == {provider} for body in bodies)
+        assert any("aten.zeros" in body for body in bodies)  # The rewrite's mask.
+        assert any("aten.tanh." in body and "tanh_backward" in body for body in bodies)
