@@ -78,8 +78,8 @@ class Analysis {
     }
     std::string_view op = without_overload(node.op).substr(5);
     if (op.ends_with('_')) op.remove_suffix(1);
-    return stored_as(value.dtype, value.root != id ? of_view(op, node, value, std::move(axes))
-                                                   : of_result(op, node, axes));
+    return stored_as(value.dtype,
+                     value.root != id ? of_view(op, node, value, axes) : of_result(op, node, axes));
   }
 
  private:
@@ -104,11 +104,11 @@ class Analysis {
     return at < node.arguments.size() && number_in(node.arguments[at]) == number;
   }
 
-  Form of_view(std::string_view op, const Node& node, const Value& value, Axes axes) {
+  Form of_view(std::string_view op, const Node& node, const Value& value, const Axes& axes) {
     const ValueId source = operands(node).front();
     const std::vector<Expr>& shape = graph_.values[source].shape;
     const bool from_the_front = op == "slice" && has(node, 2, 0) && has(node, 4, 1);
-    if (op == "expand" || from_the_front) return of(source, std::move(axes));
+    if (op == "expand" || from_the_front) return of(source, axes);
     if (op == "t" && axes.size() == 2) return of(source, {axes[1], axes[0]});
     if (op != "unsqueeze" && op != "squeeze" && op != "view" && op != "_unsafe_view") return {};
     // Only dimensions of one element may come or go.

@@ -233,6 +233,7 @@ class Assigner {
       groups[{placement.nodes[n], placement.nodes[n] != captured_[n]}].push_back(std::move(node));
     }
     std::vector<Record> found;
+    found.reserve(groups.size() + options_.weights.size());
     for (auto& [key, nodes] : groups) {
       found.push_back(claim_record(options_.providers[key.first], key.second, std::move(nodes)));
     }
