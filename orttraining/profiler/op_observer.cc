@@ -2,6 +2,7 @@
 
 #include <ATen/SequenceNumber.h>
 #include <ATen/record_function.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
 #include <algorithm>
@@ -141,6 +142,10 @@ void describe_results(const at::RecordFunction& function, const Range& range) {
 void leave(const at::RecordFunction& function, at::ObserverContext* context) {
   if (context == nullptr) return;
   auto& range = static_cast<Range&>(*context);
+  const auto restore = c10::make_scope_exit([&] {
+    range.phase.reset();
+    if (range.outer) current_work() = *range.outer;
+  });
   if (std::uncaught_exceptions() > range.exceptions) {
     if (!std::exchange(has_noted_failure, true)) tracing::fail();
   } else if (range.kind == Range::Kind::kNode) {
@@ -150,8 +155,6 @@ void leave(const at::RecordFunction& function, at::ObserverContext* context) {
   } else if (tracing::serial() != range.serial) {
     describe_results(function, range);
   }
-  range.phase.reset();
-  if (range.outer) current_work() = *range.outer;
 }
 
 void leave_user_range(const at::RecordFunction& range, at::ObserverContext* /*context*/) {

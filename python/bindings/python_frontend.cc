@@ -40,7 +40,7 @@ void with_python(const Action& action) {
   const py::error_scope pending;
   try {
     action();
-  } catch (const py::error_already_set&) {  // NOLINT(bugprone-empty-catch): it stays unnamed.
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it stays unnamed.
   }
 }
 

@@ -58,10 +58,11 @@ def profile_memory(
         try:
             yield profile
         except Exception as error:
-            if is_out_of_memory(error):
+            if is_out_of_memory(error, profile.device):
                 recording.ran_out = True
-                recording.stop()
-                _explain(error, recording)
+                with suppress(Exception):  # The caller may be waiting for this very error.
+                    recording.stop()
+                    _explain(error, recording)
             raise
     if limit_bytes is not None and profile.peak_bytes > limit_bytes:
         raise AssertionError(limit_message(recording.trace(), limit_bytes))
@@ -76,14 +77,19 @@ def read_limit(limit: int | str) -> int:
     return size
 
 
+def advice_in(error: BaseException | None) -> str:
+    """What a profile has added to an out-of-memory error; empty for any other."""
+    return getattr(error, "_lowtide_advice", "")
+
+
 def _explain(error: Exception, recording: Recording) -> None:
     """Of nested profiles, the innermost speaks."""
-    if getattr(error, "_lowtide_explained", False):
+    if advice_in(error):
         return
     curve = recording.curve(2)
     advice = out_of_memory_message(recording.trace(), curve[0][0] if curve else None)
     error.args = (f"{error}\n\n{advice}".lstrip(),)
-    error._lowtide_explained = True  # type: ignore[attr-defined]
+    error._lowtide_advice = advice  # type: ignore[attr-defined]
 
 
 class Recording:

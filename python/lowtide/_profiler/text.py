@@ -53,10 +53,11 @@ def summary(trace: Trace) -> str:
     return "\n\n".join([*blocks, *trace.notes])
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    """The CPU allocator has no class of its own for it."""
-    is_host = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
-    return is_host or isinstance(error, (torch.OutOfMemoryError, MemoryError))
+def is_out_of_memory(error: BaseException, device: torch.device) -> bool:
+    if device.type == "cpu":  # Its allocator has no class of its own for this.
+        is_host = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+        return is_host or isinstance(error, torch.OutOfMemoryError)
+    return isinstance(error, torch.OutOfMemoryError)
 
 
 def limit_message(trace: Trace, limit: int) -> str:
