@@ -56,19 +56,23 @@ Moment AllocationLog::tick() {
   return done_.end = std::max(done_.end + 1, clock_nanoseconds() - opened_);
 }
 
+AllocationLog::Live AllocationLog::made_by(const Work& work, RunPhase phase, Moment begin,
+                                           Bytes bytes) {
+  return {.site = {.place = work.place, .op = work.op, .decision = work.decision, .phase = phase},
+          .begin = begin,
+          .bytes = bytes,
+          .computed = work.planned || !work.place.module.empty(),
+          .planned = work.planned};
+}
+
 void AllocationLog::allocate(const void* block, Bytes bytes, std::uint64_t serial, const Work& work,
                              RunPhase phase) {
   trailing_.clear();
   // Its free could not be seen, so the level never fell.
   if (auto stale = live_.extract(block)) retire(std::move(stale.mapped()), kAfterLog);
   const Moment now = tick();
-  live_[block] = {
-      .site = {.place = work.place, .op = work.op, .decision = work.decision, .phase = phase},
-      .begin = now,
-      .bytes = bytes,
-      .serial = serial,
-      .computed = work.planned || !work.place.module.empty(),
-      .planned = work.planned};
+  Live& live = live_[block] = made_by(work, phase, now, bytes);
+  live.serial = serial;
   if (phase == RunPhase::kBackward) latest_backward_ = now;
   level_ += bytes;
   if (level_ > peak_) {
@@ -86,6 +90,17 @@ void AllocationLog::free(const void* block, Bytes bytes, const Work& work) {
     trailing_.emplace_back(done_.allocations.size(), live);
   }
   retire(std::move(live), tick());
+}
+
+void AllocationLog::reuse(const TensorInBlock& tensor, const Work& work, RunPhase phase) {
+  const auto found = live_.find(tensor.block);
+  if (found == live_.end()) return;
+  trailing_.clear();
+  const Moment now = tick();
+  if (phase == RunPhase::kBackward) latest_backward_ = now;
+  Live heir = made_by(work, phase, now, found->second.bytes);
+  set_shape(heir.site, tensor);
+  retire(std::exchange(found->second, std::move(heir)), now);
 }
 
 void AllocationLog::reserve(Bytes change) {
@@ -124,6 +139,15 @@ void AllocationLog::assign(const TensorInBlock& tensor, const Role& role) {
   site.name = intern(std::string(owner->second.site.name).append(".").append(role.name));
 }
 
+void AllocationLog::note_transfer(const TensorInBlock& tensor, std::string_view decision) {
+  const auto found = live_.find(tensor.block);
+  if (found == live_.end()) return;
+  found->second.has_role = true;
+  found->second.site.category = Category::kActivations;
+  found->second.site.decision = decision;
+  set_shape(found->second.site, tensor);
+}
+
 void AllocationLog::fail(const Work& work, RunPhase phase) {
   done_.failure = {tick(), work.place, work.op, phase};
 }
@@ -136,7 +160,6 @@ Site AllocationLog::settled(Live live, bool outlives_forward) const {
     return site;
   }
   site.category = live.computed ? Category::kActivations : Category::kOther;
-  // A result may also live on as a later one that was written over it.
   const bool is_held = latest_backward_ > live.begin || site.decision.empty();
   if (live.planned && site.phase == RunPhase::kForward && is_held) site.decision = decisions::kKept;
   return site;

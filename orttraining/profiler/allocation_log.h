@@ -16,7 +16,7 @@
 
 namespace lowtide::profiler {
 
-// Nanoseconds since a log was opened. No two of its events share one, so these order them too.
+// Nanoseconds since a log was opened. Events share one only where a block changes hands.
 using Moment = std::int64_t;
 inline constexpr Moment kBeforeLog = -1;
 inline constexpr Moment kAfterLog = INT64_MAX;
@@ -111,10 +111,14 @@ class AllocationLog {
                 RunPhase phase);
   // A block that it has not heard of is taken to be older than the log.
   void free(const void* block, Bytes bytes, const Work& work);
+  // A result takes over a dead tensor's block: one allocation ends as another begins.
+  void reuse(const TensorInBlock& tensor, const Work& work, RunPhase phase);
   void reserve(Bytes change);
   // Ignored unless the block's serial is above `after`.
   void describe(const TensorInBlock& tensor, std::uint64_t after, bool differentiable);
   void assign(const TensorInBlock& tensor, const Role& role);
+  // Of an activation that leaves for the host or comes back.
+  void note_transfer(const TensorInBlock& tensor, std::string_view decision);
   void fail(const Work& work, RunPhase phase);
 
   Moment tick();
@@ -135,6 +139,7 @@ class AllocationLog {
     std::size_t operator()(const Site& site) const;
   };
 
+  static Live made_by(const Work& work, RunPhase phase, Moment begin, Bytes bytes);
   void retire(Live live, Moment end);
   [[nodiscard]] Site settled(Live live, bool outlives_forward) const;
   std::int64_t index_of(Site site);

@@ -76,6 +76,14 @@ TensorInBlock view_of(const at::TensorBase& tensor, c10::StorageImpl& storage) {
           .shape = {tensor.sizes().data(), tensor.sizes().size()}};
 }
 
+template <typename Action>
+void for_block_of(const at::TensorBase& tensor, const Action& action) {
+  c10::StorageImpl* storage = real_storage(tensor);
+  if (storage == nullptr) return;
+  const TensorInBlock seen = view_of(tensor, *storage);
+  for_logs_of(without_cpu_index(storage->device()), [&](AllocationLog& log) { action(log, seen); });
+}
+
 void assign_role(const at::TensorBase& tensor, const Role& role) {
   c10::StorageImpl* storage = real_storage(tensor);
   if (storage == nullptr) return;
@@ -164,11 +172,9 @@ void reserve(c10::Device device, Bytes change) {
 }
 
 void describe(const at::TensorBase& tensor, std::uint64_t after, bool differentiable) {
-  c10::StorageImpl* storage = real_storage(tensor);
-  if (storage == nullptr) return;
-  const TensorInBlock seen = view_of(tensor, *storage);
-  for_logs_of(without_cpu_index(storage->device()),
-              [&](AllocationLog& log) { log.describe(seen, after, differentiable); });
+  for_block_of(tensor, [&](AllocationLog& log, const TensorInBlock& seen) {
+    log.describe(seen, after, differentiable);
+  });
 }
 
 void assign(const at::TensorBase& tensor, std::string_view module, std::string_view name) {
@@ -182,6 +188,20 @@ void assign(const at::TensorBase& tensor, Category category, const at::TensorBas
               {.category = category,
                .name = name,
                .owner = owned != nullptr ? owned->_mutable_data_ptr_no_checks().get() : nullptr});
+}
+
+void note_reuse(const at::TensorBase& tensor) {
+  if (!is_on()) return;
+  for_block_of(tensor, [](AllocationLog& log, const TensorInBlock& seen) {
+    log.reuse(seen, current_work(), current_phase());
+  });
+}
+
+void note_transfer(const at::TensorBase& tensor, std::string_view decision) {
+  if (!is_on()) return;
+  for_block_of(tensor, [&](AllocationLog& log, const TensorInBlock& seen) {
+    log.note_transfer(seen, decision);
+  });
 }
 
 void fail() {

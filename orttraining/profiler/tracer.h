@@ -65,6 +65,8 @@ void describe(const at::TensorBase& tensor, std::uint64_t after, bool differenti
 void assign(const at::TensorBase& tensor, std::string_view module, std::string_view name);
 void assign(const at::TensorBase& tensor, Category category, const at::TensorBase& owner,
             std::string_view name);
+void note_reuse(const at::TensorBase& tensor);
+void note_transfer(const at::TensorBase& tensor, std::string_view decision);
 void fail();
 
 }  // namespace tracing

@@ -19,6 +19,8 @@ namespace decisions {
 inline constexpr std::string_view kKept = "kept";
 inline constexpr std::string_view kDropped = "dropped";  // To be recomputed.
 inline constexpr std::string_view kRecomputed = "recomputed";
+inline constexpr std::string_view kOffloaded = "offloaded";
+inline constexpr std::string_view kFetched = "fetched";  // Back from the host.
 inline constexpr std::string_view kFused = "fused";
 inline constexpr std::string_view kChunked = "chunked";
 }  // namespace decisions

@@ -12,7 +12,6 @@
 #include "orttraining/profiler/tracer.h"
 #include "python/bindings/bindings.h"
 #include "python/bindings/python_frontend.h"
-#include "recompute/memory_budget.h"
 
 namespace lowtide {
 namespace {
@@ -103,12 +102,6 @@ class Tracing {
   std::optional<Tracer> tracer_;
 };
 
-py::object parse_limit(const std::string& text) {
-  const std::optional<MemoryBudget> size = parse_budget(text);
-  if (!size || size->kind != MemoryBudget::Kind::kBytes) return py::none();
-  return py::int_(py::float_(size->amount));
-}
-
 // Charges what Python allocates inside a `with` block to recomputation.
 struct Recomputing {
   std::optional<PhaseScope> scope;
@@ -147,7 +140,6 @@ void bind_profiler(py::module_& module) {
       .def("tick", &Tracing::tick)
       .def("read", &Tracing::read);
   module.def("why_no_cuda_blocks", &why_no_cuda_blocks);
-  module.def("parse_limit", &parse_limit, py::arg("text"));
 }
 
 }  // namespace lowtide

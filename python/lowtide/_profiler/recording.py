@@ -71,10 +71,10 @@ def profile_memory(
 def read_limit(limit: int | str) -> int:
     if isinstance(limit, numbers.Integral) and not isinstance(limit, bool) and int(limit) >= 0:
         return int(limit)
-    size = C.parse_limit(" ".join(str(limit).split()).encode(errors="replace").decode())
+    size = C.parse_size(" ".join(str(limit).split()).encode(errors="replace").decode())
     if size is None:
         raise ValueError(f'limit={limit!r} is not a number of bytes or a size such as "2GiB"')
-    return size
+    return int(size)
 
 
 def advice_in(error: BaseException | None) -> str:

@@ -196,6 +196,34 @@ def test_a_wrapped_model_has_decisions_and_is_not_captured_again(device, wrapper
     assert profile.plan.predicted_peak_bytes == report.predicted_peak_bytes
 
 
+def test_an_offloaded_tensor_leaves_and_comes_back_as_an_activation(device):
+    rule = {"action": "offload", "module": "blocks.0.up"}
+    model = ORTModule(Net().to(device), plan={"version": 1, "rules": [rule]}, exact=True)
+    model._lowtide_engine._sessions.offloader.simulate(1e12)
+    blocks = profiled_step(model, batch(device)).allocations()
+    moved = find(blocks, decision="offloaded") + find(blocks, decision="fetched")
+    assert [(block.module, block.category, block.shape, block.phase) for block in moved] == [
+        ("Net.blocks.0.up", "activations", (ROWS, 4 * WIDTH), phase)
+        for phase in ("forward", "backward")
+    ]
+    assert moved[0].freed_at < moved[1].allocated_at
+
+
+def test_a_fused_node_has_its_module():
+    class Gate(nn.Module):
+        def forward(self, x):
+            return (x.sin() * x + 1).tanh() * x
+
+    model = ORTModule(nn.Sequential(Block(), Gate(), Net(1)))
+    blocks = profiled_step(model, batch()).allocations()
+    assert model.memory_report().fused_kernels > 0
+    assert {block.phase for block in find(blocks, op="lowtide::fused")} >= {"forward", "backward"}
+    assert all(
+        block.module.startswith("Sequential.") for block in find(blocks, op="lowtide::fused")
+    )
+    assert find(blocks, op="lowtide::fused", decision="fused")
+
+
 def test_a_profile_keeps_no_wrapped_model_alive():
     model = ORTModule(Net(1))
     weight = weakref.ref(model.blocks[0].up.weight)

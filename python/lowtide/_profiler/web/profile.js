@@ -67,7 +67,10 @@ class Profile {
     let moved = 1;
     for (let p = 1; p <= this.events; p++) moved += Math.abs(this.change[p]);
     const least = 0.1 * moved / (this.events + 1);
-    for (let p = 0; p <= this.events; p++) axis[p + 1] = axis[p] + least + Math.abs(this.change[p]);
+    for (let p = 0; p <= this.events; p++) {
+      const changesHands = this.change[p] < 0 && this.change[p + 1] === -this.change[p];
+      axis[p + 1] = axis[p] + (changesHands ? least / 100 : least + Math.abs(this.change[p]));
+    }
     return axis;
   }
 

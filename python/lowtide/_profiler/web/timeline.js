@@ -170,7 +170,8 @@ class Timeline {
       pen.fillStyle = color("quiet");
       pen.fillText(tick ? `${tick} ${unit}` : "0", MARGIN.left - 8, y(tick * size));
     }
-    for (const [share, align] of [[0, "left"], [0.25], [0.5], [0.75], [1, "right"]]) {
+    const inner = this.width < 480 ? [[0.5]] : [[0.25], [0.5], [0.75]];
+    for (const [share, align] of [[0, "left"], ...inner, [1, "right"]]) {
       const x = MARGIN.left + share * this.width;
       pen.textAlign = align ?? "center";
       pen.fillText(formatSeconds(this.profile.secondsAt(this.shownAt(x))), x, floor + 40);
