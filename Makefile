@@ -64,6 +64,8 @@ benchmark: build ## Run the benchmarks at their small sizes
 	$(BIN)/python benchmarks/flash_attention.py
 	$(BIN)/python benchmarks/budgets.py
 	$(BIN)/python benchmarks/offload.py
+	$(BIN)/python benchmarks/profiler.py
+	$(BIN)/python benchmarks/profiler_page.py
 	$(BIN)/python benchmarks/plan_scaling.py
 	$(BIN)/python benchmarks/architectures.py
 	$(BIN)/python benchmarks/compare.py
@@ -82,6 +84,7 @@ gpu: ## With this machine's own PyTorch and no network: build, CUDA tests, full-
 	$(PYTHON) benchmarks/budgets.py --full
 	$(PYTHON) benchmarks/compare.py --full
 	$(PYTHON) benchmarks/offload.py --full
+	$(PYTHON) benchmarks/profiler.py --full
 
 offline-deps: ## Copy Debian's nlohmann_json and protozero into .deps, to take to a machine with no network
 	sh scripts/install-system-packages.sh
