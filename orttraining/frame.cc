@@ -10,6 +10,7 @@
 
 #include "orttraining/kernel_scope.h"
 #include "orttraining/profiler/phase.h"
+#include "orttraining/profiler/tracer.h"
 #include "orttraining/stopwatch.h"
 #include "orttraining/tensors.h"
 
@@ -180,6 +181,7 @@ at::Tensor Frame::reusable_operand(const Step& step) {
     if (only_held_by(operands_, operand) && operand.is_non_overlapping_and_dense() &&
         !operand.is_conj() && !operand.is_neg() && !has_ambiguous_format(operand) &&
         std::ranges::none_of(operands_, overlaps)) {
+      profiler::tracing::note_reuse(operand);
       return operand;
     }
   }

@@ -44,6 +44,12 @@ class Frame {
   // What later reads will get. This is no read.
   c10::IValue& held(SlotId slot) { return slots_[slot]; }
 
+  // For a profile: what is allocated while the result lives belongs to the step that fills `slot`.
+  profiler::NodeScope charge_to_maker(SlotId slot) {
+    return {executable_.graph, program_, program_.steps[program_.slots[slot].step],
+            state_.profiled};
+  }
+
   // Runs any step but a tangent or a gradient.
   void run(const Step& step);
   // Fills a slot with a tensor from outside. Unless it may stray, it gets the graph's strides.

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "orttraining/kernel_scope.h"
+#include "orttraining/profiler/tracer.h"
 
 namespace lowtide {
 namespace {
@@ -119,6 +120,7 @@ void Departures::store(int transfer, Frame& frame) {
   held = c10::IValue::make_capsule(
       c10::make_intrusive<HostTensor>(tensor, lane_.engine, std::move(data)));
   offloader_.count({.offloaded = bytes});
+  profiler::tracing::note_transfer(tensor, profiler::decisions::kOffloaded);
 }
 
 Arrivals::Arrivals(const Program& program) {
@@ -133,7 +135,9 @@ void Arrivals::before(int step, Frame& frame) {
   for (const SlotId slot : due->second) {
     c10::IValue& held = frame.held(slot);
     if (!held.isCapsule()) continue;  // It stayed on the device, or this backward does not read it.
+    const profiler::NodeScope charged = frame.charge_to_maker(slot);
     auto [tensor, copy] = dynamic_cast<const HostTensor&>(*held.toCapsule()).fetch();
+    profiler::tracing::note_transfer(tensor, profiler::decisions::kFetched);
     copies_[slot] = std::move(copy);
     held = std::move(tensor);
   }

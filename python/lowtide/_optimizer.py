@@ -14,7 +14,7 @@ from torch import Tensor, distributed, optim
 from torch.utils.hooks import RemovableHandle
 
 from lowtide._errors import LowtideError
-from lowtide._profiler import profile_memory
+from lowtide._profiler import measure_memory
 
 Group = dict[str, Any]
 
@@ -70,7 +70,7 @@ def _measure_workspace(optimizer: optim.Optimizer, group: Group, like: Tensor) -
     if isinstance(twin, optim.Adagrad):  # It makes its state when it is constructed.
         twin.state = optim.Adagrad([{**group, "params": [weight], "param_names": ["probe"]}]).state
     _step_one(twin, group, weight)
-    with profile_memory(like.device) as profile:
+    with measure_memory(like.device) as profile:
         _step_one(twin, group, weight)
     return profile.peak_bytes / weight.nbytes
 

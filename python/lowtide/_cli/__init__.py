@@ -17,12 +17,14 @@ from typing import Any
 
 import torch
 
-from lowtide._cli import demo, estimate, plan
+from lowtide._cli import demo, diff, estimate, plan, profile
 from lowtide._cli.common import FAILURE
 from lowtide._errors import LowtideError
 
 _COMMANDS = [
     demo,
+    profile,
+    diff,
     estimate,
     plan,
 ]
