@@ -31,13 +31,18 @@ def _save_profile(path: Path, allocations: int) -> None:
     profile.save(path)
 
 
-def _seconds_to_open(path: Path, chromium: str) -> float:
+def _seconds_to_open(path: Path, chromium: str) -> tuple[float, float]:
+    """By the clock, and in the CPU time of the page's process, which a busy machine blurs less."""
     with sync_playwright() as driver, driver.chromium.launch(executable_path=chromium) as browser:
         page = browser.new_page()
+        session = page.context.new_cdp_session(page)
+        session.send("Performance.enable")
         start = time.perf_counter()
         page.goto(path.as_uri())
         page.wait_for_selector("body[data-state=ready]")
-        return time.perf_counter() - start
+        seconds = time.perf_counter() - start
+        metrics = session.send("Performance.getMetrics")["metrics"]
+        return seconds, next(m["value"] for m in metrics if m["name"] == "ProcessTime")
 
 
 def main() -> int:
@@ -48,10 +53,13 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "memory.html")
         _save_profile(path, options.allocations)
-        size, seconds = path.stat().st_size, _seconds_to_open(path, chromium)
+        size, (seconds, busy) = path.stat().st_size, _seconds_to_open(path, chromium)
     verdicts = reporting.Verdicts()
     verdicts.add(size < _MAX_BYTES, f"the page is under 10 MB: {size / 1e6:.2f} MB")
-    verdicts.add(seconds <= _MAX_SECONDS, f"it opens in {_MAX_SECONDS} s: {seconds:.2f} s")
+    verdicts.add(
+        seconds <= _MAX_SECONDS,
+        f"it opens in {_MAX_SECONDS} s: {seconds:.2f} s ({busy:.2f} s of CPU)",
+    )
     return verdicts.finish()
 
 

@@ -111,6 +111,7 @@ void PythonFrontend::begin(bool anew) {
 
 void PythonFrontend::note_modules() {
   std::vector<std::pair<py::object, std::string_view>> alive;
+  alive.reserve(modules_.size());
   for (const auto& [address, known] : modules_) alive.emplace_back(known.module(), known.name);
   for (const auto& [module, name] : alive) {
     if (!module.is_none()) note_tensors(module, name);

@@ -47,8 +47,10 @@ class TensorTable {
     const rows = this.groups.filter((group) =>
       words.every((word) => texts.some(({ key }) => group[key].toLowerCase().includes(word))));
     const { key, isNumber } = this.sorted;
-    const compare = isNumber ? (a, b) => a - b : new Intl.Collator("en", { numeric: true }).compare;
-    rows.sort((a, b) => (this.descending ? -1 : 1) * compare(a[key], b[key]) || b.bytes - a.bytes);
+    const byText = new Intl.Collator("en", { numeric: true }).compare;
+    const compare = isNumber ? (a, b) => a - b : byText;
+    rows.sort((a, b) => (this.descending ? -1 : 1) * compare(a[key], b[key]) || b.bytes - a.bytes ||
+      byText(a.module, b.module) || byText(a.what, b.what));
 
     for (const column of this.columns) column.cell.removeAttribute("aria-sort");
     this.sorted.cell.setAttribute("aria-sort", this.descending ? "descending" : "ascending");
