@@ -17,13 +17,15 @@ from typing import Any
 
 import torch
 
-from lowtide._cli import annotate, demo, estimate, plan
+from lowtide._cli import annotate, demo, diff, estimate, plan, profile
 from lowtide._cli.common import FAILURE
 from lowtide._errors import LowtideError
 
 _COMMANDS = [
     annotate,
     demo,
+    profile,
+    diff,
     estimate,
     plan,
 ]
