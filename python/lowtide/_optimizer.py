@@ -31,11 +31,11 @@ class _SpentGradient(Tensor):
 
     @staticmethod
     def __new__(cls, weight: Tensor) -> _SpentGradient:
-        return Tensor._make_wrapper_subclass(  # type: ignore[return-value]
+        return Tensor._make_wrapper_subclass(
             cls, weight.shape, dtype=weight.dtype, device=weight.device
         )
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return "<a gradient that step_in_backward() has applied and freed>"
 
     @classmethod

@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch import nn
 
+import random_models
 from lowtide import BudgetError, HierarchicalORTModule, ORTModule, _offload, profile_memory
 from twins import Net, Twins, mlp, total_loss
 
@@ -126,6 +127,20 @@ def test_several_live_calls_and_retain_graph(device):
         twins.both(action)
     twins.assert_native(10)
     assert twins.report.offloaded_bytes > 0
+
+
+def test_random_models_match_eager(monkeypatch, seeds=range(4)):
+    made = []
+
+    def twins_with_link(model, **options):
+        rules = [{"action": "offload", "op": ["mul", "add", "addmm"]}] if len(made) % 2 else []
+        made.append(linked(model, plan={"version": 1, "rules": rules}, **options))
+        return made[-1]
+
+    monkeypatch.setattr(random_models, "Twins", twins_with_link)
+    for seed in seeds:
+        random_models.check(seed)
+    assert any(twins.report.offloaded_bytes for twins in made)
 
 
 def test_a_failed_step_gives_its_block_back(device):
