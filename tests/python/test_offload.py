@@ -225,6 +225,20 @@ def test_a_saved_plan_offloads_the_same(device, tmp_path):
     assert older.report.offloaded_bytes > 0
 
 
+def test_rules_and_saved_plans_hold_with_fusion(tmp_path):
+    def body(self, x):
+        values, _ = self.linear(x).topk(8)  # Its indices are never recomputed.
+        return values.sum()
+
+    inner = Net(body, linear=nn.Linear(16, 16))
+    for exact in (True, False):
+        twins = linked(nn.Sequential(mlp(1), inner), plan=EVERYTHING, exact=exact)
+        twins.step(batch("cpu"))
+        twins.wrapped.save_plan(tmp_path / "plan.json")
+        rules = json.loads((tmp_path / "plan.json").read_text())["rules"]
+        assert "aten.topk" in str([rule["op"] for rule in rules if rule["action"] == "offload"])
+
+
 def test_rules_offload_layer_by_layer_too():
     wrapper = HierarchicalORTModule(mlp(), plan=EVERYTHING, exact=True)
     twins = Twins(wrapper._lowtide_model, whole=False)
