@@ -30,10 +30,14 @@ Schedule Optimized::unfused(const Schedule& schedule) const {
     if (at < schedule.backward_begin) result.backward_begin = result.runs.size();
     position.push_back(result.runs.size());
   }
+  if (schedule.transfers.empty()) return result;
+  const std::vector<bool> held = held_storages(Activations(plain), result);
   for (const auto& [storage, store, release, fetch] : schedule.transfers) {
     const auto same = std::ranges::find(plain.values, graph.values[storage].name, &Value::name);
-    result.transfers.push_back({static_cast<ValueId>(same - plain.values.begin()), position[store],
-                                position[release], position[fetch]});
+    const auto twin = static_cast<ValueId>(same - plain.values.begin());
+    // A fused node may rebuild for itself what is stashed for a later one.
+    if (held[twin])
+      result.transfers.push_back({twin, position[store], position[release], position[fetch]});
   }
   return result;
 }

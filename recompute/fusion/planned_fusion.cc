@@ -48,10 +48,14 @@ RecomputeResult carried_over(const Graph& plain, const Graph& fused, RecomputeRe
   std::vector<Demand> followed(fused.values.size(), Demand::kKeep);
   std::vector<Demand> demands(fused.values.size(), Demand::kFree);
   for (ValueId v = 0; std::cmp_less(v, fused.values.size()); ++v) {
-    if (fused.root(v) != v || !activations.recomputable(v)) continue;
+    if (fused.root(v) != v || fused.is_input(v)) continue;
+    if (fused.nodes[activations.producer(v)].phase != Phase::kForward) continue;
     const ValueId twin = named.at(fused.values[v].name);
-    if (repeated[plain.values[twin].producer] && !held[twin]) followed[v] = Demand::kRecompute;
-    if (!asked.demands.empty()) demands[v] = asked.demands[twin];
+    const Demand demand = asked.demands.empty() ? Demand::kFree : asked.demands[twin];
+    if (activations.recomputable(v) || is_kept(demand)) demands[v] = demand;
+    if (activations.recomputable(v) && repeated[plain.values[twin].producer] && !held[twin]) {
+      followed[v] = Demand::kRecompute;
+    }
   }
   asked.schedule = schedule_recomputation(activations, followed);
   asked.demands = std::move(demands);
