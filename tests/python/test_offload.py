@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch import nn
 
+import random_models
 from lowtide import BudgetError, HierarchicalORTModule, ORTModule, _offload, profile_memory
 from twins import Net, Twins, mlp, total_loss
 
@@ -128,6 +129,20 @@ def test_several_live_calls_and_retain_graph(device):
     assert twins.report.offloaded_bytes > 0
 
 
+def test_random_models_match_eager(monkeypatch, seeds=range(4)):
+    made = []
+
+    def twins_with_link(model, **options):
+        rules = [{"action": "offload", "op": ["mul", "add", "addmm"]}] if len(made) % 2 else []
+        made.append(linked(model, plan={"version": 1, "rules": rules}, **options))
+        return made[-1]
+
+    monkeypatch.setattr(random_models, "Twins", twins_with_link)
+    for seed in seeds:
+        random_models.check(seed)
+    assert any(twins.report.offloaded_bytes for twins in made)
+
+
 def test_a_failed_step_gives_its_block_back(device):
     twins = linked(mlp().to(device), plan=EVERYTHING)
     twins.step(batch(device))
@@ -208,6 +223,20 @@ def test_a_saved_plan_offloads_the_same(device, tmp_path):
     older = linked(mlp().to(device), plan=sample)
     older.step(batch(device))
     assert older.report.offloaded_bytes > 0
+
+
+def test_rules_and_saved_plans_hold_with_fusion(tmp_path):
+    def body(self, x):
+        values, _ = self.linear(x).topk(8)  # Its indices are never recomputed.
+        return values.sum()
+
+    inner = Net(body, linear=nn.Linear(16, 16))
+    for exact in (True, False):
+        twins = linked(nn.Sequential(mlp(1), inner), plan=EVERYTHING, exact=exact)
+        twins.step(batch("cpu"))
+        twins.wrapped.save_plan(tmp_path / "plan.json")
+        rules = json.loads((tmp_path / "plan.json").read_text())["rules"]
+        assert "aten.topk" in str([rule["op"] for rule in rules if rule["action"] == "offload"])
 
 
 def test_rules_offload_layer_by_layer_too():
