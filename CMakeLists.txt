@@ -17,6 +17,10 @@ option(LOWTIDE_RUNTIME "Build the runtime and the Python extension, which need P
 option(LOWTIDE_TESTS "Build the C++ tests" OFF)
 option(LOWTIDE_FUZZ "Build the fuzz targets, which need clang" OFF)
 option(LOWTIDE_WERROR "Treat warnings as errors" ON)
+option(LOWTIDE_UNITY "Compile sources in batches, which reads LibTorch's headers far fewer times" ON)
+
+set(CMAKE_UNITY_BUILD ${LOWTIDE_UNITY})
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 16)
 
 find_program(CCACHE ccache)
 if(CCACHE)

@@ -9,9 +9,7 @@ OLDEST_VENV := .venv-2.11
 BIN := $(VENV)/bin
 BUILD := build/dev
 PIP_INSTALL := -m pip install --quiet --no-compile --constraint constraints.txt
-# For a GCC-only warning flag, and for what libstdc++ 12 deprecates in its own headers.
-TIDY_FLAGS := --extra-arg=-Wno-unknown-warning-option --extra-arg=-Wno-deprecated-declarations
-CXX_FILES = $(shell find core flash_attn recompute orttraining python tests -name '*.cc' -o -name '*.h')
+CXX_FILES = $(shell find core examples flash_attn recompute orttraining python tests -name '*.cc' -o -name '*.h')
 
 # Lets clones in different folders share one compiler cache.
 export CCACHE_BASEDIR := $(CURDIR)
@@ -52,7 +50,7 @@ lint: build ## Check format, style and types
 	$(BIN)/ruff check
 	@echo clang-format; $(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/mypy
-	@echo clang-tidy; echo $(filter %.cc,$(CXX_FILES)) | xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy -p $(BUILD) --quiet $(TIDY_FLAGS)
+	@echo clang-tidy; $(BIN)/python scripts/tidy.py $(BUILD) $(JOBS) $(filter %.cc,$(CXX_FILES))
 
 format: $(VENV)/.installed ## Format all code
 	$(BIN)/ruff check --select I --fix --quiet

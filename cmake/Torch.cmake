@@ -32,8 +32,9 @@ function(lowtide_link_torch target)
 endfunction()
 
 add_library(lowtide_torch INTERFACE)
+# CMake refuses to export a plain path inside the checkout, which is where .venv is.
 target_include_directories(lowtide_torch SYSTEM INTERFACE
-  ${torch_root}/include ${torch_root}/include/torch/csrc/api/include)
+  $<1:${torch_root}/include> $<1:${torch_root}/include/torch/csrc/api/include>)
 target_compile_definitions(lowtide_torch INTERFACE _GLIBCXX_USE_CXX11_ABI=${torch_cxx11_abi})
 lowtide_link_torch(lowtide_torch torch_cpu c10)
 

@@ -16,15 +16,6 @@ namespace {
 constexpr std::size_t kMaxTextBytes = 1 << 16;
 constexpr std::size_t kMaxTerms = 4096;
 
-std::string joined(const std::vector<Expr>& parts, std::string_view separator) {
-  std::string text;
-  for (const Expr& part : parts) {
-    if (!text.empty()) text += separator;
-    text += part.text();
-  }
-  return text;
-}
-
 }  // namespace
 
 // A call if `function` is set, else a real constant or a symbol. The text identifies it.
@@ -53,7 +44,7 @@ struct Expr::Polynomial {
   void add(Term term) {
     std::ranges::sort(term.factors, {}, &Expr::text);
     const std::int64_t coefficient = term.coefficient;
-    std::string key = joined(term.factors, "*");
+    std::string key = joined(term.factors, "*", &Expr::text);
     auto [at, added] = terms.try_emplace(std::move(key), std::move(term));
     if (!added) at->second.coefficient = checked_add(at->second.coefficient, coefficient);
     if (at->second.coefficient == 0) terms.erase(at);
@@ -78,7 +69,8 @@ struct Expr::Polynomial {
       term.factors.insert(term.factors.begin(), term.coefficient);
     }
     if (term.factors.size() == 1) return term.factors.front();
-    return Expr(Tree{joined(term.factors, "*"), &find_function("mul"), term.factors, {}});
+    return Expr(
+        Tree{joined(term.factors, "*", &Expr::text), &find_function("mul"), term.factors, {}});
   }
 
   [[nodiscard]] Expr to_expr() const {
@@ -86,7 +78,7 @@ struct Expr::Polynomial {
     parts.reserve(terms.size());
     for (const auto& [key, term] : terms) parts.push_back(to_expr(term));
     if (parts.size() < 2) return parts.empty() ? Expr(0) : parts.front();
-    return Expr(Tree{joined(parts, " + "), &find_function("add"), parts, {}});
+    return Expr(Tree{joined(parts, " + ", &Expr::text), &find_function("add"), parts, {}});
   }
 };
 
@@ -118,7 +110,7 @@ Expr Expr::call(std::string_view function, std::vector<Expr> arguments) {
     for (const Expr& term : arguments) sum.add(term);
     return sum.to_expr();
   }
-  std::string text = concat(function, "(", joined(arguments, ", "), ")");
+  std::string text = concat(function, "(", joined(arguments, ", ", &Expr::text), ")");
   return Expr(Tree{std::move(text), &found, std::move(arguments), {}});
 }
 

@@ -9,22 +9,8 @@
 namespace lowtide {
 namespace {
 
-template <typename Item, typename Text>
-std::string joined(const std::vector<Item>& items, const Text& text) {
-  std::string result;
-  for (const Item& item : items) {
-    if (&item != items.data()) result += ", ";
-    result += text(item);
-  }
-  return result;
-}
-
-std::string joined(const std::vector<std::string>& items) {
-  return joined(items, [](const std::string& item) { return item; });
-}
-
 std::string sizes_text(const std::vector<Expr>& sizes) {
-  return "[" + joined(sizes, [](const Expr& size) { return size.text(); }) + "]";
+  return "[" + joined(sizes, ", ", &Expr::text) + "]";
 }
 
 std::string reference(const Graph& graph, ValueId id) {
@@ -52,7 +38,7 @@ std::string definition(const Graph& graph, ValueId id) {
 using NameOperand = std::function<std::string(ValueId)>;
 
 std::string arguments_text(const std::vector<Argument>& arguments, const NameOperand& name) {
-  return joined(arguments, [&](const Argument& argument) -> std::string {
+  return joined(arguments, ", ", [&](const Argument& argument) -> std::string {
     const auto& data = argument.data;
     if (const auto* truth = std::get_if<bool>(&data)) return *truth ? "true" : "false";
     if (const auto* expr = std::get_if<Expr>(&data)) return expr->text();
@@ -79,7 +65,7 @@ std::string attributes_text(const Node& node, bool with_annotation) {
   if (node.random) attributes.emplace_back("random");
   if (node.pointwise) attributes.emplace_back("pointwise");
   if (node.effect) attributes.emplace_back("effect");
-  return joined(attributes);
+  return joined(attributes, ", ");
 }
 
 std::string symbol_lines(const Graph& graph) {
@@ -156,7 +142,8 @@ std::string text::input(const Graph& graph, const Input& input) {
 std::string text::body_header(const Body& body) {
   const auto positions = [](const std::string& name, const std::vector<int>& items) {
     if (items.empty()) return std::string();
-    return ' ' + name + '[' + joined(items, [](int item) { return std::to_string(item); }) + ']';
+    return ' ' + name + '[' + joined(items, ", ", [](int item) { return std::to_string(item); }) +
+           ']';
   };
   return positions("reusable", body.reusable) + positions("recomputed_from", body.recomputed_from);
 }
@@ -177,7 +164,7 @@ text::NodeParts text::node_parts(const Graph& graph, const Node& node, bool stan
   const auto name = [&](ValueId id) {
     return standalone ? "$" + std::to_string(position++) : reference(graph, id);
   };
-  return {joined(results), arguments_text(node.arguments, name),
+  return {joined(results, ", "), arguments_text(node.arguments, name),
           attributes_text(node, !standalone)};
 }
 

@@ -6,6 +6,11 @@
 
 namespace lowtide {
 
+std::string parameter(const Record& record, const std::string& key) {
+  const auto found = record.parameters.find(key);
+  return found == record.parameters.end() ? "" : found->second;
+}
+
 std::string node_name(const Graph& graph, NodeId node) {
   const std::vector<ValueId> defined = defined_values(graph.nodes[node]);
   return defined.empty() ? "" : graph.values[defined.front()].name;

@@ -19,6 +19,9 @@ struct Record {
   bool operator==(const Record&) const = default;
 };
 
+// The value of one of the record's parameters. Empty if it has no such parameter.
+std::string parameter(const Record& record, const std::string& key);
+
 struct SkippedRecord {
   Record record;
   std::string reason;

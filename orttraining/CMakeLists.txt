@@ -1,11 +1,8 @@
 # The passes, and the choice of each call's schedule. They need no LibTorch.
-lowtide_library(lowtide_optimizer SOURCES forecast.cc pipeline.cc plan_cache.cc
-  USES lowtide_fuser)
+lowtide_library(lowtide_optimizer SOURCES forecast.cc pipeline.cc plan_cache.cc stored_results.cc
+  USES lowtide_fuser lowtide_onnx)
 
 lowtide_library(lowtide_stretches SOURCES graphs/stretches.cc USES lowtide_core)
-
-target_sources(lowtide_optimizer PRIVATE stored_results.cc)
-target_link_libraries(lowtide_optimizer PUBLIC lowtide_onnx)
 
 if(NOT LOWTIDE_RUNTIME)
   return()

@@ -12,9 +12,6 @@
 namespace lowtide {
 namespace {
 
-// A schedule is borrowed unless it was planned for a share of the unoptimized peak that is smaller
-// than the present one by more than this factor: it would recompute too much.
-constexpr double kPressureTolerance = 1.15;
 // Where sizes vary, plans leave this much of the budget free, so that larger sizes can borrow them.
 constexpr double kRoomToGrow = 0.06;
 // Sizes that come back this often get a schedule of their own.

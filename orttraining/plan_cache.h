@@ -14,6 +14,10 @@
 
 namespace lowtide {
 
+// What was decided for one size serves another while the shares of their unoptimized peaks that fit
+// the budget are within this factor. Beyond it, the step would recompute or chunk too much.
+inline constexpr double kPressureTolerance = 1.15;
+
 class DiskCache;
 
 struct LoweredPlan {

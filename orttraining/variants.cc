@@ -21,8 +21,6 @@ constexpr double kRungCost = 1.005;
 constexpr double kMostScored = 0.5;
 constexpr Bytes kSmallestSkipped = Bytes{4} << 20;
 constexpr double kSkippingGain = 1.03;
-// A decision serves other sizes while the share of their peak that fits is within this factor.
-constexpr double kPressureTolerance = 1.15;
 constexpr std::size_t kMaxDecisions = 32;
 // A region that cannot be chunked is named if it has a tensor of this fraction of the minimum.
 constexpr Bytes kNamedFraction = 8;

@@ -9,7 +9,7 @@ namespace lowtide {
 namespace {
 
 // A plan may repeat one slip a million times.
-constexpr std::size_t kMaxWarnings = 16;
+constexpr std::size_t kMaxEntryWarnings = 16;
 
 class EntryReader {
  public:
@@ -65,7 +65,7 @@ class EntryReader {
     if (error != std::errc()) {
       fail(field, concat("the ", name, " must be an integer, not ", in_quotes(field)));
     }
-    if (rest != end && plan_.warnings.size() < kMaxWarnings) {
+    if (rest != end && plan_.warnings.size() < kMaxEntryWarnings) {
       plan_.warnings.push_back(
           concat(source_.name(), ": the ", name, " ", in_quotes(field), " is read as ", value));
     }

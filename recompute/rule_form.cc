@@ -29,17 +29,6 @@ std::span<const JsonValue> one_or_many(const JsonValue& value) {
   return {&value, 1};
 }
 
-template <typename Items, typename Text>
-std::string join(const Items& items, std::string_view separator, const Text& text) {
-  std::string joined;
-  std::string_view before;
-  for (const auto& item : items) {
-    joined.append(before).append(text(item));
-    before = separator;
-  }
-  return joined;
-}
-
 class RuleFormReader {
  public:
   explicit RuleFormReader(const PlanSource& source) : source_(source) {}
@@ -101,7 +90,7 @@ class RuleFormReader {
       const std::string_view key = trim(member.key);
       if (std::ranges::count(known, key) == 0) {
         source_.fail(member.offset, concat("unknown key ", in_quotes(key), "; ", what, " may have ",
-                                           join(known, ", ", in_quotes)));
+                                           joined(known, ", ", in_quotes)));
       }
       if (!found.emplace(key, &member.value).second) {
         source_.fail(member.offset, concat("the key ", in_quotes(key), " appears twice"));
@@ -268,7 +257,7 @@ std::string json_string(const std::string& text) {
 
 template <typename T, typename Text>
 std::string one_or_list(const std::vector<T>& items, const Text& text) {
-  return items.size() == 1 ? text(items[0]) : concat('[', join(items, ", ", text), ']');
+  return items.size() == 1 ? text(items[0]) : concat('[', joined(items, ", ", text), ']');
 }
 
 std::string occurrences_text(const Occurrences& occurrences) {
@@ -287,14 +276,15 @@ std::string runs_text(const std::vector<RunRange>& ranges) {
     return range.first == range.last ? std::to_string(range.first)
                                      : concat('[', range.first, ", ", range.last, ']');
   };
-  return concat('[', join(ranges, ", ", text), ']');
+  return concat('[', joined(ranges, ", ", text), ']');
 }
 
 std::string transfers_text(const std::vector<PinnedTransfer>& transfers) {
   const auto text = [](const PinnedTransfer& t) {
     return concat('[', t.node, ", ", t.result, ", ", t.store, ", ", t.release, ", ", t.fetch, ']');
   };
-  return transfers.empty() ? "" : concat(",\n    \"offload\": [", join(transfers, ", ", text), ']');
+  return transfers.empty() ? ""
+                           : concat(",\n    \"offload\": [", joined(transfers, ", ", text), ']');
 }
 
 std::string records_text(const std::vector<Record>& records) {
@@ -305,7 +295,7 @@ std::string records_text(const std::vector<Record>& records) {
     return object.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
   };
   if (records.empty()) return "";
-  return concat(",\n    \"records\": [\n      ", join(records, ",\n      ", text), "\n    ]");
+  return concat(",\n    \"records\": [\n      ", joined(records, ",\n      ", text), "\n    ]");
 }
 
 }  // namespace
@@ -335,7 +325,7 @@ std::string write_rule_form(const Plan& plan) {
   if (!plan.description.empty()) text += ",\n  \"description\": " + json_string(plan.description);
   if (plan.layerwise != 0) text += concat(",\n  \"layerwise\": ", plan.layerwise);
   if (!plan.rules.empty()) {
-    text += concat(",\n  \"rules\": [\n    ", join(plan.rules, ",\n    ", rule_text), "\n  ]");
+    text += concat(",\n  \"rules\": [\n    ", joined(plan.rules, ",\n    ", rule_text), "\n  ]");
   }
   if (plan.schedule) {
     text += concat(",\n  \"schedule\": {\n    \"graph\": ", json_string(plan.schedule->fingerprint),

@@ -18,11 +18,6 @@ struct Place {
   [[nodiscard]] bool moved() const { return !provider.empty(); }
 };
 
-std::string parameter(const Record& record, const std::string& key) {
-  const auto found = record.parameters.find(key);
-  return found == record.parameters.end() ? "" : found->second;
-}
-
 bool is_device(std::string_view name) {
   return name == "cpu" ||
          (name.starts_with("cuda:") && name.size() > 5 && name.size() < 8 &&

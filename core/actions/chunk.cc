@@ -10,11 +10,6 @@
 namespace lowtide {
 namespace {
 
-std::string parameter(const Record& record, const std::string& name) {
-  const auto found = record.parameters.find(name);
-  return found == record.parameters.end() ? "" : found->second;
-}
-
 std::int64_t rows_parameter(const Record& record) {
   const std::string text = parameter(record, "rows");
   std::int32_t rows = 0;

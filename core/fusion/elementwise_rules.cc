@@ -38,7 +38,7 @@ Array quotient(const OpCall& call) {
 }
 
 // PyTorch has the same special cases, which differ from pow() for -0 and -inf.
-Array power(const OpCall& call) {
+Array power_rule(const OpCall& call) {
   const Array x = call[0];
   if (call.is_tensor(1)) return map(Fn::kPow, {x, call[1]});
   const double exponent = call.number(1);
@@ -92,10 +92,10 @@ Array leaky(const Array& x, const Array& passed, const Array& slope) {
 
 // Both sides in the tensor's type, so that a threshold falls where it does in PyTorch.
 template <Fn kFn, bool kSwapped = false>
-Array compare(const OpCall& call) {
+Array comparison_rule(const OpCall& call) {
   const Type type = call.type(0);
   require(is_floating(type) && (!call.is_tensor(1) || call.type(1) == type),
-          "to compare reals of one type");
+          "to comparison_rule reals of one type");
   const Array other = call.is_tensor(1) ? call[1] : call[1].rounded(type);
   return kSwapped ? map(kFn, {other, call[0]}) : map(kFn, {call[0], other});
 }
@@ -128,7 +128,7 @@ const std::unordered_map<std::string_view, ElementwiseRule>& arithmetic_rules() 
       {"clamp_max", binary<Fn::kMin>},
       {"clamp", clamp},
       {"hardtanh", clamp},
-      {"pow", power},
+      {"pow", power_rule},
       {"neg", unary<Fn::kNeg>},
       {"abs", unary<Fn::kAbs>},
       {"exp", unary<Fn::kExp>},
@@ -158,12 +158,12 @@ const std::unordered_map<std::string_view, ElementwiseRule>& arithmetic_rules() 
 const std::unordered_map<std::string_view, ElementwiseRule>& selection_rules() {
   using C = const OpCall&;
   static const std::unordered_map<std::string_view, ElementwiseRule> rules{
-      {"eq", compare<Fn::kEqual>},
-      {"ne", [](C c) { return 1 - compare<Fn::kEqual>(c); }},
-      {"lt", compare<Fn::kLess>},
-      {"le", compare<Fn::kLessEqual>},
-      {"gt", compare<Fn::kLess, true>},
-      {"ge", compare<Fn::kLessEqual, true>},
+      {"eq", comparison_rule<Fn::kEqual>},
+      {"ne", [](C c) { return 1 - comparison_rule<Fn::kEqual>(c); }},
+      {"lt", comparison_rule<Fn::kLess>},
+      {"le", comparison_rule<Fn::kLessEqual>},
+      {"gt", comparison_rule<Fn::kLess, true>},
+      {"ge", comparison_rule<Fn::kLessEqual, true>},
       {"logical_not", [](C c) { return 1 - truth(c, 0); }},
       {"bitwise_not", [](C c) { return 1 - truth(c, 0); }},
       {"logical_and", [](C c) { return truth(c, 0) * truth(c, 1); }},

@@ -20,9 +20,9 @@ struct Nest {
 };
 
 // Gives each output and reduction, in order, to the latest loop that can take it.
-class Lowering {
+class LoopLowering {
  public:
-  explicit Lowering(const Formula& formula) : formula_(formula) {
+  explicit LoopLowering(const Formula& formula) : formula_(formula) {
     program_.arithmetic = formula.arithmetic;
     program_.inputs = static_cast<int>(formula.inputs.size());
     for (const Layout& layout : formula.inputs) program_.buffers.push_back(layout.type);
@@ -150,7 +150,7 @@ class Lowering {
 }  // namespace
 
 LoopProgram lower_to_loops(const Formula& formula) {
-  return Lowering(formula).run();
+  return LoopLowering(formula).run();
 }
 
 }  // namespace lowtide::fusion

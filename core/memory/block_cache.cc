@@ -9,7 +9,7 @@ namespace {
 // Patience grows this much with each shrinking, so that sizes that come in runs soon stop it.
 constexpr std::int64_t kPatienceGrowth = 8;
 
-Bytes size_of(const BucketPool::Block& block) {
+Bytes block_bytes(const BucketPool::Block& block) {
   return block.get_deleter().bytes;
 }
 
@@ -25,7 +25,7 @@ BlockCache::Loan BlockCache::borrow(Bytes bytes) {
     if (before_growth_) before_growth_(bytes);
     block = pool_->allocate(bytes, Rounding::kExact);
   }
-  const Bytes size = size_of(block);
+  const Bytes size = block_bytes(block);
   auto* data = static_cast<std::byte*>(block.get());
   auto give_back = [self = shared_from_this(), block = std::move(block)](std::byte*) mutable {
     const std::scoped_lock lock(self->mutex_);
@@ -37,10 +37,11 @@ BlockCache::Loan BlockCache::borrow(Bytes bytes) {
 BucketPool::Block BlockCache::take_idle(Bytes bytes) {
   const std::scoped_lock lock(mutex_);
   repeats_ = std::exchange(latest_, bytes) == bytes ? repeats_ + 1 : 1;
-  std::ranges::sort(idle_, {}, size_of);
-  const auto fitting = std::ranges::lower_bound(idle_, bytes, {}, size_of);
+  std::ranges::sort(idle_, {}, block_bytes);
+  const auto fitting = std::ranges::lower_bound(idle_, bytes, {}, block_bytes);
   if (fitting == idle_.end()) return {};
-  if (repeats_ >= patience_ && size_of(*fitting) - bytes > (bytes / 20) + BucketPool::kExactUnit) {
+  if (repeats_ >= patience_ &&
+      block_bytes(*fitting) - bytes > (bytes / 20) + BucketPool::kExactUnit) {
     patience_ *= kPatienceGrowth;
     return {};
   }

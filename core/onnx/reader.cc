@@ -19,9 +19,9 @@ using protozero::pbf_wire_type;
 
 // A view of a protobuf message. Fields are found by scanning, so nothing is allocated for those
 // that are not asked for. As in protobuf, the last of a repeated single field counts.
-class Message {
+class MessageReader {
  public:
-  explicit Message(std::string_view bytes) : bytes_(bytes) {}
+  explicit MessageReader(std::string_view bytes) : bytes_(bytes) {}
 
   template <typename Visit>
   void for_each(std::uint32_t field, const Visit& visit) const {
@@ -68,17 +68,18 @@ class Message {
   }
 
   // Of the messages in `field`, the last whose name or key, their first field, is `key`.
-  [[nodiscard]] std::optional<Message> named(std::uint32_t field, std::string_view key) const {
-    std::optional<Message> last;
+  [[nodiscard]] std::optional<MessageReader> named(std::uint32_t field,
+                                                   std::string_view key) const {
+    std::optional<MessageReader> last;
     for_each(field, [&](std::string_view bytes) {
-      if (Message(bytes).text(onnx::entry::kKey) == key) last.emplace(bytes);
+      if (MessageReader(bytes).text(onnx::entry::kKey) == key) last.emplace(bytes);
     });
     return last;
   }
 
   [[nodiscard]] std::optional<std::string_view> entry(std::uint32_t field,
                                                       std::string_view key) const {
-    const std::optional<Message> found = named(field, key);
+    const std::optional<MessageReader> found = named(field, key);
     return found ? std::optional(found->text(onnx::entry::kValue)) : std::nullopt;
   }
 
@@ -108,7 +109,7 @@ Integer whole_number(std::string_view text, std::string_view what) {
   throw GraphError(concat("its ", what, " is ", shown(text), ", which is not a whole number"));
 }
 
-std::string op_of(const Message& node) {
+std::string op_of(const MessageReader& node) {
   std::string_view space = node.text(onnx::node::kDomain);
   const std::string_view type = node.text(onnx::node::kType);
   if (space.starts_with(onnx::kTorchDomain)) {
@@ -122,7 +123,7 @@ std::string op_of(const Message& node) {
 
 class GraphReader {
  public:
-  GraphReader(Message graph, GraphParser& parser) : graph_(graph), parser_(parser) {}
+  GraphReader(MessageReader graph, GraphParser& parser) : graph_(graph), parser_(parser) {}
 
   void read() {
     for_each_line(graph_.entry(onnx::graph::kMetadata, onnx::kDeclarationsKey).value_or(""),
@@ -140,9 +141,9 @@ class GraphReader {
 
  private:
   void each(std::string_view what, std::uint32_t field, std::uint32_t name,
-            void (GraphReader::*read_one)(const Message&)) {
+            void (GraphReader::*read_one)(const MessageReader&)) {
     graph_.for_each(field, [&](std::string_view bytes) {
-      const Message item(bytes);
+      const MessageReader item(bytes);
       reading(what, item.text(name), [&] { (this->*read_one)(item); });
     });
   }
@@ -151,7 +152,7 @@ class GraphReader {
     if (!ids_.emplace(name, value).second) throw GraphError(shown(name) + " is defined twice");
   }
 
-  void read_input(const Message& input) {
+  void read_input(const MessageReader& input) {
     const auto line = input.entry(onnx::value::kMetadata, onnx::kInputKey);
     if (!line) throw GraphError(concat("it lacks the metadata ", onnx::kInputKey));
     LineReader in(*line);
@@ -159,7 +160,7 @@ class GraphReader {
     in.expect_end();
   }
 
-  void read_output(const Message& output) {
+  void read_output(const MessageReader& output) {
     const auto line = output.entry(onnx::value::kMetadata, onnx::kOutputKey);
     if (!line) return;  // A gradient, which its node describes.
     LineReader in(*line);
@@ -167,10 +168,10 @@ class GraphReader {
     in.expect_end();
   }
 
-  void read_node(const Message& message) {
+  void read_node(const MessageReader& message) {
     using namespace onnx::node;
     const auto attribute = [&](std::string_view name) {
-      const std::optional<Message> found = message.named(kAttributes, name);
+      const std::optional<MessageReader> found = message.named(kAttributes, name);
       return std::string(found ? found->text(onnx::attribute::kString) : "");
     };
     const std::string line = text::node(
@@ -188,12 +189,12 @@ class GraphReader {
     message.for_each(kOutputs, [&](std::string_view name) {
       if (next != defined.end()) define(name, *next++);
     });
-    if (const std::optional<Message> body = message.named(kAttributes, "body")) {
-      read_body(Message(body->text(onnx::attribute::kGraph)));
+    if (const std::optional<MessageReader> body = message.named(kAttributes, "body")) {
+      read_body(MessageReader(body->text(onnx::attribute::kGraph)));
     }
   }
 
-  void read_body(const Message& body) {
+  void read_body(const MessageReader& body) {
     GraphParser parser(&parser_);
     LineReader in(body.entry(onnx::graph::kMetadata, onnx::kBodyKey).value_or(""));
     parser.read_body_header(in);
@@ -202,7 +203,7 @@ class GraphReader {
     parser.finish_body();
   }
 
-  Message graph_;
+  MessageReader graph_;
   GraphParser& parser_;
   std::unordered_map<std::string_view, ValueId> ids_;  // By ONNX name.
 };
@@ -217,7 +218,7 @@ void check_location(std::string_view location) {
   throw GraphError(concat("its data is at ", shown(location), ", outside the model's folder"));
 }
 
-Weight read_initializer(const Message& message, const Value& value) {
+Weight read_initializer(const MessageReader& message, const Value& value) {
   using namespace onnx::tensor;
   if (value.kind != ValueKind::kTensor ||
       message.number(kElement) != onnx::element_type(value.dtype)) {
@@ -247,7 +248,7 @@ Weight read_initializer(const Message& message, const Value& value) {
   throw GraphError(concat("it has ", stored, " raw bytes, and its sizes need ", weight.length));
 }
 
-void check_is_ours(const Message& model) {
+void check_is_ours(const MessageReader& model) {
   if (const auto version = model.entry(onnx::model::kMetadata, onnx::kFormatKey)) {
     check_format_version("file", whole_number<int>(*version, "version"), kOnnxFormatVersion);
     return;
@@ -261,16 +262,16 @@ void check_is_ours(const Message& model) {
              ", not a training graph of Lowtide's. ORTModule's export() writes those."));
 }
 
-SavedGraph read_model(const Message& model) {
+SavedGraph read_model(const MessageReader& model) {
   check_is_ours(model);
-  const Message graph(model.text(onnx::model::kGraph));
+  const MessageReader graph(model.text(onnx::model::kGraph));
   GraphParser parser;
   GraphReader reader(graph, parser);
   reader.read();
   SavedGraph saved{parser.finish()};
   std::unordered_set<ValueId> stored;
   graph.for_each(onnx::graph::kInitializers, [&](std::string_view bytes) {
-    const Message tensor(bytes);
+    const MessageReader tensor(bytes);
     const std::string_view name = tensor.text(onnx::tensor::kName);
     reading("weight", name, [&] {
       const ValueId value = reader.find(name);
@@ -290,7 +291,7 @@ SavedGraph read_model(const Message& model) {
 
 SavedGraph parse_onnx(std::string_view bytes) {
   try {
-    return read_model(Message(bytes));
+    return read_model(MessageReader(bytes));
   } catch (const protozero::exception&) {
     throw GraphError("the file is cut short or damaged, or is not ONNX");
   }

@@ -14,22 +14,24 @@ namespace lowtide {
 namespace {
 
 // A protobuf message. Unlike protozero's nested writers, it keeps a field that is empty.
-class Message {
+class MessageWriter {
  public:
-  Message& add(std::uint32_t field, std::string_view bytes) {
+  MessageWriter& add(std::uint32_t field, std::string_view bytes) {
     if (std::ssize(bytes_) + std::ssize(bytes) > kMaxGraphFileBytes - 16) {
       throw GraphError("the graph is too large for ONNX");
     }
     protozero::pbf_writer(bytes_).add_bytes(field, bytes.data(), bytes.size());
     return *this;
   }
-  Message& add(std::uint32_t field, const Message& inner) { return add(field, inner.bytes_); }
-  Message& add(std::uint32_t field, std::int64_t number) {
+  MessageWriter& add(std::uint32_t field, const MessageWriter& inner) {
+    return add(field, inner.bytes_);
+  }
+  MessageWriter& add(std::uint32_t field, std::int64_t number) {
     protozero::pbf_writer(bytes_).add_int64(field, number);
     return *this;
   }
-  Message& add_entry(std::uint32_t field, std::string_view key, std::string_view value) {
-    return add(field, Message().add(onnx::entry::kKey, key).add(onnx::entry::kValue, value));
+  MessageWriter& add_entry(std::uint32_t field, std::string_view key, std::string_view value) {
+    return add(field, MessageWriter().add(onnx::entry::kKey, key).add(onnx::entry::kValue, value));
   }
   std::string take() { return std::move(bytes_); }
 
@@ -91,9 +93,9 @@ class GraphWriter {
     }
   }
 
-  Message write(std::string_view title, std::span<const Weight> weights) {
+  MessageWriter write(std::string_view title, std::span<const Weight> weights) {
     using namespace onnx::graph;
-    Message out;
+    MessageWriter out;
     out.add(kName, title);
     out.add_entry(kMetadata, onnx::kDeclarationsKey, text::declarations(graph_, inherited_));
     for (const Input& input : graph_.inputs) {
@@ -116,38 +118,40 @@ class GraphWriter {
   }
 
   // For viewers and checkers. The reader takes types from the text, which also has the strides.
-  [[nodiscard]] Message type_of(const Value& value) const {
+  [[nodiscard]] MessageWriter type_of(const Value& value) const {
     using namespace onnx::type;
     if (value.kind == ValueKind::kContext) {
-      return Message().add(
-          kOpaque, Message().add(kOpaqueDomain, onnx::kOwnDomain).add(kOpaqueName, "context"));
+      return MessageWriter().add(
+          kOpaque,
+          MessageWriter().add(kOpaqueDomain, onnx::kOwnDomain).add(kOpaqueName, "context"));
     }
     std::string_view dtype = value.dtype;
     if (value.kind == ValueKind::kScalar) {
       const auto symbol = std::ranges::find(graph_.symbols, value.name, &Symbol::name);
       dtype = std::holds_alternative<double>(symbol->hint) ? "float64" : "int64";
     }
-    Message shape;
+    MessageWriter shape;
     for (const Expr& size : value.shape) {
       const std::optional<std::int64_t> fixed = size.as_integer();
-      shape.add(kDimensions, fixed ? Message().add(kSize, *fixed)
-                                   : Message().add(kSymbolicSize, size.substitute(labels_).text()));
+      shape.add(kDimensions,
+                fixed ? MessageWriter().add(kSize, *fixed)
+                      : MessageWriter().add(kSymbolicSize, size.substitute(labels_).text()));
     }
-    return Message().add(kTensor,
-                         Message().add(kElement, onnx::element_type(dtype)).add(kShape, shape));
+    return MessageWriter().add(
+        kTensor, MessageWriter().add(kElement, onnx::element_type(dtype)).add(kShape, shape));
   }
 
-  [[nodiscard]] Message info(ValueId value, std::string_view other_name = {}) const {
-    return Message()
+  [[nodiscard]] MessageWriter info(ValueId value, std::string_view other_name = {}) const {
+    return MessageWriter()
         .add(onnx::value::kName, other_name.empty() ? names_[value] : other_name)
         .add(onnx::value::kType, type_of(graph_.values[value]));
   }
 
-  void write_node(Message& graph, NodeId n) {
+  void write_node(MessageWriter& graph, NodeId n) {
     using namespace onnx::node;
     const Node& node = graph_.nodes[n];
     const std::string title = onnx_node_name(graph_, n);
-    Message out;
+    MessageWriter out;
     const std::vector<ValueId> read = operands(node);
     for (const ValueId value : read) out.add(kInputs, names_[value]);
     const std::vector<ValueId> defined = defined_values(node);
@@ -174,12 +178,12 @@ class GraphWriter {
     graph.add(onnx::graph::kNodes, out);
   }
 
-  void write_attributes(Message& out, const Node& node, const std::string& title) {
+  void write_attributes(MessageWriter& out, const Node& node, const std::string& title) {
     using namespace onnx::attribute;
     const auto add = [&](std::string_view key, std::string_view content) {
       if (content.empty()) return;
       out.add(onnx::node::kAttributes,
-              Message().add(kName, key).add(kString, content).add(kType, kStringType));
+              MessageWriter().add(kName, key).add(kString, content).add(kType, kStringType));
     };
     const text::NodeParts parts = text::node_parts(graph_, node, /*standalone=*/true);
     add("arguments", parts.arguments);
@@ -187,16 +191,17 @@ class GraphWriter {
     add("traits", parts.attributes);
     add("phase", node.phase == Phase::kBackward ? "backward" : "");
     if (!node.body) return;
-    Message body = GraphWriter(node.body->graph, shared_, title + '/', inherited_).write(title, {});
+    MessageWriter body =
+        GraphWriter(node.body->graph, shared_, title + '/', inherited_).write(title, {});
     body.add_entry(onnx::graph::kMetadata, onnx::kBodyKey, text::body_header(*node.body));
     out.add(onnx::node::kAttributes,
-            Message().add(kName, "body").add(kGraph, body).add(kType, kGraphType));
+            MessageWriter().add(kName, "body").add(kGraph, body).add(kType, kGraphType));
   }
 
-  [[nodiscard]] Message initializer(const Weight& weight) const {
+  [[nodiscard]] MessageWriter initializer(const Weight& weight) const {
     using namespace onnx::tensor;
     const ValueId value = graph_.inputs[weight.input].value;
-    Message out;
+    MessageWriter out;
     for (const std::int64_t size : weight.shape) out.add(kDimensions, size);
     out.add(kElement, onnx::element_type(graph_.values[value].dtype)).add(kName, names_[value]);
     if (weight.location.empty()) return out.add(kRawData, weight.data);
@@ -243,15 +248,16 @@ std::string to_onnx(const SavedGraph& saved) {
   const Graph& graph = saved.graph;
   const bool has_title = !graph.scopes.empty() && !graph.scopes.front().type.empty();
   Shared shared;
-  Message out;
+  MessageWriter out;
   out.add(kIr, onnx::kIrVersion).add(kProducer, "lowtide");
   out.add(kDoc, "A forward and backward pass in PyTorch's ops. lowtide-run runs it.");
   out.add(kGraph, GraphWriter(graph, shared, "", {})
                       .write(has_title ? graph.scopes.front().type : "graph", saved.weights));
   out.add(kOpsets,
-          Message().add(onnx::opset::kDomain, "").add(onnx::opset::kVersion, onnx::kOpset));
+          MessageWriter().add(onnx::opset::kDomain, "").add(onnx::opset::kVersion, onnx::kOpset));
   for (const std::string& domain : shared.domains) {
-    out.add(kOpsets, Message().add(onnx::opset::kDomain, domain).add(onnx::opset::kVersion, 1));
+    out.add(kOpsets,
+            MessageWriter().add(onnx::opset::kDomain, domain).add(onnx::opset::kVersion, 1));
   }
   // The version comes last, so that no file that is cut between two fields passes for whole.
   out.add_entry(kMetadata, onnx::kDecisionsKey, to_text(saved.decisions));

@@ -34,7 +34,7 @@ const SharedLibrary& nvrtc() {
 }
 
 template <typename... Arguments>
-void check(const char* name, Arguments... arguments) {
+void call_nvrtc(const char* name, Arguments... arguments) {
   if (const int status = nvrtc().call(name, arguments...); status != 0) {
     throw Error(concat(name, ": ", nvrtc().call<const char*>("nvrtcGetErrorString", status)));
   }
@@ -42,9 +42,9 @@ void check(const char* name, Arguments... arguments) {
 
 std::string fetch(const std::string& getter, void* program) {
   std::size_t size = 0;
-  check((getter + "Size").c_str(), program, &size);
+  call_nvrtc((getter + "Size").c_str(), program, &size);
   std::string bytes(size, '\0');
-  check(getter.c_str(), program, bytes.data());
+  call_nvrtc(getter.c_str(), program, bytes.data());
   return bytes;
 }
 
@@ -53,19 +53,19 @@ std::string fetch(const std::string& getter, void* program) {
 std::string compiler_version() {
   int major = 0;
   int minor = 0;
-  check("nvrtcVersion", &major, &minor);
+  call_nvrtc("nvrtcVersion", &major, &minor);
   return concat(major, '.', minor);
 }
 
 std::string compile(const std::string& source, int capability) {
   void* program = nullptr;
   const char* const* no_headers = nullptr;
-  check("nvrtcCreateProgram", &program, source.c_str(), "fused.cu", 0, no_headers, no_headers);
+  call_nvrtc("nvrtcCreateProgram", &program, source.c_str(), "fused.cu", 0, no_headers, no_headers);
   const auto destroy = c10::make_scope_exit([&] { nvrtc().call("nvrtcDestroyProgram", &program); });
   const std::string architecture = concat("--gpu-architecture=sm_", capability);
   const std::array options{architecture.c_str(), "--std=c++17", "--disable-warnings"};
   try {
-    check("nvrtcCompileProgram", program, static_cast<int>(options.size()), options.data());
+    call_nvrtc("nvrtcCompileProgram", program, static_cast<int>(options.size()), options.data());
   } catch (const Error& error) {
     const std::string log = fetch("nvrtcGetProgramLog", program);
     throw Error(concat(error.what(), ": ", log.substr(0, log.find_first_of({'\n', '\0'}))));

@@ -15,7 +15,7 @@
 namespace lowtide::fusion {
 namespace {
 
-using Kind = Instruction::Kind;
+using Opcode = Instruction::Kind;
 using std::int64_t;
 
 constexpr int64_t kTile = 1024;
@@ -132,7 +132,7 @@ class TiledLoop::Worker {
         if (!plan_.resident_) move_to_stretch(stretch);
         const bool is_last = &sweep == &plan_.sweeps_.sweeps.back();
         for (const int i : sweep.per_column) {
-          if (code_[i].kind == Kind::kRowReduce) {
+          if (code_[i].kind == Opcode::kRowReduce) {
             reduce(i, stretch == first_stretch, stretch + 1 == end_stretch);
           } else {
             compute(i, is_last ? destination(i, i == sweep.per_column.back()) : nullptr);
@@ -255,11 +255,11 @@ class TiledLoop::Worker {
     const int64_t count = instruction.by_column ? rows_ * columns_ : varies ? rows_ : kLanes;
     T* out = direct != nullptr ? direct : home(i);
     values_[i] = {out, varies ? 1 : 0};
-    if (instruction.kind == Kind::kConstant) {
+    if (instruction.kind == Opcode::kConstant) {
       std::fill_n(out, kLanes, static_cast<T>(instruction.value));
-    } else if (instruction.kind == Kind::kIndex) {
+    } else if (instruction.kind == Opcode::kIndex) {
       count_positions(instruction, out);
-    } else if (instruction.kind == Kind::kLoad) {
+    } else if (instruction.kind == Opcode::kLoad) {
       load(i);
     } else {
       std::array<Operand<T>, kSpares> arguments;
@@ -361,7 +361,8 @@ TiledLoop::TiledLoop(const LoopProgram& program, const Loop& loop)
   assign_registers();
   store_of_.resize(loop.instructions.size());
   for (const Store& store : loop.stores) {
-    if (store.kind == Store::Kind::kElement && loop.instructions[store.value].kind == Kind::kMap) {
+    if (store.kind == Store::Kind::kElement &&
+        loop.instructions[store.value].kind == Opcode::kMap) {
       store_of_[store.value] = &store;
     }
   }

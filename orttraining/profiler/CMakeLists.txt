@@ -10,7 +10,7 @@ if(EXISTS ${torch_root}/include/c10/cuda/impl/cuda_cmake_macros.h)
   if(LOWTIDE_CUDA_API_INCLUDE AND LOWTIDE_CUDA_CRT_INCLUDE)
     target_include_directories(lowtide_profiler SYSTEM PRIVATE
       ${LOWTIDE_CUDA_API_INCLUDE} ${LOWTIDE_CUDA_CRT_INCLUDE})
-    set_source_files_properties(cuda_blocks.cc PROPERTIES COMPILE_DEFINITIONS LOWTIDE_CUDA_HEADERS)
+    target_compile_definitions(lowtide_profiler PRIVATE LOWTIDE_CUDA_HEADERS)
   else()
     message(WARNING "CUDA's headers were not found: profiles of a GPU will give only totals.")
   endif()

@@ -18,6 +18,9 @@ void bind_planner(pybind11::module_& module);
 void bind_profiler(pybind11::module_& module);
 void bind_session(pybind11::module_& module);
 
+// Raises KeyboardInterrupt, or what another signal's handler raises, if one is pending.
+void check_signals();
+
 // Makes `error` the current Python exception, as the matching class of lowtide._errors.
 void set_python_error(const Error& error);
 

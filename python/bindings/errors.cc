@@ -33,6 +33,11 @@ py::object to_python(const Error& error) {
 
 }  // namespace
 
+void check_signals() {
+  const py::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+}
+
 void set_python_error(const Error& error) {
   const py::object raised = to_python(error);
   PyErr_SetObject(py::type::handle_of(raised).ptr(), raised.ptr());

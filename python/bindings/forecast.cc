@@ -10,14 +10,6 @@
 namespace py = pybind11;
 
 namespace lowtide {
-namespace {
-
-void check_signals() {
-  const py::gil_scoped_acquire gil;
-  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-}
-
-}  // namespace
 
 void bind_forecast(py::module_& module) {
   py::class_<StepForecast>(module, "StepForecast")
@@ -43,7 +35,9 @@ void bind_forecast(py::module_& module) {
   module.def(
       "forecast_plan",
       [](const std::string& graph, const Plan& plan, bool exact) {
-        return forecast_plan(parse_graph(graph), {.recompute = {plan}, .exact = exact});
+        PipelineOptions options{.exact = exact};
+        options.recompute.plan = plan;
+        return forecast_plan(parse_graph(graph), options);
       },
       py::arg("graph"), py::arg("plan"), py::arg("exact"), unlocked);
 }

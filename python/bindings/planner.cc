@@ -17,10 +17,6 @@ namespace {
 // The fields of budget::TraceNode, in order.
 using NodeTuple = std::tuple<std::vector<int>, std::vector<int>, double, Bytes, bool, bool>;
 
-void check_signals() {
-  if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-}
-
 std::pair<std::vector<int>, Bytes> plan_trace(std::vector<Bytes> bytes, std::vector<int> inputs,
                                               std::vector<int> outputs,
                                               const std::vector<NodeTuple>& nodes,

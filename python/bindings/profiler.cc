@@ -20,9 +20,9 @@ namespace py = pybind11;
 using namespace profiler;
 
 // A meter that Python can stop without waiting for the garbage collector.
-class Recording {
+class MemoryRecording {
  public:
-  explicit Recording(const std::string& device)
+  explicit MemoryRecording(const std::string& device)
       : running_(std::make_unique<Running>(c10::Device(device))) {}
 
   void stop() {
@@ -129,10 +129,10 @@ void bind_profiler(py::module_& module) {
       .def("__enter__", [](Recomputing& self) { self.scope.emplace(RunPhase::kRecompute); })
       .def("__exit__", [](Recomputing& self, const py::args&) { self.scope.reset(); });
 
-  py::class_<Recording>(module, "MemoryRecording")
+  py::class_<MemoryRecording>(module, "MemoryRecording")
       .def(py::init<const std::string&>(), py::arg("device"))
-      .def("stop", &Recording::stop)
-      .def("read", &Recording::read);
+      .def("stop", &MemoryRecording::stop)
+      .def("read", &MemoryRecording::read);
 
   py::class_<Tracing>(module, "MemoryTracing")
       .def(py::init<const std::string&, size_t>(), py::arg("device"), py::arg("capacity"))

@@ -77,8 +77,7 @@ class PythonHost final : public Host {
     const auto now = std::chrono::steady_clock::now();
     if (now - polled_ < std::chrono::milliseconds(100)) return;
     polled_ = now;
-    const py::gil_scoped_acquire gil;
-    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+    check_signals();
   }
   void raise(const Error& error) override {
     const py::gil_scoped_acquire gil;

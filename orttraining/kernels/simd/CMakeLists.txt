@@ -10,6 +10,7 @@ set(flags_AVX512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mf16c)
 foreach(capability IN LISTS capabilities)
   set(target lowtide_tiles_${capability})
   add_library(${target} OBJECT tile_math.cc)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD OFF)
   target_link_libraries(${target} PRIVATE lowtide_options lowtide_torch)
   target_compile_definitions(${target} PRIVATE
     CPU_CAPABILITY=${capability} CPU_CAPABILITY_${capability})

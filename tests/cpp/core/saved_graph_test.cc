@@ -17,9 +17,9 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::ThrowsMessage;
 
-const fs::path kSamples = LOWTIDE_SOURCE_DIR "/tests/samples";
+const fs::path kSampleFolder = LOWTIDE_SOURCE_DIR "/tests/samples";
 
-constexpr std::string_view kChain = R"(lowtide 1
+constexpr std::string_view kSavedChain = R"(lowtide 1
 input %x: float32[4] parameter "w"
 forward
   %a: float32[4] = aten.neg.default(%x)
@@ -33,7 +33,7 @@ output %y
 )";
 
 SavedGraph chain() {
-  SavedGraph saved{parse_graph(kChain)};
+  SavedGraph saved{parse_graph(kSavedChain)};
   set_schedule(saved.decisions, saved.graph,
                {.runs = {0, 1, 2, 3, 0, 1, 4, 5}, .backward_begin = 3});
   saved.weights.push_back({.input = 0, .shape = {4}, .length = 16, .data = "0123456789abcdef"});
@@ -46,7 +46,7 @@ std::string bytes_of(const SavedGraph& saved) {
   return bytes;
 }
 
-void expect_refusal(const fs::path& path, const std::string& cause) {
+void expect_file_refusal(const fs::path& path, const std::string& cause) {
   EXPECT_THAT([&] { bytes_of(load_graph(path)); }, ThrowsMessage<FileError>(HasSubstr(cause)));
 }
 
@@ -67,8 +67,8 @@ output %u updates 0
 output %z
 output %z
 )";
-  for (const std::string& text : {odd, read_file(kSamples / "graph_v1.txt", 10000),
-                                  read_file(kSamples / "graph_bodies_v1.txt", 10000)}) {
+  for (const std::string& text : {odd, read_file(kSampleFolder / "graph_v1.txt", 10000),
+                                  read_file(kSampleFolder / "graph_bodies_v1.txt", 10000)}) {
     SavedGraph saved{parse_graph(text)};
     saved.decisions = {.records = {{"act", {"a", "b"}, {{"k", "\"v\"\n"}}}, {"bare", {}, {}}},
                        .sizes = {{"n", std::int64_t{3}}, {"t", 0.25}},
@@ -131,11 +131,11 @@ TEST(SavedGraph, RefusesWeightsThatAreDamagedOrElsewhere) {
   save_graph(path, chain());
   SavedGraph saved = load_graph(path);
   folder.write("model/a.onnx.data", "0123456789abcdeF");
-  expect_refusal(path, "the bytes of w are damaged");
+  expect_file_refusal(path, "the bytes of w are damaged");
   folder.write("model/a.onnx.data", "0123");
-  expect_refusal(path, "cut short");
+  expect_file_refusal(path, "cut short");
   fs::remove(folder / "model/a.onnx.data");
-  expect_refusal(path, "No such file");
+  expect_file_refusal(path, "No such file");
 
   folder.write("model2", "0123456789abcdef");
   fs::create_symlink("../model2", folder / "model/link");
@@ -143,7 +143,7 @@ TEST(SavedGraph, RefusesWeightsThatAreDamagedOrElsewhere) {
        {std::string("../model2"), std::string("link"), (folder / "model2").string()}) {
     saved.weights[0].location = location;
     folder.write("model/a.onnx", to_onnx(saved));
-    expect_refusal(path, "outside the model's folder");
+    expect_file_refusal(path, "outside the model's folder");
   }
 }
 
@@ -152,19 +152,19 @@ TEST(SavedGraph, NamesWhatAFileIsInstead) {
   std::string newer = to_onnx(chain());
   newer.back() = '2';
   folder.write("newer", newer);
-  expect_refusal(folder / "newer", "format version 2");
+  expect_file_refusal(folder / "newer", "format version 2");
   folder.write("inference", std::string("\x08\x0a\x12\x07pytorch\x3a\x03\x12\x01g"));
-  expect_refusal(folder / "inference", "an inference ONNX model from \"pytorch\"");
+  expect_file_refusal(folder / "inference", "an inference ONNX model from \"pytorch\"");
   folder.write("pickle", "\x80\x04\x95");
-  expect_refusal(folder / "pickle", "not a Lowtide graph");
-  expect_refusal(folder.path(), "directory");
+  expect_file_refusal(folder / "pickle", "not a Lowtide graph");
+  expect_file_refusal(folder.path(), "directory");
   ASSERT_EQ(mkfifo((folder / "pipe").c_str(), 0600), 0);
-  expect_refusal(folder / "pipe", "not a regular file");
+  expect_file_refusal(folder / "pipe", "not a regular file");
 }
 
 TEST(Restore, TheVersionOneSamplesReplayWhole) {
   for (const char* name : {"model_v1.onnx", "model_v1.txt", "rewrites_v1.txt"}) {
-    const SavedGraph saved = load_graph(kSamples / name);
+    const SavedGraph saved = load_graph(kSampleFolder / name);
     EXPECT_FALSE(saved.decisions.records.empty()) << name;
     EXPECT_THAT(restore(saved.graph, saved.decisions).notices, testing::IsEmpty()) << name;
   }
@@ -183,13 +183,13 @@ TEST(Restore, RecomputesTheMembersOfAFusionThatDidNotHappen) {
       .forward = {"lowtide.fused b", "aten.cos.default y"},
       .backward = {"lowtide.tangent g", "lowtide.fused b", "lowtide.fused gone",
                    "aten.mul.Tensor h", "lowtide.gradient #0"}};
-  const Restored restored = restore(parse_graph(kChain), decisions);
+  const Restored restored = restore(parse_graph(kSavedChain), decisions);
   EXPECT_THAT(restored.schedule.runs, ElementsAre(0, 1, 2, 3, 0, 1, 4, 5));
   EXPECT_THAT(restored.notices, ElementsAre(HasSubstr("adapted")));
 }
 
 TEST(Restore, KeepsTransfersThatStillApply) {
-  SavedGraph saved{parse_graph(kChain)};
+  SavedGraph saved{parse_graph(kSavedChain)};
   Schedule schedule = captured_schedule(saved.graph);
   schedule.transfers.push_back({.storage = 2, .store = 3, .release = 3, .fetch = 4});
   set_schedule(saved.decisions, saved.graph, schedule);
@@ -202,13 +202,13 @@ TEST(Restore, KeepsTransfersThatStillApply) {
 }
 
 TEST(Restore, FallsBackToTheCapturedOrder) {
-  const Restored restored = restore(parse_graph(kChain), {.forward = {"aten.mul.Tensor h"}});
+  const Restored restored = restore(parse_graph(kSavedChain), {.forward = {"aten.mul.Tensor h"}});
   EXPECT_EQ(restored.schedule, captured_schedule(restored.graph));
   EXPECT_THAT(restored.notices, ElementsAre(HasSubstr("does not fit")));
 }
 
 TEST(Restore, AnUnknownActionIsAnError) {
-  EXPECT_THAT([] { restore(parse_graph(kChain), {.records = {{"teleport", {"a"}, {}}}}); },
+  EXPECT_THAT([] { restore(parse_graph(kSavedChain), {.records = {{"teleport", {"a"}, {}}}}); },
               ThrowsMessage<GraphError>(HasSubstr("unknown action \"teleport\"")));
 }
 

@@ -15,7 +15,7 @@ using testing::IsEmpty;
 using testing::ThrowsMessage;
 
 // Each op takes a second, stashes its 1 KiB argument, and has one op in backward.
-Graph chain(int length) {
+Graph offload_chain(int length) {
   ModelBuilder m;
   std::string x = ModelBuilder::kInput;
   for (int i = 0; i < length; ++i) x = m.linear(concat("layer", i), x);
@@ -32,13 +32,14 @@ CostTable costs_with(const Graph& graph, double rate, Bytes capacity = INT64_MAX
           .link = {.capacity = capacity, .store_rate = rate, .fetch_rate = rate}};
 }
 
-BudgetPlanner planner_for(const Graph& graph, CostTable costs, std::vector<Demand> demands = {}) {
+BudgetPlanner offload_planner(const Graph& graph, CostTable costs,
+                              std::vector<Demand> demands = {}) {
   return {graph, complete_bindings(graph), default_usage(graph), std::move(costs),
           std::move(demands)};
 }
 
 TEST(Transfers, AStorageIsOffTheDeviceFromReleaseToFetch) {
-  const Graph graph = chain(4);  // Runs 0 to 3, the tangent at 4; run 7 reads v0.
+  const Graph graph = offload_chain(4);  // Runs 0 to 3, the tangent at 4; run 7 reads v0.
   Schedule schedule = captured_schedule(graph);
   const MemoryForecast kept = forecast(graph, schedule);
   schedule.transfers = {{value_named(graph, "v0"), 2, 3, 7}};
@@ -51,7 +52,7 @@ TEST(Transfers, AStorageIsOffTheDeviceFromReleaseToFetch) {
 }
 
 TEST(Transfers, TheVerifierRefusesEachRace) {
-  const Graph graph = chain(4);
+  const Graph graph = offload_chain(4);
   const ValueId v0 = value_named(graph, "v0");
   const auto refuses = [&](std::vector<Transfer> transfers, const std::string& cause) {
     Schedule schedule = captured_schedule(graph);
@@ -70,8 +71,8 @@ TEST(Transfers, TheVerifierRefusesEachRace) {
 }
 
 TEST(Offload, TakesOnlyWhatTheBudgetNeeds) {
-  const Graph graph = chain(32);
-  BudgetPlanner planner = planner_for(graph, costs_with(graph, 2 * kKiB));
+  const Graph graph = offload_chain(32);
+  BudgetPlanner planner = offload_planner(graph, costs_with(graph, 2 * kKiB));
   const BudgetPlan all = planner.plan(INT64_MAX);
   EXPECT_EQ(all.schedule, captured_schedule(graph));
   const BudgetPlan plan = planner.plan(all.peak - (5 * kKiB));
@@ -81,9 +82,9 @@ TEST(Offload, TakesOnlyWhatTheBudgetNeeds) {
 }
 
 TEST(Offload, RecomputesWhatASlowLinkCannotHide) {
-  const Graph graph = chain(32);
+  const Graph graph = offload_chain(32);
   // A copy takes 4 seconds and is given 5.3, so five fit into the forward pass.
-  BudgetPlanner planner = planner_for(graph, costs_with(graph, kKiB / 4.0));
+  BudgetPlanner planner = offload_planner(graph, costs_with(graph, kKiB / 4.0));
   const BudgetPlan all = planner.plan(INT64_MAX);
   const BudgetPlan plan = planner.plan(all.peak - (12 * kKiB));
   EXPECT_EQ(plan.schedule.transfers.size(), 5U);
@@ -92,27 +93,27 @@ TEST(Offload, RecomputesWhatASlowLinkCannotHide) {
 }
 
 TEST(Offload, StaysWithinTheHostsCapacityAndAboveTheLeastSize) {
-  const Graph graph = chain(32);
+  const Graph graph = offload_chain(32);
   const Bytes budget = forecast(graph, captured_schedule(graph)).peak - (8 * kKiB);
   CostTable costs = costs_with(graph, 2 * kKiB, 3 * kKiB);
-  EXPECT_EQ(planner_for(graph, costs).plan(budget).schedule.transfers.size(), 3U);
+  EXPECT_EQ(offload_planner(graph, costs).plan(budget).schedule.transfers.size(), 3U);
   costs.link.least_bytes = kKiB + 1;
-  EXPECT_THAT(planner_for(graph, costs).plan(budget).schedule.transfers, IsEmpty());
+  EXPECT_THAT(offload_planner(graph, costs).plan(budget).schedule.transfers, IsEmpty());
 }
 
 TEST(Offload, GoesBelowTheFloorOfRecomputation) {
-  const Graph graph = chain(64);
-  EXPECT_LT(planner_for(graph, costs_with(graph, 2 * kKiB)).smallest().peak,
-            planner_for(graph, costs_with(graph, 0, 0)).smallest().peak);
+  const Graph graph = offload_chain(64);
+  EXPECT_LT(offload_planner(graph, costs_with(graph, 2 * kKiB)).smallest().peak,
+            offload_planner(graph, costs_with(graph, 0, 0)).smallest().peak);
 }
 
 TEST(Offload, FollowsARuleEvenWhereKernelsMustWait) {
-  const Graph graph = chain(16);
+  const Graph graph = offload_chain(16);
   const RecomputeResult asked =
       apply_plan(graph, with_rules(R"({"action": "offload", "module": "layer*"})"));
   EXPECT_THAT(asked.warnings, IsEmpty());
   const BudgetPlan plan =
-      planner_for(graph, costs_with(graph, kKiB / 10.0), asked.demands).plan(INT64_MAX);
+      offload_planner(graph, costs_with(graph, kKiB / 10.0), asked.demands).plan(INT64_MAX);
   EXPECT_EQ(plan.schedule.transfers.size(), 15U);
   EXPECT_LE(plan.peak, 5 * kKiB);
   EXPECT_GT(plan.seconds, 2 * 15 * 10);
@@ -120,7 +121,7 @@ TEST(Offload, FollowsARuleEvenWhereKernelsMustWait) {
 
 TEST(Offload, ASavedPlanGivesTheSameTransfers) {
   const Graph graph = transformer(4);
-  BudgetPlanner planner = planner_for(graph, costs_with(graph, kKiB / 2.0));
+  BudgetPlanner planner = offload_planner(graph, costs_with(graph, kKiB / 2.0));
   const Schedule schedule = planner.plan(planner.plan(INT64_MAX).peak / 2).schedule;
   ASSERT_THAT(schedule.transfers, testing::Not(IsEmpty()));
   Plan plan = plan_for(graph, schedule);

@@ -16,7 +16,8 @@ namespace {
 using testing::IsEmpty;
 
 // A linear layer with a bias, and the two products of its backward.
-Graph head(int rows, int width, int classes, const std::string& dtype, const std::string& device) {
+Graph unaligned_head(int rows, int width, int classes, const std::string& dtype,
+                     const std::string& device) {
   const auto type = [&](int first, int second, bool turned = false) {
     return concat(dtype, '[', first, ", ", second, ']',
                   turned ? concat(" strides[1, ", first, ']') : "", " on \"", device, '"');
@@ -73,7 +74,7 @@ std::map<std::string, Matrix> evaluate(const Graph& graph) {
 }
 
 TEST(Padding, AlignsALargeVocabularyWithOneCopyOfEachOperand) {
-  Graph graph = head(8192, 768, 50257, "bfloat16", "cuda:0");
+  Graph graph = unaligned_head(8192, 768, 50257, "bfloat16", "cuda:0");
   const std::vector<Record> records = find_padding(graph);
   ASSERT_EQ(records.size(), 3U);
   EXPECT_THAT(replay(graph, records), IsEmpty());
@@ -86,15 +87,15 @@ TEST(Padding, AlignsALargeVocabularyWithOneCopyOfEachOperand) {
 }
 
 TEST(Padding, LeavesWhatWouldGainNothing) {
-  EXPECT_THAT(find_padding(head(8192, 768, 50257, "bfloat16", "cpu")), IsEmpty());
-  EXPECT_THAT(find_padding(head(8192, 768, 50257, "float32", "cuda:0")), IsEmpty());
-  EXPECT_THAT(find_padding(head(8191, 768, 50264, "float16", "cuda:0")), IsEmpty());
-  EXPECT_THAT(find_padding(head(128, 768, 1001, "float16", "cuda:0")), IsEmpty());
-  EXPECT_THAT(find_padding(head(1 << 20, 63, 64, "float16", "cuda:0")), IsEmpty());
+  EXPECT_THAT(find_padding(unaligned_head(8192, 768, 50257, "bfloat16", "cpu")), IsEmpty());
+  EXPECT_THAT(find_padding(unaligned_head(8192, 768, 50257, "float32", "cuda:0")), IsEmpty());
+  EXPECT_THAT(find_padding(unaligned_head(8191, 768, 50264, "float16", "cuda:0")), IsEmpty());
+  EXPECT_THAT(find_padding(unaligned_head(128, 768, 1001, "float16", "cuda:0")), IsEmpty());
+  EXPECT_THAT(find_padding(unaligned_head(1 << 20, 63, 64, "float16", "cuda:0")), IsEmpty());
 }
 
 TEST(Padding, ChangesNoResultWhicheverSizesArePadded) {
-  const Graph plain = head(3, 5, 11, "bfloat16", "cpu");
+  const Graph plain = unaligned_head(3, 5, 11, "bfloat16", "cpu");
   const auto expected = evaluate(plain);
   const std::array<std::string, 8> choices{"", "m", "k", "n", "mk", "mn", "kn", "mkn"};
   std::mt19937 random(2);
