@@ -1,10 +1,8 @@
 #pragma once
 
-#include <functional>
 #include <sstream>
 #include <stdexcept>
 #include <string>
-#include <string_view>
 
 namespace lowtide {
 
@@ -32,18 +30,6 @@ std::string concat(const Parts&... parts) {
   std::ostringstream out;
   (out << ... << parts);
   return out.str();
-}
-
-// The text of each item, with `separator` between them.
-template <typename Items, typename Text = std::identity>
-std::string joined(const Items& items, std::string_view separator, const Text& text = {}) {
-  std::string result;
-  std::string_view before;
-  for (const auto& item : items) {
-    result.append(before).append(std::invoke(text, item));
-    before = separator;
-  }
-  return result;
 }
 
 }  // namespace lowtide

@@ -9,6 +9,7 @@
 
 #include "core/arithmetic.h"
 #include "core/error.h"
+#include "core/strings.h"
 
 namespace lowtide {
 namespace {

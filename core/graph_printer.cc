@@ -5,6 +5,7 @@
 #include "core/error.h"
 #include "core/graph_text.h"
 #include "core/line_reader.h"
+#include "core/strings.h"
 
 namespace lowtide {
 namespace {

@@ -36,6 +36,10 @@ class Simulation {
 
   MemoryForecast run(const std::vector<Bytes>& scratch) {
     find_lifetimes();
+    const std::vector<int> last_read = dies_;
+    for (std::size_t k = 0; k < program_.outputs.size(); ++k) {
+      keep_until(program_.outputs[k], usage_.held[k] ? kForever : turn_);
+    }
     if (!usage_.stepping.inputs.empty()) step_weights();
     for (int s = 0; std::cmp_less(s, program_.steps.size()); ++s) {
       if (!runs(s)) continue;
@@ -54,7 +58,11 @@ class Simulation {
     }
     for (const Exposed& exposed : program_.exposed) {
       const Bytes bytes = size(exposed.slot);
-      if (exposed.copied_if_small && bytes <= kSnapshotLimit) occupy(turn_, kForever, bytes);
+      if (!exposed.copied_if_small || bytes > kSnapshotLimit) continue;
+      // The copy takes the place of an output, which lives on only if the caller holds it.
+      const bool is_input = born_[exposed.slot] == kForever;
+      const int last = dies_[exposed.slot] == kForever ? last_read[exposed.slot] : turn_;
+      occupy(turn_, is_input ? kForever : std::max(last, turn_), bytes);
     }
     return summarize();
   }
@@ -94,9 +102,6 @@ class Simulation {
         born_[slot] = moment(s);
         keep_until(slot, moment(s));
       }
-    }
-    for (std::size_t k = 0; k < program_.outputs.size(); ++k) {
-      keep_until(program_.outputs[k], usage_.held[k] ? kForever : turn_);
     }
   }
 

@@ -15,9 +15,10 @@ add_subdirectory(profiler)
 lowtide_library(lowtide_executor
   SOURCES aten_kernel.cc autograd_glue.cc call.cc content_sample.cc executable.cc frame.cc
     random_state.cc subprogram.cc tensors.cc
-    graphs/graph_*.cc graphs/recording.cc graphs/step_graphs.cc kernels/*.cc offload/*.cc
+    graphs/graph_pass.cc graphs/recording.cc graphs/step_graphs.cc kernels/*.cc offload/*.cc
   USES lowtide_stretches lowtide_profiler lowtide_tiles lowtide_torch ${CMAKE_DL_LIBS})
 
 lowtide_library(lowtide_session
-  SOURCES attention_probe.cc lazy_output.cc op_timer.cc session.cc variant.cc variants.cc
+  SOURCES attention_probe.cc graphs/graph_cache.cc lazy_output.cc op_timer.cc session.cc
+    variant.cc variants.cc
   USES lowtide_executor lowtide_optimizer)

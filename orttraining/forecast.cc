@@ -31,26 +31,15 @@ StepForecast forecast_schedule(const Graph& graph, const Schedule& schedule) {
   return step;
 }
 
-// The caller holds what a lazy output would be computed from, but never computes it.
-Usage loss_only(const Graph& captured, const Graph& graph) {
-  Usage usage = default_usage(captured);
-  usage.seeded.resize(graph.outputs.size());
-  usage.held.resize(graph.outputs.size());
-  for (const LazyOutputSpec& lazy : lazy_outputs(graph)) {
-    for (const int k : lazy.sources) usage.held[k] = true;
-    for (const int k : lazy.ports) usage.seeded[k] = usage.seeded[lazy.output];
-    usage.seeded[lazy.output] = false;
-  }
-  return usage;
-}
-
 // The graph chunked in one way, or not at all.
 class Rung {
  public:
   Rung(const Graph& captured, const PipelineOptions& options, const std::function<void()>& poll)
       : optimized_(optimize(captured, options)),
         sizes_(complete_bindings(optimized_.graph)),
-        planner_(optimized_.graph, sizes_, loss_only(captured, optimized_.graph),
+        planner_(optimized_.graph, sizes_,
+                 chunked_usage(optimized_.graph, lazy_outputs(optimized_.graph),
+                               default_usage(captured)),
                  CostModel(optimized_.graph).at(sizes_), optimized_.demands, poll) {}
 
   [[nodiscard]] const Graph& plain() const { return optimized_.plain; }

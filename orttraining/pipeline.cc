@@ -106,7 +106,7 @@ Optimized optimize(Graph graph, const PipelineOptions& options) {
   }
   RecomputeResult asked;
   if (pinned && recompute.level == 0) {
-    asked = optimize_memory(result.graph, recompute, {});
+    asked = optimize_memory(result.graph, recompute);
   } else {
     if (!options.exact && !options.without.contains("rewrite")) {
       commit(find_causal_masks(result.graph), result);
@@ -117,7 +117,7 @@ Optimized optimize(Graph graph, const PipelineOptions& options) {
     commit(options.chunks, result);
 
     result.plain = result.graph;
-    asked = optimize_memory(result.plain, recompute, {});
+    asked = optimize_memory(result.plain, recompute);
     if (!options.exact && !options.without.contains("fuse")) {
       std::ranges::move(fuse(result.graph, limits_from(result.plain, asked, options.has_budget)),
                         std::back_inserter(result.records));

@@ -11,6 +11,7 @@
 #include "core/schedule.h"
 #include "flash_attn/attention_patterns.h"
 #include "recompute/memory_optimizer.h"
+#include "recompute/plan_table.h"
 
 // The passes between capture and the budget planner. They need no LibTorch.
 namespace lowtide {

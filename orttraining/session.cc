@@ -115,6 +115,7 @@ std::vector<at::Tensor> Session::forward(const std::vector<c10::IValue>& inputs,
     } catch (const std::exception& error) {
       if (!is_out_of_memory(error) || !tighten(failing.peak) || has_outside_effects(captured_))
         throw;
+      prepared.variant->awaits_opaque_ops = prepared.measure_opaque_ops;
       prepared = prepare(given, inputs);
       if (prepared.choice.peak >= failing.peak) throw;
     }
@@ -210,6 +211,7 @@ Bytes Session::unoptimized_peak(const Bindings& sizes) const {
   const std::vector<Bytes> known = whole.costs.at(all).scratch;
   const Bytes overhead = known.empty() ? 0 : std::ranges::min(known);
   std::vector<Bytes> scratch;
+  scratch.reserve(captured_.nodes.size());
   for (const NodeId same : whole.same_as_captured)
     scratch.push_back(same == kNone ? overhead : known[same]);
   const Bytes peak =
@@ -229,6 +231,12 @@ Pick Session::choose(Request request) {
   const Pick pick = variants_.choose(request, limit_.bytes);
   const Choice& choice = pick.choice;
   if (choice.peak > limit_.hard) {
+    if (!has_seen_backward_ && may_fit_unmeasured(pick)) {
+      warnings_.emplace_back(
+          "the first step may exceed its budget: that depends on the backward of an "
+          "autograd.Function, which only a step can measure");
+      return pick;
+    }
     // The minimum is that of a step with new gradients and no output held but the loss, so that it
     // serves every step. What a caller holds beyond that is reported, and does not end the run.
     request.usage = default_usage(captured_, usage_.stepping);
@@ -241,6 +249,25 @@ Pick Session::choose(Request request) {
     warnings_.emplace_back("even the smallest schedule may not fit the memory that is free");
   }
   return pick;
+}
+
+// Capture takes a Function's backward to need twice the workspace of its forward. Where that alone
+// breaks the budget, the smallest schedule gets its chance.
+bool Session::may_fit_unmeasured(const Pick& pick) const {
+  const Variant& variant = *pick.variant;
+  const Graph& graph = variant.graph();
+  if (std::ranges::count(graph.nodes, ops::kPythonBackward, &Node::op) == 0) return false;
+  const Bindings sizes = complete_bindings(graph, known_sizes_);
+  std::vector<Bytes> scratch = variant.costs.at(sizes).scratch;
+  const auto peak = [&] {
+    const Usage usage = variant.usage_for(default_usage(captured_, usage_.stepping));
+    return simulate(graph, pick.choice.plan->program, sizes, usage, scratch).peak;
+  };
+  if (peak() <= limit_.hard) return false;
+  for (std::size_t n = 0; n < graph.nodes.size(); ++n) {
+    if (graph.nodes[n].op == ops::kPythonBackward) scratch[n] /= 2;
+  }
+  return peak() <= limit_.hard;
 }
 
 bool Session::tighten(Bytes failed_peak) {

@@ -99,6 +99,7 @@ class Session : public std::enable_shared_from_this<Session> {
   Prepared prepare(const Bindings& given, const std::vector<c10::IValue>& inputs);
   std::shared_ptr<StepGraphs> graphs_for(const Prepared& prepared, const Bindings& given);
   Pick choose(Request request);
+  [[nodiscard]] bool may_fit_unmeasured(const Pick& pick) const;
   void update_limit();
   [[nodiscard]] Bytes unoptimized_peak(const Bindings& sizes) const;
   [[nodiscard]] Bytes predicted_peak(const Variant& variant, const Choice& choice,

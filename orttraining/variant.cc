@@ -62,20 +62,7 @@ std::function<void()> Variant::poller() const {
 }
 
 Usage Variant::usage_for(const Usage& callers, bool all_sources) const {
-  Usage usage = callers;
-  usage.seeded.resize(graph().outputs.size());
-  usage.held.resize(graph().outputs.size());
-  for (const LazyOutputSpec& spec : lazy) {
-    const bool held = all_sources || callers.held[spec.output];
-    usage.seeded[spec.output] = false;
-    usage.held[spec.output] = held;
-    for (const int k : spec.sources) usage.held[k] = usage.held[k] || held;
-    for (const int k : spec.ports) {
-      usage.seeded[k] = callers.seeded[spec.output];
-      usage.held[k] = held;
-    }
-  }
-  return usage;
+  return chunked_usage(graph(), lazy, callers, all_sources);
 }
 
 std::vector<bool> Variant::for_caller(std::vector<bool> by_output, bool is_seeded) const {

@@ -27,8 +27,7 @@ struct Variant {
   [[nodiscard]] const Graph& graph() const;
   [[nodiscard]] std::function<void()> poller() const;
 
-  // What the caller's use of the captured outputs means for this graph's. Holding a lazy output is
-  // holding its sources; with `all_sources`, each counts as held.
+  // See chunked_usage().
   [[nodiscard]] Usage usage_for(const Usage& callers, bool all_sources = true) const;
   // The other way round, for one of Usage's vectors.
   [[nodiscard]] std::vector<bool> for_caller(std::vector<bool> by_output, bool is_seeded) const;

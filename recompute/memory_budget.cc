@@ -1,4 +1,5 @@
 #include "recompute/memory_budget.h"
+#include "core/strings.h"
 
 #include <algorithm>
 #include <cctype>
@@ -29,17 +30,11 @@ std::optional<double> unit_bytes(std::string_view unit) {
   return std::pow(binary ? 1024 : 1000, power + 1);
 }
 
-std::string_view trimmed(std::string_view text) {
-  constexpr std::string_view kSpaces = " \t\r\n";
-  text.remove_prefix(std::min(text.find_first_not_of(kSpaces), text.size()));
-  return text.substr(0, text.find_last_not_of(kSpaces) + 1);
-}
-
 }  // namespace
 
 std::optional<MemoryBudget> parse_budget(std::string_view text) {
   using enum MemoryBudget::Kind;
-  std::string lower(trimmed(text));
+  std::string lower(trim(text));
   for (char& c : lower) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
   if (lower == "auto") return MemoryBudget{kAuto};
   if (lower == "min") return MemoryBudget{kMin};
@@ -47,7 +42,7 @@ std::optional<MemoryBudget> parse_budget(std::string_view text) {
   double number = 0;
   const auto read = std::from_chars(lower.data(), lower.data() + lower.size(), number);
   if (read.ec != std::errc() || !std::isfinite(number) || number <= 0) return {};
-  const std::string_view unit = trimmed(std::string_view(lower).substr(read.ptr - lower.data()));
+  const std::string_view unit = trim(std::string_view(lower).substr(read.ptr - lower.data()));
   if (unit == "%") return MemoryBudget{kShare, number / 100};
   const std::optional<double> bytes = unit_bytes(unit);
   if (!bytes || number * *bytes < 1) return {};

@@ -40,8 +40,9 @@ Plan effective_plan(const Activations& activations, const RecomputeOptions& opti
   return plan;
 }
 
-Bytes peak_bytes(const Graph& graph, const Schedule& schedule, const Bindings& sizes) {
-  return simulate(graph, lower(graph, schedule), sizes, default_usage(graph)).peak;
+Bytes peak_bytes(const Graph& graph, const Schedule& schedule) {
+  return simulate(graph, lower(graph, schedule), complete_bindings(graph), default_usage(graph))
+      .peak;
 }
 
 RecomputeResult follow(const Activations& activations, const std::vector<Candidate>& candidates,
@@ -58,14 +59,12 @@ RecomputeResult follow(const Activations& activations, const std::vector<Candida
 
 }  // namespace
 
-RecomputeResult optimize_memory(const Graph& graph, const RecomputeOptions& options,
-                                const Bindings& sizes) {
+RecomputeResult optimize_memory(const Graph& graph, const RecomputeOptions& options) {
   if (options.level < 0 || options.level > kMaxLevel) {
     throw PlanError("memory_opt_level", 0, 0, concat("must be 0, 1 or 2, not ", options.level));
   }
   const Activations activations(graph);
   const std::vector<Candidate> candidates = find_candidates(activations);
-  const Bindings all_sizes = complete_bindings(graph, sizes);
   Plan plan = effective_plan(activations, options);
   RecomputeResult result = follow(activations, candidates, plan);
 
@@ -74,12 +73,10 @@ RecomputeResult optimize_memory(const Graph& graph, const RecomputeOptions& opti
   if (plan.layerwise == 2 && !plan.schedule) {
     plan.layerwise = 1;
     Schedule plain = follow(activations, candidates, plan).schedule;
-    if (plain != result.schedule &&
-        peak_bytes(graph, plain, all_sizes) < peak_bytes(graph, result.schedule, all_sizes)) {
+    if (plain != result.schedule && peak_bytes(graph, plain) < peak_bytes(graph, result.schedule)) {
       result.schedule = std::move(plain);
     }
   }
-  result.table = plan_table(activations, candidates, result.schedule, all_sizes);
   return result;
 }
 

@@ -7,7 +7,6 @@
 #include "core/schedule.h"
 #include "recompute/constraints.h"
 #include "recompute/plan.h"
-#include "recompute/plan_table.h"
 
 namespace lowtide {
 
@@ -20,15 +19,13 @@ struct RecomputeOptions {
 
 struct RecomputeResult {
   Schedule schedule;
-  std::vector<PlanRow> table;
   std::vector<std::string> warnings;  // Each part of the plan that could not be followed.
   std::vector<Demand> demands;  // By value: what binds a budget planner. Empty if nothing does.
 };
 
 // Recomputes exactly what `options` asks for. The graph is left as it is, so any pass that changes
-// it must come earlier. Symbols missing from `sizes` are completed. Throws PlanError for a level
+// it must come earlier. Throws PlanError for a level
 // out of range, or for a plan whose explicit schedule is invalid for the graph that it names.
-RecomputeResult optimize_memory(const Graph& graph, const RecomputeOptions& options,
-                                const Bindings& sizes);
+RecomputeResult optimize_memory(const Graph& graph, const RecomputeOptions& options);
 
 }  // namespace lowtide

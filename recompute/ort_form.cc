@@ -82,7 +82,7 @@ class EntryReader {
   const PlanSource& source_;
   std::string_view entry_;
   std::size_t offset_ = 0;
-  Plan plan_;
+  Plan plan_{.is_ort_form = true};
   std::unordered_map<std::string, std::size_t> places_;
 };
 

@@ -113,6 +113,7 @@ struct PinnedSchedule {
 struct Plan {
   // ONNX Runtime's form. Each id is here once; a plan that has any has nothing else.
   std::vector<ClusterRequest> clusters;
+  bool is_ort_form = false;  // Even without an id.
 
   // Lowtide's form.
   std::string description;

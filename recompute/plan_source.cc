@@ -42,29 +42,6 @@ void PlanSource::fail(std::size_t offset, std::string cause) const {
   throw PlanError(name_, line, column, std::move(cause));
 }
 
-std::string_view trim(std::string_view text) {
-  // The no-break space comes along when an id is copied from a web page.
-  constexpr std::string_view kSpaces[] = {" ", "\t", "\r", "\n", "\xC2\xA0"};
-  for (std::size_t before = 0; before != text.size();) {
-    before = text.size();
-    for (std::string_view space : kSpaces) {
-      if (text.starts_with(space)) text.remove_prefix(space.size());
-      if (text.ends_with(space)) text.remove_suffix(space.size());
-    }
-  }
-  return text;
-}
-
-std::vector<std::string_view> split(std::string_view text, std::string_view separators) {
-  std::vector<std::string_view> pieces;
-  while (true) {
-    const std::size_t end = text.find_first_of(separators);
-    pieces.push_back(trim(text.substr(0, end)));
-    if (end == std::string_view::npos) return pieces;
-    text.remove_prefix(end + 1);
-  }
-}
-
 std::string in_quotes(std::string_view text) {
   std::size_t length = 160;
   if (text.size() <= length) return concat('"', text, '"');

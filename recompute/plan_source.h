@@ -3,7 +3,8 @@
 #include <cstddef>
 #include <string>
 #include <string_view>
-#include <vector>
+
+#include "core/strings.h"
 
 namespace lowtide {
 
@@ -25,10 +26,6 @@ class PlanSource {
   std::string text_;
 };
 
-// Without the white space at either end. The result points into `text`.
-std::string_view trim(std::string_view text);
-// The trimmed pieces between any of `separators`, empty ones included. They point into `text`.
-std::vector<std::string_view> split(std::string_view text, std::string_view separators);
 // In double quotes, and cut short if it is too long for a message.
 std::string in_quotes(std::string_view text);
 

@@ -8,6 +8,7 @@
 #include <nlohmann/json.hpp>
 #include <span>
 
+#include "core/strings.h"
 #include "recompute/ort_form.h"
 
 namespace lowtide {

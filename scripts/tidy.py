@@ -29,6 +29,10 @@ def main(build: Path, jobs: int, sources: list[Path]) -> int:
     database.mkdir(exist_ok=True)
     (database / "compile_commands.json").write_text(json.dumps(list(commands.values())))
 
+    # What the build leaves out, such as the example, borrows the flags of a unit that has LibTorch.
+    flags = next(entry["command"] for entry in entries if "lowtide-run" in entry["file"])
+    headers = [f"--extra-arg=-isystem{path}" for path in re.findall(r"-isystem (\S+)", flags)]
+
     wanted = {source.resolve() for source in sources}
     units = [unit for unit in commands if wanted.intersection(sources_of(unit))]
     units += sorted(wanted.difference(*map(sources_of, units)))
@@ -38,7 +42,10 @@ def main(build: Path, jobs: int, sources: list[Path]) -> int:
     options = ["-p", str(database), "--config-file=.clang-tidy", "--quiet", *FLAGS]
 
     def passes(unit: Path) -> bool:
-        return subprocess.run([program, *options, unit]).returncode == 0
+        return (
+            subprocess.run([program, *options, *headers * (unit not in commands), unit]).returncode
+            == 0
+        )
 
     with ThreadPoolExecutor(jobs) as pool:
         return 0 if all(list(pool.map(passes, units))) else 1

@@ -109,6 +109,24 @@ Expr ChunkedNode::workspace(const Graph& body) const {
   return bytes;
 }
 
+Usage chunked_usage(const Graph& graph, const std::vector<LazyOutputSpec>& lazy,
+                    const Usage& callers, bool all_sources) {
+  Usage usage = callers;
+  usage.seeded.resize(graph.outputs.size());
+  usage.held.resize(graph.outputs.size());
+  for (const LazyOutputSpec& spec : lazy) {
+    const bool held = all_sources || callers.held[spec.output];
+    usage.seeded[spec.output] = false;
+    usage.held[spec.output] = held;
+    for (const int k : spec.sources) usage.held[k] = usage.held[k] || held;
+    for (const int k : spec.ports) {
+      usage.seeded[k] = callers.seeded[spec.output];
+      usage.held[k] = held;
+    }
+  }
+  return usage;
+}
+
 int output_index(const Graph& graph, ValueId value) {
   for (auto k = static_cast<int>(graph.outputs.size()); k-- > 0;) {
     if (graph.outputs[k].value == value) return k;

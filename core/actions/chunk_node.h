@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/graph.h"
+#include "core/simulate.h"
 
 namespace lowtide {
 
@@ -61,6 +62,11 @@ struct LazyOutputSpec {
 };
 
 std::vector<LazyOutputSpec> lazy_outputs(const Graph& graph);
+
+// What the caller's use of the captured outputs means for those of a chunked graph. Holding a lazy
+// output is holding its sources; with `all_sources`, each counts as held.
+Usage chunked_usage(const Graph& graph, const std::vector<LazyOutputSpec>& lazy,
+                    const Usage& callers, bool all_sources = true);
 
 // The index of the last output that is this value, or kNone.
 int output_index(const Graph& graph, ValueId value);

@@ -238,7 +238,7 @@ class Rewrite {
       gradients.push_back(out_.like(port, std::string(ops::kTangent), {{index}, {}}));
       workspace = workspace + graph_.values[gradients.back()].bytes;
     }
-    graph_.nodes.back().scratch = workspace;
+    graph_.nodes.back().scratch = std::move(workspace);
     out_.anchor = region_.seed;
     return gradients;
   }

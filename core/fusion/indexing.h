@@ -2,6 +2,7 @@
 
 #include <array>
 #include <compare>
+#include <exception>
 #include <vector>
 
 #include "core/fusion/formula.h"
@@ -22,11 +23,13 @@ struct Affine {
 using Index = std::vector<Affine>;  // By dimension.
 
 // Thrown where an index can be followed only if the loop's axes change.
-struct AxisChange {
+struct AxisChange : std::exception {
   enum class Kind : std::uint8_t {
     kFactor,  // The axis must become two, the inner one of extent `at`.
     kCut,     // The positions before `at` and the others need loops of their own.
   };
+  AxisChange(Kind kind, std::size_t axis, std::int64_t at) : kind(kind), axis(axis), at(at) {}
+
   Kind kind;
   std::size_t axis;
   std::int64_t at;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <exception>
 #include <map>
 #include <unordered_map>
 #include <utility>
@@ -18,7 +19,7 @@ struct Stored {
 };
 
 // Thrown where a task needs a reduction that no earlier loop, and no earlier sweep, has finished.
-struct NotReady {};
+struct NotReady : std::exception {};
 
 // Writes the instructions of one loop. Each stored element is traced back to loads, so that views,
 // broadcasts and concatenations cost nothing but index arithmetic.

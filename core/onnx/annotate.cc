@@ -1,10 +1,10 @@
 #include "core/onnx/annotate.h"
 
-#include <sstream>
 #include <utility>
 
 #include "core/files.h"
 #include "core/onnx/saved_graph.h"
+#include "core/strings.h"
 #include "core/text_encoding.h"
 
 namespace lowtide {
@@ -12,26 +12,18 @@ namespace {
 
 constexpr Bytes kMaxConfigBytes = Bytes{1} << 20;
 
-std::string trimmed(const std::string& text) {
-  const std::size_t first = text.find_first_not_of(" \t\r");
-  if (first == std::string::npos) return "";
-  return text.substr(first, text.find_last_not_of(" \t\r") - first + 1);
-}
-
 }  // namespace
 
 std::vector<AnnotationRule> read_annotation_config(const std::filesystem::path& path) {
   const DecodedText decoded = decode_text(read_file(path, kMaxConfigBytes));
   if (!decoded.valid) throw FileError(path, 0, concat("this is not ", decoded.encoding, " text"));
   std::vector<AnnotationRule> rules;
-  std::istringstream lines(decoded.text);
-  for (std::string line; std::getline(lines, line);) {
+  for (const std::string_view line : split(decoded.text, "\r\n")) {
     const std::size_t colon = line.find(':');
-    const std::string annotation = trimmed(line.substr(0, colon));
-    if (colon == std::string::npos || annotation.empty()) continue;
-    std::istringstream pieces(line.substr(colon + 1));
-    for (std::string piece; std::getline(pieces, piece, ',');) {
-      if (!trimmed(piece).empty()) rules.push_back({trimmed(piece), annotation});
+    const std::string annotation(trim(line.substr(0, colon)));
+    if (colon == std::string_view::npos || annotation.empty()) continue;
+    for (const std::string_view piece : split(line.substr(colon + 1), ",")) {
+      if (!piece.empty()) rules.push_back({std::string(piece), annotation});
     }
   }
   if (rules.empty())

@@ -15,7 +15,7 @@ LayerRules::LayerRules(std::string_view text) {
   if (text.size() > kMaxRuleBytes) {
     throw SettingError(text, text, concat("it is longer than ", kMaxRuleBytes >> 20, " MiB"));
   }
-  for (const std::string_view rule : fields(text, ";")) {
+  for (const std::string_view rule : split(text, ";")) {
     if (!rule.empty()) add_rule(text, rule);
   }
   for (int i = 0; std::cmp_less(i, rules_.size()); ++i) {
@@ -38,15 +38,15 @@ void LayerRules::add_rule(std::string_view text, std::string_view rule) {
   if (close == std::string_view::npos) {
     throw SettingError(text, rule.substr(open), "this ( is never closed");
   }
-  const std::string_view device = stripped(rule.substr(0, open));
+  const std::string_view device = trim(rule.substr(0, open));
   if (device.empty()) throw SettingError(text, rule, "a device must come before the (");
-  if (const std::string_view rest = stripped(rule.substr(close + 1)); !rest.empty()) {
+  if (const std::string_view rest = trim(rule.substr(close + 1)); !rest.empty()) {
     warnings_.push_back(concat("layer_assignment: \"", rest,
                                "\" is ignored, since it follows a rule's ). Is a ; missing?"));
   }
-  for (const std::string_view item : fields(rule.substr(open + 1, close - open - 1), ",")) {
+  for (const std::string_view item : split(rule.substr(open + 1, close - open - 1), ",")) {
     const bool exact = item.starts_with('=');
-    const std::string name(exact ? stripped(item.substr(1)) : item);
+    const std::string name(exact ? trim(item.substr(1)) : item);
     if (name.empty()) continue;
     if (!(exact ? exact_ : prefixes_).emplace(name, static_cast<int>(rules_.size())).second) {
       throw SettingError(text, item, concat('"', item, "\" is listed twice"));

@@ -82,9 +82,9 @@ std::string to_csv(const NodeStatistics& statistics) {
 
 NodeStatistics parse_statistics(std::string_view text) {
   NodeStatistics statistics;
-  for (const std::string_view line : fields(text, "\r\n")) {
+  for (const std::string_view line : split(text, "\r\n")) {
     if (line.empty() || line.starts_with('#')) continue;
-    const std::vector<std::string_view> row = fields(line, ",");
+    const std::vector<std::string_view> row = split(line, ",");
     if (row.size() != 5) {
       throw SettingError(text, line, concat("a row needs 5 fields, and this has ", row.size()));
     }

@@ -86,6 +86,9 @@ class FusedKernel final : public Kernel {
           tensor.key_set().has_any(c10::python_ks)) {
         return nullptr;
       }
+      // A fake tensor can be wrong about a kernel's result, which make() must then get to see.
+      key.insert(key.end(), {static_cast<std::int64_t>(tensor.scalar_type()), tensor.get_device(),
+                             tensor.dim()});
       key.insert(key.end(), tensor.sizes().begin(), tensor.sizes().end());
       key.insert(key.end(), tensor.strides().begin(), tensor.strides().end());
       key.push_back(static_cast<std::int64_t>(!tensor.is_cpu() && is_misaligned(tensor)));

@@ -14,7 +14,7 @@ py::object lenient_text(const std::string& text) {
   return py::bytes(text).attr("decode")("utf-8", "replace");
 }
 
-py::object to_python(const Error& error) {
+py::object exception_for(const Error& error) {
   const py::module_ errors = py::module_::import("lowtide._errors");
   const py::object message = lenient_text(error.what());
   if (const auto* plan = dynamic_cast<const PlanError*>(&error)) {
@@ -39,7 +39,7 @@ void check_signals() {
 }
 
 void set_python_error(const Error& error) {
-  const py::object raised = to_python(error);
+  const py::object raised = exception_for(error);
   PyErr_SetObject(py::type::handle_of(raised).ptr(), raised.ptr());
 }
 

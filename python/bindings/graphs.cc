@@ -6,35 +6,26 @@
 #include "orttraining/graphs/graph_cache.h"
 #include "orttraining/session.h"
 #include "python/bindings/bindings.h"
+#include "python/bindings/values.h"
 
 namespace py = pybind11;
 
 namespace lowtide {
 namespace {
 
-// Any thread may release it.
-std::shared_ptr<py::object> share(py::object object) {
-  return {new py::object(std::move(object)), [](py::object* held) {
-            if (Py_IsInitialized() == 0) held->release();
-            std::optional<py::gil_scoped_acquire> gil;
-            if (*held) gil.emplace();
-            delete held;
-          }};
-}
-
 class PythonGraph final : public DeviceGraph {
  public:
   explicit PythonGraph(const py::tuple& recorded)
-      : graph_(share(recorded[0])), bytes_(recorded[1].cast<Bytes>()) {}
+      : graph_(recorded[0]), bytes_(recorded[1].cast<Bytes>()) {}
 
   void replay() override {
     const py::gil_scoped_acquire gil;
-    graph_->attr("replay")();
+    graph_.get().attr("replay")();
   }
   [[nodiscard]] Bytes bytes() const override { return bytes_; }
 
  private:
-  std::shared_ptr<py::object> graph_;
+  Held graph_;
   Bytes bytes_;
 };
 
@@ -42,7 +33,7 @@ class PythonGraph final : public DeviceGraph {
 class PythonGraphDevice final : public GraphDevice {
  public:
   explicit PythonGraphDevice(const py::object& device)
-      : device_(share(device)),
+      : device_(device),
         traits_{device.attr("type").cast<std::string>(),
                 device.attr("launch_seconds").cast<double>(),
                 device.attr("fixed_bytes").cast<Bytes>(),
@@ -52,11 +43,11 @@ class PythonGraphDevice final : public GraphDevice {
   std::unique_ptr<DeviceGraph> record(const std::string& device,
                                       const std::function<void()>& work) override {
     const py::gil_scoped_acquire gil;
-    return std::make_unique<PythonGraph>(device_->attr("record")(device, work));
+    return std::make_unique<PythonGraph>(device_.get().attr("record")(device, work));
   }
 
  private:
-  std::shared_ptr<py::object> device_;
+  Held device_;
   Traits traits_;
 };
 

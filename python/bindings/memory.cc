@@ -1,3 +1,4 @@
+#include <pybind11/functional.h>
 #include <pybind11/stl.h>
 
 #include <optional>
@@ -13,11 +14,6 @@ namespace py = pybind11;
 
 namespace lowtide {
 namespace {
-
-Bytes free_host_bytes() {
-  const py::gil_scoped_acquire gil;
-  return py::module_::import("lowtide._offload").attr("host_share")().cast<Bytes>();
-}
 
 std::optional<Bytes> parse_size(const std::string& text) {
   const std::optional<MemoryBudget> size = parse_budget(text);
@@ -49,10 +45,10 @@ void bind_memory(py::module_& module) {
       .def_readonly("pinnings", &OffloadStatistics::pinnings);
 
   py::class_<Offloader, std::shared_ptr<Offloader>>(module, "Offloader")
-      .def(py::init([](std::optional<Bytes> limit) {
-             return std::make_shared<Offloader>(Offloader::Settings{limit, free_host_bytes});
+      .def(py::init([](std::optional<Bytes> limit, std::function<Bytes()> host_share) {
+             return std::make_shared<Offloader>(Offloader::Settings{limit, std::move(host_share)});
            }),
-           py::arg("limit"))
+           py::arg("limit"), py::arg("host_share"))
       .def(
           "simulate",
           [](Offloader& offloader, std::optional<double> rate, double max_delay, std::uint32_t seed,

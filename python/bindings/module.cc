@@ -1,11 +1,11 @@
 #include "python/bindings/bindings.h"
 
 PYBIND11_MODULE(_C, module) {
-  module.attr("torch_version") = LOWTIDE_TORCH_VERSION;
   lowtide::bind_errors(module);
   lowtide::bind_export(module);
   lowtide::bind_forecast(module);
   lowtide::bind_graphs(module);
+  lowtide::bind_lazy_output(module);
   lowtide::bind_placement(module);
   lowtide::bind_fusion(module);
   lowtide::bind_memory(module);

@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <algorithm>
 #include <string>
 
 #include "flash_attn/recompute_rules.h"
@@ -20,6 +21,14 @@ py::tuple pickle_plan(const Plan& plan) {
 
 Plan unpickle_plan(const py::tuple& state) {
   return parse_plan(state[0].cast<std::string>(), state[1].cast<std::string>());
+}
+
+bool counts_occurrences(const Plan& plan) {
+  return std::ranges::any_of(plan.clusters,
+                             [](const ClusterRequest& id) { return id.count > 0; }) ||
+         std::ranges::any_of(plan.rules, [](const Rule& rule) {
+           return !std::holds_alternative<occurrence::All>(rule.occurrences);
+         });
 }
 
 py::tuple pickle_row(const PlanRow& row) {
@@ -46,7 +55,10 @@ std::string row_repr(const PlanRow& row) {
 void bind_plan(py::module_& module) {
   py::class_<Plan>(module, "Plan", "What to recompute. The default one recomputes nothing.")
       .def(py::init<>())
-      .def_readonly("source", &Plan::source, "The file that it was read from.")
+      .def_readonly("source", &Plan::source, "Begins each warning about it.")
+      .def_readonly("is_ort_form", &Plan::is_ort_form)
+      .def_readonly("layerwise", &Plan::layerwise)
+      .def_property_readonly("counts_occurrences", &counts_occurrences)
       .def_readonly("warnings", &Plan::warnings, "From reading it.")
       .def("to_json", &to_json)
       .def(py::pickle(&pickle_plan, &unpickle_plan));

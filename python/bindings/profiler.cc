@@ -54,7 +54,7 @@ std::string_view name_of(RunPhase phase) {
 }
 
 // The rows are arrays of int64; a site is in the order of lowtide._profiler.trace.Site.
-py::dict to_python(const LogContents& log) {
+py::dict dict_of(const LogContents& log) {
   using namespace py::literals;
   py::list sites;
   for (const Site& site : log.sites) {
@@ -90,7 +90,7 @@ class Tracing {
 
   py::dict read() {
     PythonFrontend::instance().note_modules();
-    return to_python(running().contents());
+    return dict_of(running().contents());
   }
 
  private:

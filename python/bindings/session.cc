@@ -1,8 +1,6 @@
 #include "orttraining/session.h"
 
 #include <pybind11/stl.h>
-#include <torch/csrc/Exceptions.h>
-#include <torch/csrc/autograd/python_variable.h>
 
 #include <chrono>
 #include <utility>
@@ -16,6 +14,7 @@
 #include "orttraining/lazy_output.h"
 #include "orttraining/offload/offloader.h"
 #include "python/bindings/bindings.h"
+#include "python/bindings/values.h"
 
 namespace py = pybind11;
 
@@ -23,42 +22,6 @@ namespace lowtide {
 namespace {
 
 using c10::IValue;
-
-// A Python object that any thread may release.
-class Held : public torch::CustomClassHolder {
- public:
-  explicit Held(py::object object) : object_(object.release().ptr()) {}
-  Held(const Held&) = delete;
-  Held& operator=(const Held&) = delete;
-  ~Held() override {
-    if (Py_IsInitialized() == 0) return;
-    const PyGILState_STATE state = PyGILState_Ensure();
-    Py_DECREF(object_);
-    PyGILState_Release(state);
-  }
-  [[nodiscard]] py::object get() const { return py::reinterpret_borrow<py::object>(object_); }
-
- private:
-  PyObject* object_;
-};
-
-IValue from_python(py::handle object) {
-  if (THPVariable_Check(object.ptr())) return THPVariable_Unpack(object.ptr());
-  if (object.is_none()) return {};
-  if (py::isinstance<py::int_>(object)) return object.cast<std::int64_t>();
-  if (py::isinstance<py::float_>(object)) return object.cast<double>();
-  return IValue::make_capsule(
-      c10::make_intrusive<Held>(py::reinterpret_borrow<py::object>(object)));
-}
-
-py::object to_python(const IValue& value) {
-  if (value.isTensor())
-    return py::reinterpret_steal<py::object>(THPVariable_Wrap(value.toTensor()));
-  if (value.isInt()) return py::int_(value.toInt());
-  if (value.isDouble()) return py::float_(value.toDouble());
-  if (value.isCapsule()) return dynamic_cast<const Held&>(*value.toCapsule()).get();
-  return py::none();
-}
 
 // Runs PythonOps through a list of objects with `forward` and `backward` methods.
 class PythonHost final : public Host {
@@ -127,72 +90,12 @@ std::shared_ptr<BudgetState> make_budget(const std::optional<std::string>& text)
   return std::make_shared<BudgetState>(*budget);
 }
 
-std::vector<IValue> inputs_from(const py::sequence& arguments) {
-  std::vector<IValue> inputs;
-  inputs.reserve(arguments.size());
-  for (const py::handle argument : arguments) inputs.push_back(from_python(argument));
-  return inputs;
-}
-
-std::vector<at::Tensor> tensors_from(const py::sequence& arguments) {
-  std::vector<at::Tensor> tensors;
-  for (const IValue& value : inputs_from(arguments)) tensors.push_back(value.toTensor());
-  return tensors;
-}
-
-py::list list_of(const std::vector<at::Tensor>& tensors) {
-  py::list list;
-  for (const at::Tensor& tensor : tensors) list.append(to_python(tensor));
-  return list;
-}
-
-// Runs kernels without the GIL, and raises their errors as PyTorch does.
-template <typename Work>
-auto running(const Work& work) {
-  try {
-    const py::gil_scoped_release unlocked;
-    return work();
-  } catch (const c10::Error&) {
-    torch::translate_exception_to_python(std::current_exception());
-    throw py::error_already_set();
-  }
-}
-
 py::list forward(Session& session, const py::sequence& arguments) {
   const std::vector<IValue> inputs = inputs_from(arguments);
   Session::LazyOutputs lazy;
   py::list results = list_of(running([&] { return session.forward(inputs, &lazy); }));
   for (const auto& [position, output] : lazy) results[position] = py::cast(output);
   return results;
-}
-
-void bind_lazy_output(py::module_& module) {
-  py::class_<LazyOutput, std::shared_ptr<LazyOutput>>(module, "LazyOutput")
-      .def_property_readonly("placeholder",
-                             [](const LazyOutput& self) { return to_python(self.placeholder()); })
-      .def_property_readonly("ports", [](const LazyOutput& self) { return list_of(self.ports()); })
-      .def_property_readonly("chunk_rows", &LazyOutput::chunk_rows)
-      .def_property_readonly("has_inner_gradient", &LazyOutput::has_inner_gradient)
-      .def("check", [](const LazyOutput& self) { running([&] { self.check(); }); })
-      .def("protect_from",
-           [](LazyOutput& self, const py::sequence& changing) {
-             const std::vector<at::Tensor> tensors = tensors_from(changing);
-             running([&] { self.protect_from(tensors); });
-           })
-      .def("note_built", &LazyOutput::note_built)
-      .def("rows",
-           [](const LazyOutput& self, py::handle index) {
-             const at::Tensor rows = from_python(index).toTensor();
-             return to_python(running([&] { return self.rows(rows); }));
-           })
-      .def("pull", [](const LazyOutput& self, py::handle index, py::handle gradient,
-                      const py::sequence& so_far) {
-        const at::Tensor rows = from_python(index).toTensor();
-        const at::Tensor given = from_python(gradient).toTensor();
-        std::vector<at::Tensor> totals = tensors_from(so_far);
-        running([&] { self.pull(rows, given, totals); });
-        return list_of(totals);
-      });
 }
 
 }  // namespace
@@ -218,8 +121,6 @@ void bind_session(py::module_& module) {
   });
   module.def("is_discrete_choice", &is_discrete_choice, py::arg("op"));
   module.attr("SNAPSHOT_LIMIT") = kSnapshotLimit;
-
-  bind_lazy_output(module);
 
   py::class_<SessionReport>(module, "SessionReport")
       .def_readonly("budget", &SessionReport::budget)

@@ -3,10 +3,11 @@ from typing import Any
 
 import torch
 
-torch_version: str
-
 class Plan:
     source: str
+    is_ort_form: bool
+    layerwise: int
+    counts_occurrences: bool
     warnings: list[str]
     def __init__(self) -> None: ...
     def to_json(self) -> str: ...
@@ -126,7 +127,7 @@ class OffloadStatistics:
     pinnings: int
 
 class Offloader:
-    def __init__(self, limit: int | None) -> None: ...
+    def __init__(self, limit: int | None, host_share: Callable[[], int]) -> None: ...
     def simulate(
         self,
         rate: float | None,

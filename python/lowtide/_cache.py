@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from lowtide._native import C
+from lowtide._sizes import read_size
 
 CacheSource = str | os.PathLike[str]
 
@@ -66,10 +67,10 @@ class Caches:
 
 def _capacity() -> int:
     text = os.environ.get(_SIZE_VARIABLE, "").strip() or _DEFAULT_SIZE
-    size = C.parse_size(text.encode(errors="replace").decode())
+    size = read_size(text)
     if size is None:
         raise ValueError(f"{_SIZE_VARIABLE} is {text!r}; give a size such as {_DEFAULT_SIZE!r}")
-    return int(min(size, 1 << 62))
+    return size
 
 
 def _context() -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import torch
+
 
 class LowtideError(RuntimeError):
     """The base of Lowtide's own errors."""
@@ -46,3 +48,9 @@ class UnsupportedDataError(CaptureError):
 
 class GraphMiss(LowtideError):
     """A call left the path that its graph holds. Nothing has changed; another one is tried."""
+
+
+def is_out_of_memory(error: BaseException, device: torch.device) -> bool:
+    # The CPU's allocator has no class of its own for this.
+    is_host = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
+    return isinstance(error, torch.OutOfMemoryError) or (is_host and device.type == "cpu")

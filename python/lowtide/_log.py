@@ -15,7 +15,7 @@ _logger.setLevel(logging.DEBUG if _logger.level == logging.NOTSET else _logger.l
 _PYTHON_LEVELS = {LogLevel.DEVINFO: logging.DEBUG, LogLevel.INFO: logging.INFO}
 
 
-def _rank() -> int:
+def own_rank() -> int:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank()
     rank = os.environ.get("RANK", "")
@@ -31,7 +31,7 @@ class Log:
 
     def shows(self, level: LogLevel) -> bool:
         return level >= self._level and (
-            level > LogLevel.INFO or self._level < LogLevel.INFO or _rank() == 0
+            level > LogLevel.INFO or self._level < LogLevel.INFO or own_rank() == 0
         )
 
     def say(self, level: LogLevel, message: str) -> None:

@@ -7,6 +7,7 @@ import functools
 import inspect
 import os
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -119,6 +120,7 @@ class ORTModule(torch.nn.Module):
         """
         stepper = BackwardStepper(self._lowtide_model, optimizers, assume_independent)
         self._lowtide_engine.use_stepper(stepper)
+        weakref.finalize(self, stepper._unhook)
         return stepper
 
     def export(self, path: str | os.PathLike[str]) -> None:
@@ -211,7 +213,11 @@ class _Forward:
 
 @functools.cache
 def _wrapper_class(kind: Any, model_class: Any) -> type[ORTModule]:
+    # The model's own members win. The wrapper's stay within reach as `ORTModule.export(model)`.
+    ours = (name for name in vars(ORTModule) if name[0] != "_" and name != "module")
+    clashing = [n for n in ours if hasattr(model_class, n) and not hasattr(torch.nn.Module, n)]
     namespace = {
+        **{name: inspect.getattr_static(model_class, name) for name in clashing},
         "forward": _Forward(model_class.forward),
         "_lowtide_model_class": model_class,
         "__module__": model_class.__module__,

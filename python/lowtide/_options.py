@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import functools
 import json
 import os
 from collections.abc import Mapping
@@ -124,10 +123,9 @@ class Options:
     def is_share(self) -> bool:
         return self.budget is not None and self.budget.endswith("%")
 
-    @functools.cached_property
+    @property
     def is_layerwise(self) -> bool:
-        plan = json.loads(self.plan.to_json())
-        return bool(self.level or (isinstance(plan, dict) and plan.get("layerwise")))
+        return bool(self.level or self.plan.layerwise)
 
     def allows_fallback(self, error: CaptureError) -> bool:
         flags = FallbackPolicy
@@ -160,8 +158,7 @@ def resolve_options(
     is_prescribed = (
         memory_opt_level is not None
         or _variable("ORTMODULE_MEMORY_OPT_LEVEL") != ""
-        or isinstance(source, (list, tuple))
-        or parsed.to_json().startswith("[")
+        or (parsed.is_ort_form and source != "")
     )
     is_default = memory_budget is None or memory_budget is DEFAULT_BUDGET
     return Options(

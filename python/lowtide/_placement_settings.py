@@ -26,7 +26,7 @@ def read_placement(rules: str | None, limits: LimitSource | None) -> PlacementSe
     """None if there is nothing to place."""
     if not isinstance(rules, (str, type(None))):
         raise TypeError(f"layer_assignment must be a string such as 'gpu(encoder)', not {rules!r}")
-    rules = (rules or "").encode(errors="replace").decode().replace("\xa0", " ")
+    rules = (rules or "").encode(errors="replace").decode()
     C.check_layer_rules(rules)
     given = {} if limits is None else limits if isinstance(limits, Mapping) else {"gpu": limits}
     sizes: dict[str, int | None] = {}

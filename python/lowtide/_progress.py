@@ -10,6 +10,8 @@ import threading
 import time
 from collections.abc import Iterator
 
+from lowtide._log import own_rank
+
 _QUIET_SECONDS = 2.0  # Work that ends sooner shows nothing.
 _REDRAW_SECONDS = 0.25
 _ERASE_LINE = "\r\x1b[K"
@@ -42,7 +44,7 @@ def _is_wanted() -> bool:
         threading.current_thread() is threading.main_thread()
         and os.environ.get("LOWTIDE_PROGRESS") != "0"
         and os.environ.get("TERM") != "dumb"
-        and os.environ.get("RANK", "0") == "0"
+        and own_rank() == 0
         and getattr(sys.stderr, "isatty", bool)()
     )
 

@@ -57,6 +57,7 @@ class MemoryReport:
             "recomputed ops": f"{self.recomputed_ops} ({self.recomputed_python_ops} PythonOps)",
             **self._offload_rows(),
             "chunked regions": self.chunked_regions,
+            "fused kernels": self.fused_kernels,
             "captures": self.captures,
             "native calls": self.native_calls,
             "fallbacks": len(self.fallbacks) or "none",

@@ -14,6 +14,7 @@ from lowtide._free_memory import FreeMemory
 from lowtide._lazy.tensor import as_tensors
 from lowtide._log import Log
 from lowtide._native import C
+from lowtide._offload import host_share
 from lowtide._optimizer import BackwardStepper
 from lowtide._options import LogLevel, Options
 from lowtide._placement import Placement
@@ -26,7 +27,7 @@ class Sessions:
         self.log = Log(options.debug.log_level)
         self.budget = C.Budget(options.budget)
         self.placement = Placement(options.placement, self.log)
-        self.offloader = C.Offloader(options.offload)
+        self.offloader = C.Offloader(options.offload, host_share)
         self.stepper: BackwardStepper | None = None
         self.graphs = Graphs(self.log)
         self.caches = Caches(options.cache_dir)
@@ -88,8 +89,9 @@ class Sessions:
             for warning in self.offloader.take_warnings():
                 self.log.say(LogLevel.WARNING, warning)
 
-    def pass_on_warnings(self, session: C.Session) -> None:
+    def pass_on_warnings(self, session: C.Session, but_from: tuple[str, ...] = ()) -> None:
         for reason in session.kernel_fallbacks():
             self.note_fallback("a kernel failed", reason)
         for warning in [*session.take_warnings(), *self.caches.warnings()]:
-            self.log.say(LogLevel.WARNING, warning)
+            if not warning.startswith(but_from):
+                self.log.say(LogLevel.WARNING, warning)

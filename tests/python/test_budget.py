@@ -63,7 +63,7 @@ def test_the_measured_peak_keeps_to_each_budget(name, device):
     eager = peak_of_step(model, **batch)
     minimum = minimum_for(model, **batch)
     assert minimum < 0.8 * eager
-    peaks = []
+    peaks, recomputed = [], []
     for budget in (minimum, (2 * minimum + eager) // 3, 2 * eager):
         wrapped = ORTModule(model, memory_budget=budget)
         for _ in range(2):
@@ -71,9 +71,11 @@ def test_the_measured_peak_keeps_to_each_budget(name, device):
             assert peak <= budget + ALLOWANCE
         report = wrapped.memory_report()
         assert report.predicted_peak_bytes == pytest.approx(peak, rel=0.03)
-        assert (report.native_calls, report.recomputed_ops > 0) == (2, budget < eager)
+        assert report.native_calls == 2 and report.fused_kernels > 0
         peaks.append(peak)
+        recomputed.append(report.recomputed_ops)
     assert peaks == sorted(peaks)
+    assert min(recomputed[:2]) > recomputed[2]  # Fused kernels recompute some even with room.
 
 
 @pytest.mark.parametrize("budget", ["min", "45%", "auto"])
@@ -104,7 +106,7 @@ def test_an_impossible_budget_changes_nothing_and_names_the_floor(device):
 
 
 def test_the_curve_trades_memory_for_time():
-    wrapped = ORTModule(scored())
+    wrapped = ORTModule(scored(), exact=True)
     wrapped(torch.randn(512, 64)).backward()
     peaks, seconds = zip(*wrapped.memory_curve(6), strict=True)
     assert len(peaks) > 2
@@ -125,7 +127,7 @@ def test_rules_bind_the_planner_and_a_saved_plan_repeats_its_schedule(tmp_path):
     wrapped = ORTModule(scored(), memory_budget="min")
     wrapped(x).backward()
     wrapped.save_plan(tmp_path / "plan.json")
-    again = Twins(scored(), plan=tmp_path / "plan.json")
+    again = Twins(scored(), exact=False, plan=tmp_path / "plan.json")
     again.step(x)
     assert again.report.recomputed == wrapped.memory_report().recomputed != []
     assert again.report.predicted_peak_bytes == wrapped.memory_report().predicted_peak_bytes
@@ -134,7 +136,7 @@ def test_rules_bind_the_planner_and_a_saved_plan_repeats_its_schedule(tmp_path):
 def test_short_batches_recompute_less_and_all_keep_the_budget(device):
     model = scored(device=device)
     budget = peak_of_step(model, torch.randn(1024, 64, device=device)) // 3
-    wrapped = ORTModule(model, memory_budget=budget)
+    wrapped = ORTModule(model, memory_budget=budget, exact=True)
     recomputed = {}
     for rows in (64, 700, 100, 500, 690, 710, 300, 1024):
         assert peak_of_step(wrapped, torch.randn(rows, 64, device=device)) <= budget + ALLOWANCE
@@ -173,7 +175,7 @@ def test_auto_follows_free_memory_and_leaves_room_for_the_optimizer():
     x = torch.randn(512, 64)
     weights = sum(p.nbytes for p in model.parameters())
     eager = peak_of_step(model, x)
-    wrapped = ORTModule(model)
+    wrapped = ORTModule(model, exact=True)
 
     def report_with(free):
         with mock.patch.object(_free_memory, "free_bytes", return_value=free):
@@ -254,3 +256,27 @@ def test_out_of_memory_leads_to_a_tighter_plan(phase, caplog):
         twins.step(x)
     assert twins.report.predicted_peak_bytes <= 0.8 * before
     assert "memory ran out" in caplog.text
+
+
+class Tiled(torch.autograd.Function):
+    """Both of its passes work in a tile that is far larger than the rest of the step."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x + torch.zeros(len(x), 4096)[:, :1]
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient + torch.zeros(len(gradient), 4096)[:, :1]
+
+
+def test_the_guess_at_a_functions_backward_does_not_refuse_eagers_peak(caplog):
+    model = Net(lambda m, x: Tiled.apply(m.blocks(x)).mean(), blocks=mlp(2, 64))
+    x = torch.randn(512, 64)
+    eager = peak_of_step(model, x)
+    assert minimum_for(model, x) > eager
+    wrapped = ORTModule(model, memory_budget=eager)
+    wrapped(x).backward()
+    assert "the first step may exceed" in caplog.text
+    assert peak_of_step(wrapped, x) <= eager
+    assert "more than its budget" not in caplog.text

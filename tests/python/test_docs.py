@@ -28,7 +28,7 @@ def pages_with(language):
 
 
 def what_a_reader_has(device):
-    batch = tiny_models.batch("llama", device)
+    batch = tiny_models.batch("llama", device, rows=8, length=64)
     del batch["use_cache"]
     model = tiny_models.build("llama", device)
     model.config.use_cache = False
@@ -70,15 +70,18 @@ def test_plans_are_valid(page):
         assert C.parse_plan(snippet).to_json() != C.Plan().to_json()
 
 
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
+
+
 def anchors(page):
-    text = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
-    headings = re.findall(r"^#+ (.*)", text, re.M)
+    headings = re.findall(r"^#+ (.*)", prose(page), re.M)
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"

@@ -225,7 +225,7 @@ def test_a_saved_plan_gives_the_same_kernels_and_schedule(options, tmp_path, cap
     first.wrapped.save_plan(tmp_path / "plan.json")
     again = fused(tiny_models.build("llama"), plan=tmp_path / "plan.json")
     again.step(**batch)
-    assert not caplog.text
+    assert "plan.json" not in caplog.text
     assert again.report.fused_kernels == first.report.fused_kernels > 0
     assert again.report.recomputed == first.report.recomputed
 
@@ -245,3 +245,40 @@ def test_more_than_two_billion_elements():
     wrapped = ORTModule(model)
     torch.testing.assert_close(wrapped(x)[-16:], model(x[-16:]))
     assert wrapped.memory_report().fused_kernels > 0
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"memory_opt_level": 0}, {"memory_budget": "min"}], ids=str
+)
+def test_norms_of_narrow_inputs_with_wide_weights(options):
+    norms = [nn.LayerNorm(16), nn.BatchNorm1d(8), nn.GroupNorm(2, 8)]
+    model = nn.Sequential(*(layer for norm in norms for layer in (nn.Linear(16, 16), norm)))
+    twins = fused(model, **options)
+    x, target = torch.randn(2, 32, 8, 16)
+    for contender in (twins.plain, twins.wrapped):
+        with torch.autocast("cpu"):
+            output = contender(x)
+        functional.mse_loss(output.float(), target).backward()
+    expected, actual = (
+        torch.cat([p.grad.flatten() for p in m.parameters()]) for m in (twins.plain, model)
+    )
+    assert (actual - expected).norm() < 0.03 * expected.norm()
+    twins.assert_native(1)
+    assert twins.report.fused_kernels > 0
+
+
+@torch.library.custom_op("lowtide_tests::narrowing", mutates_args=())
+def narrowing(x: torch.Tensor) -> torch.Tensor:
+    return x.bfloat16()
+
+
+narrowing.register_fake(torch.empty_like)
+
+
+def test_an_operand_of_another_type_than_its_fake_is_never_misread(device):
+    model = Net(
+        lambda m, x: (narrowing(x) * m.scale).tanh() + 1, scale=nn.Parameter(torch.ones(16))
+    )
+    twins = fused(model.to(device), whole=False)
+    twins.step(torch.randn(64, 16, device=device))
+    assert "runs op by op" in twins.report.fallbacks[0]

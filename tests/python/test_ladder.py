@@ -95,7 +95,7 @@ def test_each_rung_keeps_the_budget_and_uses_it(kind, device):
 
 def test_the_second_rung_by_name(device):
     twins = Twins(tiny_models.build("llama", device))
-    twins.wrapped = HierarchicalORTModule(twins.wrapped, memory_opt_level=1)
+    twins.wrapped = HierarchicalORTModule(twins.wrapped, memory_opt_level=1, exact=True)
     twins.step(**tiny_models.batch("llama", device))
     paths = {path for path, _, _ in twins.report.recomputed}
     assert {"model.layers.0.mlp", "model.layers.1.mlp"} <= paths
@@ -144,3 +144,43 @@ def test_what_the_caller_allocates_and_frees_is_not_the_models():
         torch.zeros(4 << 20)
         loss.backward()
     assert model.memory_report().predicted_peak_bytes < 1 << 20
+
+
+@pytest.mark.parametrize("phase", ["forward", "backward"])
+def test_out_of_memory_makes_later_calls_keep_less(phase, device, caplog):
+    model, x = build("graphs", device), torch.randn(1024, WIDTH, device=device)
+    wrapped = HierarchicalORTModule(model)
+    roomy = [peak_of_step(wrapped, x) for _ in range(3)][-1]
+
+    def exhaust(*_):
+        torch.empty(1 << 60, dtype=torch.uint8, device=device)
+
+    if phase == "forward":
+        hook = model.layers[-1].register_forward_hook(exhaust)
+    else:
+        hook = model.layers[0][1].weight.register_post_accumulate_grad_hook(exhaust)
+    model.zero_grad()
+    with hook, pytest.raises(RuntimeError, match="allocate"):
+        wrapped(x).backward()
+    assert peak_of_step(wrapped, x) <= 0.8 * roomy
+    assert "memory ran out" in caplog.text
+
+
+def test_layers_fuse_and_say_that_they_count_occurrences_apart(caplog):
+    rule = {"action": "recompute", "module": "layers.1", "op": "gelu", "occurrence": 0}
+    model = HierarchicalORTModule(build("graphs", "cpu"), plan={"version": 1, "rules": [rule]})
+    model(torch.randn(64, WIDTH)).backward()
+    assert model.memory_report().fused_kernels >= 8
+    (message,) = (record.message for record in caplog.records if record.name == "lowtide")
+    assert "counted anew in each layer" in message
+
+
+def test_stepping_in_backward_lets_layers_fit_below_their_gradients():
+    model = Net(lambda m, x: m.layers(x).square().mean(), layers=mlp(8, 128))
+    budget = sum(weight.nbytes for weight in model.parameters()) // 2
+    wrapped = HierarchicalORTModule(model, memory_budget=budget)
+    optimizer = torch.optim.SGD(model.parameters())
+    wrapped.step_in_backward(optimizer)
+    for _ in range(2):
+        assert peak_of_step(wrapped, torch.randn(8, 128)) <= budget
+        optimizer.step()

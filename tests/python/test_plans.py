@@ -55,7 +55,14 @@ class Case:
     def train(self, **options):
         """One step under a plan, checked against eager. Returns the wrapper."""
         wrapper = ORTModule(copy.deepcopy(self.model), **options)
-        torch.testing.assert_close(self.gradients(wrapper), self.gradients(self.model))
+        actual, expected = self.gradients(wrapper), self.gradients(self.model)
+        if self.autocast and not options.get("exact"):  # Fused sums round differently.
+            actual, expected = (
+                torch.cat([g.flatten() for g in each]) for each in (actual, expected)
+            )
+            assert (actual - expected).norm() < 0.01 * expected.norm()
+        else:
+            torch.testing.assert_close(actual, expected)
         report = wrapper.memory_report()
         assert (report.native_calls, report.fallbacks) == (1, [])
         return wrapper
@@ -126,7 +133,7 @@ def test_an_id_that_matches_nothing_gets_a_warning(caplog):
 
 def test_rows_of_the_table_paste_back(device):
     case = Case("gpt2-eager", device)
-    table = case.train().memory_report().plan_table
+    table = case.train(plan=[]).memory_report().plan_table
     assert not any(row.on for row in table)
     pasted = case.train(plan=[row.config for row in table[:3]]).memory_report().plan_table
     applied = [(row.config, row.applied) for row in pasted if row.on]
@@ -136,7 +143,9 @@ def test_rows_of_the_table_paste_back(device):
 
 def test_rules_select_by_module_op_and_occurrence(device):
     rule = {"action": "recompute", "module": "*.layer.*", "op": "gelu", "occurrence": [0, -1]}
-    recomputed = Case("bert-sdpa", device).recomputed(plan={"version": 1, "rules": [rule]})
+    recomputed = Case("bert-sdpa", device).recomputed(
+        plan={"version": 1, "rules": [rule]}, memory_opt_level=0
+    )
     assert [path.split(".")[3] for path, _, _ in recomputed] == ["0", str(LAYERS - 1)]
 
 

@@ -167,3 +167,21 @@ def test_a_method_that_replaces_forward_runs_in_the_runtime():
     twins.step(torch.ones(2, 16), skip=True)
     assert twins.report.fallbacks == []
     twins.step(torch.ones(2, 16))
+
+
+def test_a_models_own_method_wins_over_the_wrappers():
+    class Reporting(torch.nn.Linear):
+        def memory_report(self):
+            return "the model's"
+
+    wrapped = ORTModule(Reporting(2, 2))
+    wrapped(torch.ones(2))
+    assert wrapped.memory_report() == "the model's"
+    assert ORTModule.memory_report(wrapped).native_calls == 1
+
+
+@pytest.mark.parametrize("plan", [[], "[]"], ids=repr)
+def test_an_empty_plan_in_onnx_runtimes_form_decides_alone(plan):
+    wrapped = ORTModule(torch.nn.Linear(2, 2), plan=plan)
+    wrapped(torch.ones(2))
+    assert wrapped.memory_report().budget_bytes is None

@@ -29,3 +29,7 @@ def innermost_pack_hook() -> Any:
 
 def backward_retains_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from lowtide._capture.corrections import corrected
 from lowtide._capture.ir import Graph, Input, Node, Site, Value
 from lowtide._capture.schemas import bind_arguments, written_tensors
 from lowtide._capture.symbols import SYMBOLIC, Symbols
@@ -25,11 +25,6 @@ aten = torch.ops.aten
 # In older releases a C++ composite that asks for a symbolic size gets its value, and no error.
 _FIXES_SIZES_SILENTLY = torch.__version__ < "2.16"
 _IDENTITIES = {aten.detach.default, aten.alias.default, aten.detach_.default}
-# On a CPU, their first result has the memory format that this argument suggests, not its strides.
-_FOLLOW_SUGGESTED_FORMAT = {
-    aten.native_batch_norm.default: 0,
-    aten.native_batch_norm_backward.default: 1,
-}
 # A data-dependent size of these ops is at most the number of elements of an argument.
 _SELECTIONS = {"nonzero", "masked_select", "index", "_unique2", "unique_dim", "unique_consecutive"}
 
@@ -150,7 +145,7 @@ class Recorder(TorchDispatchMode):
             return args[0]
         if func in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
             return self._lift(args[0], func(*args))
-        result = _with_real_strides(func, args, func(*args, **kwargs))
+        result = corrected(func, args, func(*args, **kwargs))
         if func in _IDENTITIES:
             if id(args[0]) not in self.placeholders:
                 self._aliases[id(result)] = result, self._alias(args[0])
@@ -271,18 +266,6 @@ class Recorder(TorchDispatchMode):
             return self.site
         running = torch._C._current_autograd_node()
         return self.backward_sites.get(running._sequence_nr(), Site()) if running else Site()
-
-
-def _with_real_strides(func: OpOverload, args: Sequence[Any], result: Any) -> Any:
-    """Corrects the fake results that are known to have other strides than the kernel's."""
-    if func is aten.rrelu_with_noise.default and not args[0].is_contiguous():
-        return torch.empty_like(result, memory_format=torch.contiguous_format)
-    if func not in _FOLLOW_SUGGESTED_FORMAT or result[0] is None or not result[0].is_cpu:
-        return result
-    source = args[_FOLLOW_SUGGESTED_FORMAT[func]]
-    if source.is_contiguous():
-        return result
-    return torch.empty_like(result[0], memory_format=suggest_memory_format(source)), *result[1:]
 
 
 def _layout(tensor: torch.Tensor) -> str:

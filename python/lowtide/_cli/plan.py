@@ -25,7 +25,9 @@ def add_to(commands: Commands) -> None:
     )
     parser.add_argument("file", metavar="FILE", help="a plan, in Lowtide's or ONNX Runtime's form")
     parser.add_argument("model", metavar="MODEL", nargs="?", help=MODEL_HELP)
-    parser.add_argument("--model", dest="named_model", help=argparse.SUPPRESS)
+    parser.add_argument(
+        "--model", dest="named_model", metavar="MODEL", help="the same, as an option"
+    )
     parser.add_argument("--strict", action="store_true", help="fail if there is a warning")
     add_model_options(parser)
     parser.set_defaults(run=run)

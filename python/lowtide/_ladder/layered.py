@@ -15,12 +15,13 @@ from torch.utils._pytree import tree_leaves
 
 from lowtide._capture.hooks import around_backward
 from lowtide._capture.region import Region, Runner
-from lowtide._capture.tape import Tape
 from lowtide._capture.tracer import Trace
-from lowtide._errors import CaptureError, LowtideError
+from lowtide._errors import CaptureError, LowtideError, is_out_of_memory
 from lowtide._ladder.layers import find_layers, is_sharded
 from lowtide._ladder.ledger import Account, Ledger, over_budget
+from lowtide._ladder.tape import Tape
 from lowtide._native import C
+from lowtide._options import LogLevel
 from lowtide._report import MemoryReport
 from lowtide._sessions import Sessions
 from lowtide._state import RandomState
@@ -41,7 +42,10 @@ class LayeredModel:
         is_distributed = any(map(is_sharded, module.modules()))
         account = self._account = self._ledger.open((args, kwargs), weights)
         self.ran_natively = False
-        is_doubtful = not account.is_known and account.budget == account.hard_limit
+        self._warn_about_plan()
+        # A trial backward would hold the gradients that stepping in backward frees.
+        is_stepping = self._sessions.stepper is not None and self._sessions.stepper._is_active
+        is_doubtful = not (account.is_known or is_stepping) and account.budget == account.hard_limit
         undo = _undoing(module) if is_doubtful else None
         tape = Tape(account, self._verdicts, self._sessions.note_fallback)
         try:
@@ -53,8 +57,8 @@ class LayeredModel:
             if undo is not None and not is_distributed:
                 self._refuse_if_hopeless(account, outputs, weights, undo)
         except BaseException as error:
-            if isinstance(error, (torch.OutOfMemoryError, MemoryError)):
-                self._sessions.budget.note_out_of_memory(account.peak or self._ledger.peak_so_far())
+            if is_out_of_memory(error, account.device):
+                self._ledger.note_out_of_memory(account)
             self._ledger.abandon()
             raise
         ledger = self._ledger
@@ -74,8 +78,18 @@ class LayeredModel:
             unoptimized_peak_bytes=account.peak + account.dropped,
             recomputed_ops=sum(report.recomputed_ops for report in native) + len(eager),
             recomputed_python_ops=sum(report.recomputed_python_ops for report in native),
+            fused_kernels=sum(report.fused_kernels for report in native),
             recomputed=[op for report in native for op in report.recomputed] + eager,
         )
+
+    def _warn_about_plan(self) -> None:
+        plan = self._sessions.options.plan
+        counted = (
+            f"{plan.source}: the model runs layer by layer, so occurrences are counted anew in "
+            'each layer; name the layers with "module" instead'
+        )
+        for warning in plan.warnings + [counted] * plan.counts_occurrences:
+            self._sessions.log.say(LogLevel.WARNING, warning)
 
     def _refuse_if_hopeless(
         self,
@@ -142,17 +156,20 @@ class LayeredModel:
         return functools.partial(LayeredModel._run, weakref.proxy(self), keeping, lean)
 
     def _run(self, keeping: C.Session, lean: C.Session, inputs: list[Any]) -> list[torch.Tensor]:
-        account = self._account
+        sessions, account = self._sessions, self._account
         kept, dropped = account.kept, account.dropped
         keeps = account.is_roomy or account.may_keep(
             keeping.stash_bytes(inputs) - lean.stash_bytes(inputs)
         )
         session = keeping if keeps else lean
         try:
-            outputs = self._sessions.run(session, inputs)
+            outputs = sessions.run(session, inputs)
         except LowtideError:  # Another graph, or an eager block, is tried.
             account.kept, account.dropped = kept, dropped
             raise
+        finally:  # Most rules of a plan select nothing in some layer.
+            sources = sessions.options.plan.source, self._lean_plan.source
+            sessions.pass_on_warnings(session, but_from=sources)
         account.recomputed.append(session)
         self.ran_natively = True
         return outputs

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from lowtide._capture.hooks import is_in_backward
 from lowtide._errors import BudgetError
 from lowtide._native import C
 from lowtide._options import LogLevel
@@ -24,6 +25,7 @@ _MAX_HISTORY = 64
 _MARGIN = 0.02  # Of the budget, for what varies with the data.
 _FIRST_SHARE_OF_FREE = 0.25  # What "auto" keeps before it has seen a step.
 _UNLIMITED = 1 << 62
+_CPU = torch.device("cpu")
 
 
 @dataclass
@@ -32,6 +34,8 @@ class Account:
 
     sizes: tuple[int, ...]
     accumulating: bool
+    device: torch.device = _CPU
+    failures_before: int = 0  # Of the device's allocator, when backward began.
     allowance: int = 0  # Bytes that its pieces may keep.
     budget: int | None = None
     hard_limit: int = _UNLIMITED
@@ -88,15 +92,18 @@ class Ledger:
         self._sessions = sessions
         self._history: dict[Any, Account] = {}
         self._measuring: _Measurement | None = None
+        self._in_backward: Account | None = None
 
     def open(self, arguments: Any, weights: list[torch.Tensor]) -> Account:
         """Raises BudgetError if a call no larger than this was over budget at its leanest."""
+        self._notice_failed_backward()
         self.abandon()
         tensors = [item for item in tree_leaves(arguments) if isinstance(item, torch.Tensor)]
         trained = [weight for weight in weights if weight.requires_grad and weight.is_leaf]
         account = Account(
             sizes=tuple(size for tensor in tensors for size in tensor.shape),
             accumulating=all(weight.grad is not None for weight in trained),
+            device=next((item.device for item in (*weights, *tensors) if item.is_cuda), _CPU),
         )
         options = self._sessions.options
         if options.budget is None:
@@ -109,8 +116,7 @@ class Ledger:
         if not account.is_roomy or not account.is_known:
             if not self._history and options.budget is not None:
                 gc.collect()  # Older garbage that is freed during the step would hide its peak.
-            devices = (item.device for item in (*weights, *tensors) if item.device.type == "cuda")
-            self._measuring = _Measurement(account, str(next(devices, "cpu")))
+            self._measuring = _Measurement(account, str(account.device))
         return account
 
     def peak_so_far(self) -> int:
@@ -122,11 +128,15 @@ class Ledger:
             self._measuring.end_forward()
 
     def begin_backward(self, account: Account) -> None:
+        if self._in_backward is not account:
+            self._in_backward = account
+            account.failures_before = _allocator_failures(account.device)
         if self._measuring is not None and self._measuring.account is account:
             self._measuring.begin_backward()
 
     def close(self, account: Account) -> None:
         """Backward has ended."""
+        self._in_backward = None
         if self._measuring is None or self._measuring.account is not account:
             return
         account.peak = self.peak_so_far()
@@ -143,6 +153,25 @@ class Ledger:
         if self._measuring is not None:
             self._measuring.stop()
         self._measuring = None
+
+    def note_out_of_memory(self, account: Account) -> None:
+        if not account.budget:  # A level, or "min".
+            return
+        peak = max(account.peak, self.peak_so_far())
+        self._sessions.budget.note_out_of_memory(peak)
+        self._sessions.log.say(
+            LogLevel.WARNING,
+            f"memory ran out in a step of about {format_bytes(peak)}; later ones keep less",
+        )
+
+    def _notice_failed_backward(self) -> None:
+        """Autograd shows its errors to no hook, and only a GPU's allocator counts its failures."""
+        failed, self._in_backward = self._in_backward, None
+        if failed is None or is_in_backward():
+            return
+        is_likely = failed.device == _CPU and self._sessions.budget.is_auto
+        if is_likely or _allocator_failures(failed.device) > failed.failures_before:
+            self.note_out_of_memory(failed)
 
     def _allow(self, account: Account) -> None:
         history = self._history.values()
@@ -167,6 +196,12 @@ class Ledger:
         account.allowance = nearest.kept + (0 if is_settled else unused)
         account.peak = nearest.peak + max(min(unused, nearest.dropped), 0)
         account.is_roomy = unused >= 0 and not nearest.dropped
+
+
+def _allocator_failures(device: torch.device) -> int:
+    if device == _CPU:
+        return 0
+    return int(torch.cuda.memory_stats_as_nested_dict(device).get("num_ooms", 0))
 
 
 def over_budget(account: Account, peak: int) -> BudgetError:

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from lowtide._errors import LowtideError
+from lowtide._errors import LowtideError, is_out_of_memory
 from lowtide._native import C
 from lowtide._profiler.meter import Meter, measure_memory
 from lowtide._profiler.profile import MemoryProfile
-from lowtide._profiler.text import is_out_of_memory, limit_message, out_of_memory_message
+from lowtide._profiler.text import limit_message, out_of_memory_message
 from lowtide._profiler.trace import OLDER, PHASES, Failure, PlanOutcome, Site, Trace
 from lowtide._report import MemoryReport
 from lowtide._sizes import read_size

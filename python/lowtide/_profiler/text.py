@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 
-import torch
-
 from lowtide._profiler.trace import CATEGORIES, NO_MODULE, OLDER, Site, Trace, merge_layers
 from lowtide._report import format_bytes
 
@@ -51,13 +49,6 @@ def summary(trace: Trace) -> str:
         if rows
     ]
     return "\n\n".join([*blocks, *trace.notes])
-
-
-def is_out_of_memory(error: BaseException, device: torch.device) -> bool:
-    if device.type == "cpu":  # Its allocator has no class of its own for this.
-        is_host = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
-        return is_host or isinstance(error, torch.OutOfMemoryError)
-    return isinstance(error, torch.OutOfMemoryError)
 
 
 def limit_message(trace: Trace, limit: int) -> str:

@@ -153,7 +153,7 @@ TEST(SavedGraph, NamesWhatAFileIsInstead) {
   newer.back() = '2';
   folder.write("newer", newer);
   expect_file_refusal(folder / "newer", "format version 2");
-  folder.write("inference", std::string("\x08\x0a\x12\x07pytorch\x3a\x03\x12\x01g"));
+  folder.write("inference", "\x08\x0a\x12\x07pytorch\x3a\x03\x12\x01g");
   expect_file_refusal(folder / "inference", "an inference ONNX model from \"pytorch\"");
   folder.write("pickle", "\x80\x04\x95");
   expect_file_refusal(folder / "pickle", "not a Lowtide graph");

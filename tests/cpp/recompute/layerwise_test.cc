@@ -186,7 +186,7 @@ TEST(Configs, EachExampleSavesMemory) {
   for (const auto& entry : std::filesystem::directory_iterator(LOWTIDE_SOURCE_DIR "/configs")) {
     if (entry.path().filename() == "plan.schema.json") continue;
     const Schedule schedule =
-        optimize_memory(graph, {.plan = read_plan_file(entry.path())}, {}).schedule;
+        optimize_memory(graph, {.plan = read_plan_file(entry.path())}).schedule;
     EXPECT_LT(forecast(graph, schedule).peak, at_level(graph, 0).peak) << entry.path();
     ++examples;
   }

@@ -206,7 +206,7 @@ TEST(SavedPlan, AnEditedScheduleIsVerified) {
   for (const RunRange& extra : {RunRange{0, 100000}, plan.schedule->backward.back()}) {
     Plan edited = plan;
     edited.schedule->backward.push_back(extra);
-    EXPECT_THROW(optimize_memory(graph, {.plan = edited}, {}), PlanError);
+    EXPECT_THROW(optimize_memory(graph, {.plan = edited}), PlanError);
   }
 }
 

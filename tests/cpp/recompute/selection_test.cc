@@ -1,6 +1,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include "recompute/plan_table.h"
 #include "tests/cpp/recompute/test_models.h"
 
 // What ids and rules select, and what the plan table says of it.
@@ -22,10 +23,10 @@ std::vector<std::string> warnings(const Graph& graph, const std::string& plan) {
 
 TEST(Ids, AnEmptyPlanChangesNothing) {
   const Graph graph = transformer(2);
-  const RecomputeResult result = optimize_memory(graph, {}, {});
+  const RecomputeResult result = optimize_memory(graph, {});
   EXPECT_EQ(result.schedule, captured_schedule(graph));
   EXPECT_THAT(result.warnings, IsEmpty());
-  EXPECT_THAT(result.table, Each(testing::Field(&PlanRow::on, false)));
+  EXPECT_THAT(plan_table(graph, result.schedule, {}), Each(testing::Field(&PlanRow::on, false)));
 }
 
 TEST(Ids, ACountMeansTheFirstInForwardOrder) {
@@ -89,7 +90,8 @@ TEST(Ids, AWrittenOutGeluIsOneFastGelu) {
   const RecomputeResult result = apply_plan(graph, "FastGelu+:1:-1");
   EXPECT_EQ(recomputed(graph, result.schedule).size(), 8U);
   // The half, the tanh, the gate and the result.
-  EXPECT_EQ(result.table.at(0), (PlanRow{"FastGelu+:1:-1", 1, 1, true, 4 * kKiB, "16*x_dim0"}));
+  EXPECT_EQ(plan_table(graph, result.schedule, {}).at(0),
+            (PlanRow{"FastGelu+:1:-1", 1, 1, true, 4 * kKiB, "16*x_dim0"}));
 }
 
 TEST(Ids, ACompromiseKeepsTheNarrowInputOfACast) {
@@ -98,8 +100,9 @@ TEST(Ids, ACompromiseKeepsTheNarrowInputOfACast) {
   const Graph graph = m.finish(m.linear("out", m.op("_to_copy", {narrow})));
   const RecomputeResult result = apply_plan(graph, "Cast+:2:-1");
   EXPECT_THAT(recomputed(graph, result.schedule), ElementsAre(" _to_copy"));
-  EXPECT_THAT(result.table, ElementsAre(PlanRow{"MatMul+Cast+:1:-1", 1, 0, false, kKiB, "4*x_dim0"},
-                                        PlanRow{"Cast+:2:-1", 1, 1, true, kKiB / 2, "2*x_dim0"}));
+  EXPECT_THAT(plan_table(graph, result.schedule, {}),
+              ElementsAre(PlanRow{"MatMul+Cast+:1:-1", 1, 0, false, kKiB, "4*x_dim0"},
+                          PlanRow{"Cast+:2:-1", 1, 1, true, kKiB / 2, "2*x_dim0"}));
   EXPECT_THAT(recomputed(graph, "Cast+:1:-1"), ElementsAre(" mm", " _to_copy"));
 }
 
@@ -120,10 +123,10 @@ TEST(PlanTable, EachRowPastesBackAndSavesWhatItSays) {
        {Attention::kKernel, Attention::kFunction, Attention::kUnfused}) {
     const Graph graph = transformer(3, attention);
     const RecomputeResult eager = apply_plan(graph, "");
-    ASSERT_GE(eager.table.size(), 5U);
-    for (const PlanRow& row : eager.table) {
+    ASSERT_GE(plan_table(graph, eager.schedule, {}).size(), 5U);
+    for (const PlanRow& row : plan_table(graph, eager.schedule, {})) {
       const RecomputeResult pasted = apply_plan(graph, row.config);
-      for (const PlanRow& after : pasted.table) {
+      for (const PlanRow& after : plan_table(graph, pasted.schedule, {})) {
         EXPECT_EQ(after.applied, after.config == row.config ? row.frequency : 0) << row.config;
       }
       EXPECT_EQ(forecast(graph, eager.schedule).stashed - forecast(graph, pasted.schedule).stashed,
@@ -212,7 +215,7 @@ TEST(Rules, KeepingAttentionKeepsAllThatItSaved) {
   const Plan plan = read_plan_file(LOWTIDE_SOURCE_DIR "/configs/keep_attention.json");
   for (const Attention attention : {Attention::kKernel, Attention::kFunction}) {
     const Graph graph = transformer(1, attention);
-    const RecomputeResult result = optimize_memory(graph, {.plan = plan}, {});
+    const RecomputeResult result = optimize_memory(graph, {.plan = plan});
     EXPECT_THAT(recomputed(graph, result.schedule),
                 ElementsAre("layers.0.norm1 native_layer_norm", "layers.0.attn.out addmm",
                             "layers.0 add", "layers.0.norm2 native_layer_norm",

@@ -185,7 +185,7 @@ inline Graph transformer(int layers, Attention attention = Attention::kKernel) {
 }
 
 inline RecomputeResult apply_plan(const Graph& graph, const std::string& plan, int level = 0) {
-  return optimize_memory(graph, {.plan = parse_plan(plan, "test.json"), .level = level}, {});
+  return optimize_memory(graph, {.plan = parse_plan(plan, "test.json"), .level = level});
 }
 
 // A plan in Lowtide's form. `rules` is what goes between the brackets.

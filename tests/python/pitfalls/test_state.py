@@ -19,7 +19,7 @@ def noisy(m, h):
 
 def test_01_recomputed_random_ops_repeat_their_numbers(device):
     x = torch.randn(256, WIDTH, device=device)
-    probe = ORTModule(around(noisy, a=linear()).to(device))
+    probe = ORTModule(around(noisy, a=linear()).to(device), exact=True)
     probe(x).sum().backward()
     curve = probe.memory_curve(6)
     for point in curve:

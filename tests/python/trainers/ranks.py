@@ -37,7 +37,7 @@ def assert_native(wrapped, calls):
 
 def ranks_plan_differently():
     model = mlp(6)
-    wrapped = ORTModule(copy.deepcopy(model), memory_budget="1MiB")
+    wrapped = ORTModule(copy.deepcopy(model), memory_budget="1MiB", exact=True)
 
     def step(module, index):
         module(torch.randn(16 + index + 1000 * dist.get_rank(), 16)).sum().backward()
@@ -54,7 +54,7 @@ def unused_and_tied_weights():  # Pitfalls 18 and 19.
 
     model = Net(body, trunk=mlp(2), heads=nn.ModuleList(nn.Linear(16, 32) for _ in range(2)))
     model.heads[0].weight = model.trunk[0][1].weight
-    wrapped = ORTModule(copy.deepcopy(model), memory_budget="min")
+    wrapped = ORTModule(copy.deepcopy(model), memory_budget="min", exact=True)
     pair = [DistributedDataParallel(m, find_unused_parameters=True) for m in (model, wrapped)]
     train_both(
         *pair, lambda module, index: module(torch.randn(256, 16))[index % 2].sum().backward()

@@ -84,9 +84,11 @@ def test_trainer_with_token_accuracy(more, tmp_path, device):
     assert report.chunked_regions > 0
 
 
-# TRL brings a tiled head of its own, which runs as a PythonOp.
-def test_trl_supervised_fine_tuning(tmp_path, device):
+# TRL brings a tiled head of its own, which runs as a PythonOp. Whatever the vocabulary, its tile
+# has 32,768 columns, which is most of a step this small. Here it is narrowed, and below it is not.
+def test_trl_supervised_fine_tuning(tmp_path, device, monkeypatch):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    monkeypatch.setattr("trl.trainer.utils._CHUNKED_LOGPROB_CHUNK_SIZE", 128)
 
     def make(model):
         arguments = trl.SFTConfig(tmp_path, **settings(device, gradient_checkpointing=False))
@@ -109,4 +111,4 @@ def test_trl_preference_tuning(tmp_path, device):
             model, reference, arguments, train_dataset=data, processing_class=tokenizer()
         )
 
-    compare(model, make, 0.6, ["loss", "grad_norm", "mean_token_accuracy"])
+    compare(model, make, 0.98, ["loss", "grad_norm", "mean_token_accuracy"])

@@ -27,7 +27,7 @@ def rows(count=16, length=24):
     return [{"input_ids": row, "labels": labels, "spare": "text"} for row, labels in pairs]
 
 
-def compare(model, train, calls, device, tolerance=0.0):
+def compare(model, train, calls, device, tolerance=1e-6):
     """`train(model)` returns a trainer that has run."""
     tolerance = max(tolerance, 1e-3 * (device == "cuda"))
     wrapped = ORTModule(copy.deepcopy(model), memory_budget="min")

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 
 
 def assert_trains_alike(model, train, calls):
-    wrapped = ORTModule(copy.deepcopy(model), memory_budget="min")
+    wrapped = ORTModule(copy.deepcopy(model), memory_budget="min", exact=True)
     losses = []
     for contender in (model, wrapped):
         torch.manual_seed(0)

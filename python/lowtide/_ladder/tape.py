@@ -8,16 +8,14 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from lowtide._capture.block import Block, Saved
 from lowtide._capture.hooks import innermost_pack_hook
-
-if TYPE_CHECKING:
-    from lowtide._ladder.ledger import Account
+from lowtide._ladder.block import Block, Saved
+from lowtide._ladder.ledger import Account
 
 
 class Tape(TorchDispatchMode):
