@@ -105,17 +105,37 @@ at::Tensor invented(const Value& root, const Bindings& sizes) {
   return at::full({count}, is_index ? 0.0 : 0.5, options);
 }
 
-std::vector<c10::IValue> invent_operands(const Graph& graph, const Node& node,
+// The graph has no offsets, and another part of a real input may hold indices that are out of
+// range.
+c10::IValue view_of_input(const Executable& executable, ValueId id, const at::Tensor& input,
+                          const Bindings& sizes) {
+  const Graph& graph = executable.graph;
+  if (graph.is_input(id)) return input;
+  const NodeId n = graph.values[id].producer;
+  const Node& view = graph.nodes[n];
+  const c10::IValue parent = view_of_input(executable, operands(view).front(), input, sizes);
+  std::vector<c10::IValue> results;
+  executable.ops[n].kernel->run({&parent, 1}, sizes, {}, results);
+  return results.at(std::ranges::find(view.results, id) - view.results.begin());
+}
+
+std::vector<c10::IValue> invent_operands(const Executable& executable, const Node& node,
                                          const Bindings& sizes,
                                          const std::vector<c10::IValue>& inputs) {
+  const Graph& graph = executable.graph;
+  std::unordered_map<ValueId, at::Tensor> real;
   std::unordered_map<ValueId, at::Tensor> roots;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
-    if (inputs[i].isTensor()) roots.emplace(graph.inputs[i].value, inputs[i].toTensor());
+    if (inputs[i].isTensor()) real.emplace(graph.inputs[i].value, inputs[i].toTensor());
   }
-  for (const Write& write : node.writes) roots.erase(graph.root(write.target));
+  for (const Write& write : node.writes) real.erase(graph.root(write.target));
   std::vector<c10::IValue> made;
   for (const ValueId id : operands(node)) {
     const Value& value = graph.values[id];
+    if (const auto input = real.find(value.root); input != real.end()) {
+      made.push_back(view_of_input(executable, id, input->second, sizes));
+      continue;
+    }
     at::Tensor& root = roots[value.root];
     if (!root.defined()) {
       Value type = graph.values[value.root];
@@ -154,7 +174,7 @@ Bytes workspace(const Executable& executable, const Node& node, Bindings sizes, 
 Measurement measure(const Executable& executable, NodeId n, const Bindings& sizes,
                     const std::vector<c10::IValue>& inputs) {
   const Node& node = executable.graph.nodes[n];
-  const std::vector<c10::IValue> arguments = invent_operands(executable.graph, node, sizes, inputs);
+  const std::vector<c10::IValue> arguments = invent_operands(executable, node, sizes, inputs);
   Measurement best{.seconds = HUGE_VAL};
   std::vector<c10::IValue> results;
   // As in a step, where that may be all that fits, the result goes over an operand.

@@ -16,6 +16,8 @@ namespace {
 
 // The second chunk is the first that runs beside the sums.
 constexpr std::int64_t kChunksToMeasure = 2;
+// An allowance for the partial sums that a GPU stages while it takes the checksum of a weight.
+constexpr Bytes kMostStagedSums = Bytes{16} << 20;
 
 // The few small tensors of a step that are not in its graph: the gradient that starts backward, the
 // content sample and its second reading, and on a CPU the kernels' scalar arguments.
@@ -24,7 +26,12 @@ Bytes overhead_of(const Executable& executable, const std::vector<LazyOutputSpec
   Bytes bytes = 32 * std::ssize(graph.inputs);
   for (const LazyOutputSpec& spec : lazy) {
     for (const ValueId source : operands(graph.nodes[spec.values])) {
-      if (graph.is_input(graph.root(source))) bytes += kChecksumBytes;
+      if (!graph.is_input(graph.root(source))) continue;
+      bytes += kChecksumBytes;
+      if (executable.planned.is_cpu()) continue;
+      const Bytes weight =
+          graph.values[graph.root(source)].bytes.evaluate_integer(complete_bindings(graph));
+      bytes += std::min(weight / 8, kMostStagedSums);
     }
   }
   return bytes + (executable.planned.is_cpu() ? 64 + (2 * std::ssize(executable.ops)) : 2048);

@@ -10,6 +10,8 @@ namespace lowtide {
 namespace {
 
 constexpr std::size_t kMaxSamples = 32;
+// On a GPU this much of a workspace may be cuBLAS's, which does not shrink with the operands.
+constexpr Bytes kFixedWorkspace = Bytes{33} << 20;
 
 double distance(double total, double other) {
   return std::abs(std::log2((total + 1) / (other + 1)));
@@ -20,7 +22,8 @@ double distance(double total, double other) {
 CostModel::CostModel(const Graph& graph, Bytes overhead)
     : graph_(graph),
       overhead_(overhead),
-      roofline_(Roofline::assumed(planned_device(graph) == "cpu")) {}
+      on_cpu_(planned_device(graph) == "cpu"),
+      roofline_(Roofline::assumed(on_cpu_)) {}
 
 CostModel::Sample CostModel::sample_at(const Bindings& sizes) const {
   Sample sample;
@@ -90,7 +93,9 @@ CostTable CostModel::at(const Bindings& sizes) const {
         growth = std::max(growth, std::max(now.elements[v], 1.0) / std::max(then.elements[v], 1.0));
       }
     }
-    table.scratch.back() = std::llround(static_cast<double>(measured.scratch) * growth);
+    table.scratch.back() =
+        std::max<Bytes>(std::llround(static_cast<double>(measured.scratch) * growth),
+                        on_cpu_ ? 0 : std::min(measured.scratch, kFixedWorkspace));
   }
   for (Bytes& scratch : table.scratch) scratch += overhead_;
   return table;

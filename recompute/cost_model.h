@@ -37,6 +37,7 @@ class CostModel {
 
   const Graph& graph_;
   Bytes overhead_;
+  bool on_cpu_;
   Roofline roofline_;
   std::vector<Sample> samples_;
 };

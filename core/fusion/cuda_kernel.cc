@@ -220,7 +220,9 @@ class KernelWriter {
       line("T v", i, " = ", code_[i].fn == Fn::kAdd ? "0" : "-__uint_as_float(0x7f800000u)", ';');
     }
     if (!geometry_.resident) {
-      line("_Pragma(\"unroll 2\") for (I own = threadIdx.x * V; own < columns; own += TX * V) {");
+      // Narrow loads need more of them in flight.
+      line("_Pragma(\"unroll ", std::clamp<std::int64_t>(16 / geometry_.lanes, 2, 8),
+           "\") for (I own = threadIdx.x * V; own < columns; own += TX * V) {");
       line("const bool has_column = true;");
       split("own", loop_.row_axes, std::ssize(loop_.extents));
     }

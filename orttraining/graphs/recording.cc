@@ -13,6 +13,7 @@
 #include "core/error.h"
 #include "orttraining/frame.h"
 #include "orttraining/kernel_scope.h"
+#include "orttraining/tensors.h"
 
 namespace lowtide {
 namespace {
@@ -26,7 +27,15 @@ class Copies {
     sources.push_back(source);
   }
   void run() const {
-    for (const auto& [dtype, lists] : by_dtype_) at::_foreach_copy_(lists.first, lists.second);
+    for (const auto& [dtype, lists] : by_dtype_) {
+      const auto& [targets, sources] = lists;
+      if (dtype != at::kUInt64) {
+        at::_foreach_copy_(targets, sources);
+        continue;
+      }
+      // Flash attention's random state has this type, which CUDA's joint copy lacks.
+      for (std::size_t i = 0; i < targets.size(); ++i) targets[i].copy_(sources[i]);
+    }
   }
 
  private:
@@ -39,6 +48,16 @@ at::Tensor empty_twin(const at::Tensor& tensor) {
     throw Error("an expanded or conjugated tensor would have to be copied");
   }
   return at::empty_strided(tensor.sizes(), tensor.strides(), tensor.options());
+}
+
+// The gradient of a sum arrives expanded, and its buffer gets the strides that the graph declares.
+at::Tensor buffer_for(const Recording::Source& source, std::size_t index, const at::Tensor& input) {
+  const Slot& slot = source.program.slots[source.stretch.inputs[index]];
+  if (!slot.gradient || at::has_internal_overlap(input) != at::MemOverlap::Yes) {
+    return empty_twin(input);
+  }
+  return empty_twin(
+      copy_with_strides(input, source.executable.graph.values[slot.value], source.symbols));
 }
 
 std::vector<at::Tensor> run_steps(const Recording::Source& source,
@@ -77,7 +96,8 @@ Recording::Recording(GraphDevice& device, const Source& source, std::span<const 
     Input& known = inputs_.emplace_back();
     if (input.defined()) {
       known = {true, input.const_data_ptr(), at::DimVector(input.sizes()),
-               at::DimVector(input.strides()), stays[i] ? at::Tensor() : empty_twin(input)};
+               at::DimVector(input.strides()),
+               stays[i] ? at::Tensor() : buffer_for(source, i, input)};
     }
     if (known.buffer.defined()) bytes_ += static_cast<Bytes>(known.buffer.storage().nbytes());
     placed.push_back(known.buffer.defined() ? known.buffer : input);

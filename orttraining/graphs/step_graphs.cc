@@ -100,9 +100,10 @@ Bytes StepGraphs::most_needed(const Stretch& stretch) const {
   };
   Bytes bytes = device_->traits().bytes_per_graph;
   for (const SlotId slot : stretch.inputs) bytes += is_weight(stretch, slot) ? 0 : size(slot);
+  Bytes workspace = 0;  // Each is freed before the next is taken.
   for (const int s : stretch.steps) {
     const Step& step = program_->steps[s];
-    bytes += scratch_[step.node];
+    workspace = std::max(workspace, scratch_[step.node]);
     for (const SlotId slot : step.fills) bytes += size(slot);
   }
   Bytes largest = 0;
@@ -110,7 +111,7 @@ Bytes StepGraphs::most_needed(const Stretch& stretch) const {
     bytes += 2 * size(output.slot);
     largest = std::max(largest, size(output.slot));
   }
-  return bytes + (4 * largest);  // The temporaries of a comparison.
+  return bytes + workspace + (4 * largest);  // With the temporaries of a comparison.
 }
 
 void StepGraphs::discard() {

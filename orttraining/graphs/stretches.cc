@@ -43,6 +43,8 @@ bool only_launches(const Graph& graph, const Node& node) {
   const bool waits = op.starts_with("aten.index_put") || node.op == "aten.pow.Scalar" ||
                      (op.starts_with("aten.masked_fill") && read.size() > 2) ||
                      (op == "aten.index" && std::any_of(read.begin() + 1, read.end(), is_mask));
+  // Its result may leave the stretch unwritten, and could not be compared with a replay's.
+  if (op.find("empty") != std::string_view::npos) return false;
   return !waits && !node.effect && (further.contains(op) || is_common_op(node.op));
 }
 

@@ -63,7 +63,9 @@ std::string compile(const std::string& source, int capability) {
   call_nvrtc("nvrtcCreateProgram", &program, source.c_str(), "fused.cu", 0, no_headers, no_headers);
   const auto destroy = c10::make_scope_exit([&] { nvrtc().call("nvrtcDestroyProgram", &program); });
   const std::string architecture = concat("--gpu-architecture=sm_", capability);
-  const std::array options{architecture.c_str(), "--std=c++17", "--disable-warnings"};
+  // Contracted, `x * s - max(x * s)` is not zero at the maximum, and a masked softmax overflows.
+  const std::array options{architecture.c_str(), "--std=c++17", "--fmad=false",
+                           "--disable-warnings"};
   try {
     call_nvrtc("nvrtcCompileProgram", program, static_cast<int>(options.size()), options.data());
   } catch (const Error& error) {

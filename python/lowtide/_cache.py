@@ -19,7 +19,7 @@ CacheSource = str | os.PathLike[str]
 _SIZE_VARIABLE = "LOWTIDE_CACHE_SIZE"
 _DEFAULT_SIZE = "1GiB"
 # They choose kernels or size their workspaces.
-_VARIABLES = re.compile(r"(CUBLAS|CUDNN|TORCH_CUDNN|TORCH_BLAS|ONEDNN|DNNL|PYTORCH_\w*ALLOC)\w*")
+_VARIABLES = re.compile(r"((TORCH_)?(CUBLAS|CUDNN)|TORCH_BLAS|ONEDNN|DNNL|PYTORCH_\w*ALLOC)\w*")
 
 
 def cache_folder(given: CacheSource | None) -> str | None:

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include <algorithm>
+
 #include "core/fusion/decompose.h"
 #include "core/fusion/loop_program.h"
 #include "recompute/roofline.h"
@@ -13,6 +15,8 @@ constexpr double kLaunch = 64 << 10;
 constexpr double kPerInstruction = 0.15;  // For each element.
 constexpr double kScatteredFactor = 3;    // Neighbours in the loop are not neighbours in memory.
 constexpr std::int64_t kShortRun = 8;     // Vectors go unused along a shorter innermost axis.
+constexpr std::int64_t kLongRow = 1 << 16;
+constexpr double kBusyRows = 64;
 
 double traffic(const LoopProgram& program, const Loop& loop, const Access& access) {
   double bytes = width(program.buffers[access.buffer]);
@@ -23,19 +27,26 @@ double traffic(const LoopProgram& program, const Loop& loop, const Access& acces
   return is_scattered ? bytes * kScatteredFactor : bytes;
 }
 
-double cost_of(const LoopProgram& program) {
+// A GPU gives one block to each row that is reduced, so a few long rows leave most of it idle.
+double idling(const Loop& loop) {
+  if (!loop.reduces_rows() || loop.columns() <= kLongRow) return 1;
+  return std::max(1.0, kBusyRows / static_cast<double>(loop.rows()));
+}
+
+double cost_of(const LoopProgram& program, bool on_gpu) {
   double cost = kLaunch;
   for (const Loop& loop : program.loops) {
     const auto points = static_cast<double>(element_count(loop.extents));
-    cost += kLaunch / 4;
+    double work = 0;
     for (const Instruction& instruction : loop.instructions) {
       if (instruction.kind == Instruction::Kind::kLoad) {
-        cost += traffic(program, loop, instruction.access);
+        work += traffic(program, loop, instruction.access);
       } else if (instruction.by_row && instruction.by_column) {
-        cost += kPerInstruction * points;
+        work += kPerInstruction * points;
       }
     }
-    for (const Store& store : loop.stores) cost += traffic(program, loop, store.access);
+    for (const Store& store : loop.stores) work += traffic(program, loop, store.access);
+    cost += (kLaunch / 4) + (on_gpu ? work * idling(loop) : work);
   }
   return cost;
 }
@@ -45,7 +56,10 @@ double cost_of(const LoopProgram& program) {
 std::optional<double> kernel_cost(const Graph& graph, const NodeGroups& groups,
                                   const std::vector<NodeId>& members) {
   try {
-    return cost_of(lower_to_loops(decompose(graph, groups.partition(members), groups.sizes())));
+    const bool on_gpu =
+        graph.values[defined_values(graph.nodes[members.front()]).front()].device != "cpu";
+    return cost_of(lower_to_loops(decompose(graph, groups.partition(members), groups.sizes())),
+                   on_gpu);
   } catch (const Unfusable&) {
     return {};
   }

@@ -3,6 +3,9 @@ import os
 import pytest
 import torch
 
+# Where each product allocates cuBLAS's workspace anew, that dwarfs the budgets of these tests.
+os.environ.setdefault("TORCH_CUBLAS_WORKSPACE_CACHE", "1")
+
 _NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch sees no CUDA device")
 
 

@@ -1,5 +1,6 @@
 """memory_budget: its spellings, and that the measured peak keeps to it."""
 
+import collections
 import logging
 from unittest import mock
 
@@ -280,3 +281,17 @@ def test_the_guess_at_a_functions_backward_does_not_refuse_eagers_peak(caplog):
     assert "the first step may exceed" in caplog.text
     assert peak_of_step(wrapped, x) <= eager
     assert "more than its budget" not in caplog.text
+
+
+def test_measuring_reads_the_right_part_of_an_input(device):
+    """On a GPU an index out of range would end the process, and a CPU would skip the op."""
+    tables = {"words": nn.Embedding(1000, 24), "kinds": nn.Embedding(2, 24)}
+    model = Net(lambda m, x: m.words(x[:, 0]) * m.kinds(x[:, 1]), **tables)
+    wrapped = ORTModule(model.to(device))
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True
+    ) as profile:
+        wrapped(torch.tensor([[999, 1]] * 37, device=device))
+    events = [e for e in profile.events() if e.name == "aten::embedding" and e.cpu_children]
+    runs = collections.Counter(event.input_shapes[0][0] for event in events)
+    assert min(runs[2], runs[1000]) > 2

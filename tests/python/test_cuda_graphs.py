@@ -239,3 +239,15 @@ def test_replays_draw_eagers_random_numbers(device, recorder):
     twins = recorded(Net(body, layers=mlp(dropout=0)).to(device), x)
     first, second = twins.step(x), twins.step(x)
     assert twins.report.cuda_graphs == 2 and not torch.equal(first, second)
+
+
+@pytest.mark.parametrize("noise", [False, True])
+def test_a_summed_output_and_an_unwritten_tensor_are_recorded(noise, device, recorder):
+    def body(m, x):
+        h = m.first(x)
+        return m.last(h + torch.empty_like(h).normal_() if noise else h)
+
+    twins = Twins(Net(body, first=mlp(dropout=0), last=mlp(dropout=0)).to(device))
+    for _ in range(WARM_UP + 2):
+        twins.step(torch.randn(8, 16, device=device), loss=torch.sum)
+    assert twins.report.cuda_graph_replays == 2 * twins.report.cuda_graphs >= 4

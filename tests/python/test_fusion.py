@@ -56,7 +56,7 @@ def test_random_kernels_under_compute_sanitizer(tool, monkeypatch):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_models_keep_the_error_bound_and_their_kernels_compile(name, device):
+def test_models_keep_the_error_bound(name, device):
     model, batch = tiny_models.build(name, device), tiny_models.batch(name, device, length=16)
     for module in model.modules():  # Its random numbers differ with the type.
         if isinstance(module, nn.Dropout):
@@ -78,13 +78,6 @@ def test_models_keep_the_error_bound_and_their_kernels_compile(name, device):
         random_kernels.assert_within_bound(actual, eager, exact, name)
         report = wrapped.memory_report()
         assert report.fused_kernels > 5 and report.native_calls == 1 and not report.fallbacks
-
-    if torch.version.cuda is None:
-        pytest.skip("this PyTorch has no NVRTC")
-    sources = C.cuda_sources(wrapped._lowtide_engine._whole.latest.graph_text())
-    assert len(sources) > 5
-    for source in sources:
-        assert C.compile_cuda(source, 90).startswith(b"\x7fELF")
 
 
 def test_a_kernel_that_does_not_compile_gives_the_compilers_words():

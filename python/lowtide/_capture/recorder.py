@@ -172,6 +172,10 @@ class Recorder(TorchDispatchMode):
             func = aten.empty_strided.default
             arguments = [result.shape, result.stride(), result.dtype, None, result.device, None]
 
+        if func._opname.startswith("_scaled_dot_product_"):
+            # CUDA's kernels also return two lengths, which are sizes of their arguments. As results
+            # they would seem to depend on data, and such a node is never recomputed.
+            results = [item if isinstance(item, torch.Tensor) else None for item in results]
         node = self.emit(str(func), arguments, written=written)
         node.results = [self._result(item, written) for item in results]
         node.random = torch.Tag.nondeterministic_seeded in func.tags

@@ -16,7 +16,7 @@ from typing import Any
 
 from lowtide._cli.common import FAILURE, SUCCESS, Commands, count, show
 from lowtide._errors import LowtideError
-from lowtide._log import _rank
+from lowtide._log import own_rank
 from lowtide._profiler import MemoryProfile, profile_memory
 from lowtide._profiler.profile import writer_for
 from lowtide._profiler.recording import MAX_ALLOCATIONS, advice_in, read_limit
@@ -100,7 +100,7 @@ def _outputs(given: list[str] | None, script: Path) -> list[Path]:
         if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
             raise ValueError(f"{name}: cannot write a file there")
     if os.environ.get("WORLD_SIZE", "1") != "1":
-        return [path.with_name(f"rank{_rank()}.{path.name}") for path in paths]
+        return [path.with_name(f"rank{own_rank()}.{path.name}") for path in paths]
     return paths
 
 

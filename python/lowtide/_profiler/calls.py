@@ -13,7 +13,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from lowtide._capture.hooks import around_backward
-from lowtide._log import _rank
+from lowtide._log import own_rank
 from lowtide._profiler.recording import open_recordings
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ def _step_to_print(engine: Engine) -> int | None:
     if setting != "1":
         raise ValueError(f"{_VARIABLE} is {setting!r}; choose from 0, 1")
     step = _steps[engine] = _steps.get(engine, -1) + 1
-    return step if _rank() == 0 and (step < _EVERY_STEP_UNTIL or step.bit_count() == 1) else None
+    return step if own_rank() == 0 and (step < _EVERY_STEP_UNTIL or step.bit_count() == 1) else None
 
 
 def _print_around_backward(module: torch.nn.Module, step: int, result: Any) -> None:
