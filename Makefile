@@ -61,6 +61,8 @@ benchmark: build ## Run the benchmarks at their small sizes
 	$(BIN)/python benchmarks/levels.py
 	$(BIN)/python benchmarks/flash_attention.py
 	$(BIN)/python benchmarks/budgets.py
+	$(BIN)/python benchmarks/bandwidth.py
+	$(BIN)/python benchmarks/warm_start.py
 	$(BIN)/python benchmarks/offload.py
 	$(BIN)/python benchmarks/profiler.py
 	$(BIN)/python benchmarks/profiler_page.py
@@ -81,6 +83,7 @@ gpu: ## With this machine's own PyTorch and no network: build, CUDA tests, full-
 	$(PYTHON) benchmarks/flash_attention.py --full
 	$(PYTHON) benchmarks/budgets.py --full
 	$(PYTHON) benchmarks/compare.py --full
+	$(PYTHON) benchmarks/bandwidth.py --full
 	$(PYTHON) benchmarks/offload.py --full
 	$(PYTHON) benchmarks/profiler.py --full
 

@@ -153,9 +153,9 @@ def step_times(
     for turn in range(rounds):
         first = turn % len(names)
         for name in names[first:] + names[:first]:
-            start = _clock(workload.device)
+            start = clock(workload.device)
             workload.step(modules[name])
-            seconds[name].append(_clock(workload.device) - start)
+            seconds[name].append(clock(workload.device) - start)
             modules[name].zero_grad()
     return seconds
 
@@ -169,7 +169,7 @@ def time_ratio(seconds: list[float], baseline: list[float]) -> float:
     return statistics.median(a / b for a, b in zip(seconds, baseline, strict=True))
 
 
-def _clock(device: torch.device) -> float:
+def clock(device: torch.device) -> float:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return time.perf_counter()
