@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include <algorithm>
-
 #include "core/fusion/decompose.h"
 #include "core/fusion/loop_program.h"
 #include "recompute/roofline.h"
