@@ -40,7 +40,8 @@ endfunction()
 add_library(lowtide_options INTERFACE)
 target_include_directories(lowtide_options INTERFACE ${PROJECT_SOURCE_DIR})
 target_compile_options(lowtide_options INTERFACE
-  -Wall -Wextra -Wpedantic -Wno-missing-field-initializers $<$<BOOL:${LOWTIDE_WERROR}>:-Werror>)
+  -Wall -Wextra -Wpedantic -Wno-missing-field-initializers -Wno-psabi
+  $<$<BOOL:${LOWTIDE_WERROR}>:-Werror>)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
   # GCC 12 sees overlapping copies in ordinary std::string concatenation (its bug 105329).
   target_compile_options(lowtide_options INTERFACE -Wno-restrict)

@@ -11,6 +11,13 @@ BUILD := build/dev
 PIP_INSTALL := -m pip install --quiet --no-compile --constraint constraints.txt
 CXX_FILES = $(shell find core examples flash_attn recompute orttraining python tests -name '*.cc' -o -name '*.h')
 
+BENCHMARKS := levels flash_attention budgets compare bandwidth offload profiler
+HOST_BENCHMARKS := warm_start profiler_page plan_scaling architectures
+# Runs every benchmark even if one misses a target, then fails with the names of those that did.
+run_benchmarks = failed=; for name in $(2); do \
+  echo "== $$name"; $(1) benchmarks/$$name.py $(3) || failed="$$failed $$name"; done; \
+  test -z "$$failed" || { echo "Failed or missed a target:$$failed"; exit 1; }
+
 # Lets clones in different folders share one compiler cache.
 export CCACHE_BASEDIR := $(CURDIR)
 
@@ -58,17 +65,7 @@ format: $(VENV)/.installed ## Format all code
 	@echo clang-format; $(BIN)/clang-format -i $(CXX_FILES)
 
 benchmark: build ## Run the benchmarks at their small sizes
-	$(BIN)/python benchmarks/levels.py
-	$(BIN)/python benchmarks/flash_attention.py
-	$(BIN)/python benchmarks/budgets.py
-	$(BIN)/python benchmarks/bandwidth.py
-	$(BIN)/python benchmarks/warm_start.py
-	$(BIN)/python benchmarks/offload.py
-	$(BIN)/python benchmarks/profiler.py
-	$(BIN)/python benchmarks/profiler_page.py
-	$(BIN)/python benchmarks/plan_scaling.py
-	$(BIN)/python benchmarks/architectures.py
-	$(BIN)/python benchmarks/compare.py
+	@$(call run_benchmarks,$(BIN)/python,$(BENCHMARKS) $(HOST_BENCHMARKS))
 
 packages: build ## Build the sdist and the wheel into dist, and check that they install
 	$(BIN)/python scripts/check_packages.py --keep dist
@@ -79,13 +76,7 @@ gpu: ## With this machine's own PyTorch and no network: build, CUDA tests, full-
 	rm -rf build/lib.* build/gpu/site
 	LOWTIDE_BUILD_DIR=build/gpu $(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --target build/gpu/site .
 	$(PYTHON) -m pytest -m cuda
-	$(PYTHON) benchmarks/levels.py --full
-	$(PYTHON) benchmarks/flash_attention.py --full
-	$(PYTHON) benchmarks/budgets.py --full
-	$(PYTHON) benchmarks/compare.py --full
-	$(PYTHON) benchmarks/bandwidth.py --full
-	$(PYTHON) benchmarks/offload.py --full
-	$(PYTHON) benchmarks/profiler.py --full
+	@$(call run_benchmarks,$(PYTHON),$(BENCHMARKS),--full)
 
 offline-deps: ## Copy Debian's nlohmann_json and protozero into .deps, to take to a machine with no network
 	sh scripts/install-system-packages.sh
