@@ -36,7 +36,7 @@ def what_a_reader_has(device):
     optimizer.step()
     return {
         **batch, "model": model, "batch": batch, "batch_on_gpu": batch, "batches": [batch, batch],
-        "scheduler": torch.optim.lr_scheduler.ConstantLR(optimizer), "torch": torch,
+        "torch": torch,
         "safetensors": safetensors, "ORTModule": ORTModule, "profile_memory": profile_memory,
     }  # fmt: skip
 

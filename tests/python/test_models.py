@@ -69,6 +69,14 @@ def test_one_symbolic_graph_serves_other_sizes(device):
     assert any("input_ids_dim1" in row.saved_symbolic for row in twins.report.plan_table)
 
 
+@pytest.mark.parametrize("name", ["llama", "gpt2", "bert"])
+def test_one_symbolic_graph_serves_every_length_at_one_batch_size(name, device):
+    twins = Twins(tiny_models.build(name, device), memory_budget="min")
+    for length in (32, 9, 23, 17):
+        twins.step(**tiny_models.batch(name, device, length=length))
+    assert twins.report.captures == 2
+
+
 def test_the_cache_is_off_in_training_unless_asked_for(caplog):
     wrapped = ORTModule(tiny_models.build("llama"))
     ids = tiny_models.batch("llama")["input_ids"]

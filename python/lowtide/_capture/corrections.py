@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
 from torch._prims_common import suggest_memory_format
 
@@ -22,9 +24,36 @@ _NORMS = {
     aten.native_group_norm.default,
     aten.native_layer_norm.default,
 }
+_RESIZES_BACKWARD = re.compile(r"_?upsample_\w+_backward")
 
 
-def corrected(func: OpOverload, args: Sequence[Any], result: Any) -> Any:
+def fake_result(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if not any(map(_is_symbolic, args)):
+        return _corrected(func, args, func(*args, **kwargs))
+    if _RESIZES_BACKWARD.fullmatch(func._opname):
+        return _resized_gradient(func, args, kwargs)
+    # Without the Python dispatcher a few ops, `F.pad`'s among them, fix their sizes in silence.
+    with enable_python_dispatcher():
+        return _corrected(func, args, func(*args, **kwargs))
+
+
+def _is_symbolic(item: Any) -> bool:
+    if isinstance(item, list | tuple):
+        return any(map(_is_symbolic, item))
+    return isinstance(item, torch.SymInt) or getattr(item, "_has_symbolic_sizes_strides", False)
+
+
+def _resized_gradient(func: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Most of these have no fake form for symbolic sizes. A small case gives the layout."""
+    gradient, _, input_size, *rest = args
+    options = {"dtype": gradient.dtype, "device": gradient.device}
+    small = [2] * gradient.dim()
+    probe = torch.empty(small, **options, memory_format=suggest_memory_format(gradient))
+    layout = suggest_memory_format(func(probe, small[2:], small, *rest, **kwargs))
+    return torch.empty(input_size, **options, memory_format=layout)
+
+
+def _corrected(func: OpOverload, args: Sequence[Any], result: Any) -> Any:
     if func is aten.rrelu_with_noise.default and not args[0].is_contiguous():
         return torch.empty_like(result, memory_format=torch.contiguous_format)
     if func in _NORMS and args[0].is_cpu and _mixes_types(args):

@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lowtide._capture.corrections import corrected
+from lowtide._capture.corrections import fake_result
 from lowtide._capture.ir import Graph, Input, Node, Site, Value
 from lowtide._capture.schemas import bind_arguments, written_tensors
 from lowtide._capture.symbols import SYMBOLIC, Symbols
@@ -145,7 +145,7 @@ class Recorder(TorchDispatchMode):
             return args[0]
         if func in (aten.lift_fresh.default, aten.lift_fresh_copy.default):
             return self._lift(args[0], func(*args))
-        result = corrected(func, args, func(*args, **kwargs))
+        result = fake_result(func, args, kwargs)
         if func in _IDENTITIES:
             if id(args[0]) not in self.placeholders:
                 self._aliases[id(result)] = result, self._alias(args[0])

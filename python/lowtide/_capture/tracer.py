@@ -20,6 +20,7 @@ from lowtide._capture.backward import record_backward
 from lowtide._capture.function_site import FunctionSite
 from lowtide._capture.markers import MOMENTUM, batch_norm, expect_branch
 from lowtide._capture.recorder import Recorder
+from lowtide._capture.resizing import interpolate
 from lowtide._capture.sources import Names, location_of
 from lowtide._capture.symbols import SYMBOLIC
 from lowtide._errors import CaptureError, UnsupportedDataError
@@ -198,6 +199,8 @@ class _Tracer:
             raise CaptureError(f"{getattr(target, '__name__', target)} is not supported")
         if node.op == "call_method":
             target, args = getattr(args[0], str(target)), args[1:]
+        if target is torch.nn.functional.interpolate:
+            target = interpolate
         assert callable(target)
         recorded = len(self._recorder.nodes)
         if target is batch_norm:
