@@ -181,8 +181,10 @@ Pick Variants::repeat_decision(const Request& request, Bytes unoptimized, Bytes 
     const double pressure =
         (static_cast<double>(unoptimized) + 1) / (static_cast<double>(known.unoptimized) + 1) *
         (static_cast<double>(known.bytes) + 1) / (static_cast<double>(bytes) + 1);
-    if (known.usage != request.usage || known.built != request.built ||
-        std::max(pressure, 1 / pressure) > (bytes == 0 ? 2 : kPressureTolerance)) {
+    const bool is_alike = std::max(pressure, 1 / pressure) <= (bytes == 0 ? 2 : kPressureTolerance);
+    // A new variant costs more to make than it could save on a batch that is smaller still.
+    const bool had_room = known.unoptimized <= known.bytes && pressure <= 1;
+    if (known.usage != request.usage || known.built != request.built || !(is_alike || had_room)) {
       continue;
     }
     Pick pick = plan(*known.variant, request, bytes);
