@@ -11,7 +11,7 @@ from twins import Net, Twins
 OPS = {
     "pad": lambda x: F.pad(x, (0, 1), value=-100),
     "crop by padding": lambda x: F.pad(x, (1, -2)),
-    "rot90": lambda x: x.rot90(1, (1, 2)),
+    "rot90": lambda x: x.rot90(1, (1, 2)).contiguous(),
     "nearest": lambda x: F.interpolate(x[:, None], scale_factor=2.0),
     "nearest, exact": lambda x: F.interpolate(x, scale_factor=0.7, mode="nearest-exact"),
     "linear": lambda x: F.interpolate(x, 2 * x.size(2) + 1, mode="linear", align_corners=True),
