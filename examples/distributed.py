@@ -11,6 +11,8 @@ from torch.distributed.fsdp import fully_shard
 
 from lowtide import ORTModule
 
+if "LOCAL_RANK" not in os.environ:
+    sys.exit(__doc__)
 on_gpu = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
 device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
 dist.init_process_group("nccl" if on_gpu else "gloo")

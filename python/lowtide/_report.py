@@ -49,11 +49,12 @@ class MemoryReport:
     plan_table: list[C.PlanRow] = field(default_factory=list)
 
     def __repr__(self) -> str:
+        seconds = self.predicted_seconds
         rows = {
             "budget": "none" if self.budget_bytes is None else format_bytes(self.budget_bytes),
             "predicted peak": format_bytes(self.predicted_peak_bytes),
             "unoptimized peak": format_bytes(self.unoptimized_peak_bytes),
-            "predicted time": f"{self.predicted_seconds * 1e3:.1f} ms",
+            "predicted time": f"{seconds * 1e3:.1f} ms" if seconds else "unknown",
             "recomputed ops": f"{self.recomputed_ops} ({self.recomputed_python_ops} PythonOps)",
             **self._offload_rows(),
             "chunked regions": self.chunked_regions,
