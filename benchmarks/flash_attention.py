@@ -41,25 +41,27 @@ class Setup:
         return Workload(model.to(self.device), batch, "LlamaDecoderLayer", autocast=self.full)
 
 
-def plans(form: str) -> dict[str, Callable[[nn.Module], ORTModule]]:
+def plans(setup: Setup, form: str) -> dict[str, Callable[[nn.Module], ORTModule]]:
     """Two layerwise plans that differ only in the attention Function."""
 
     def layerwise(action: str) -> Callable[[nn.Module], ORTModule]:
         rule = {"action": action, "python_op": FUNCTIONS[form]}
-        return partial(ORTModule, plan={"version": 1, "layerwise": 1, "rules": [rule]})
+        plan = {"version": 1, "layerwise": 1, "rules": [rule]}
+        # In bfloat16, fusion's rounding would hide a fault from the check of the gradients.
+        return partial(ORTModule, plan=plan, exact=setup.full)
 
     return {"kept": layerwise("keep"), "recomputed": layerwise("recompute")}
 
 
 def measure_memory(setup: Setup, form: str) -> dict[str, int]:
     workload = setup.workload(form)
-    return {row: measure.step_memory(workload, plan)[0] for row, plan in plans(form).items()}
+    return {row: measure.step_memory(workload, plan)[0] for row, plan in plans(setup, form).items()}
 
 
 def compare_plans(setup: Setup, form: str, rounds: int, verdicts: reporting.Verdicts) -> None:
     memory = measure.in_memory_process(measure_memory, setup, form)
     workload = setup.workload(form)
-    modules = {row: measure.prepare(workload, plan) for row, plan in plans(form).items()}
+    modules = {row: measure.prepare(workload, plan) for row, plan in plans(setup, form).items()}
     seconds = measure.step_times(workload, modules, rounds)
     differences = dict.fromkeys(modules, 0.0)
     same_gradients = True

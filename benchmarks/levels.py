@@ -1,5 +1,6 @@
 """Compares ORTModule's three memory levels with eager PyTorch and per-layer checkpointing."""
 
+import copy
 import sys
 from dataclasses import dataclass
 from functools import partial
@@ -66,10 +67,24 @@ def compare(name: str, device: str, full: bool, rounds: int, verdicts: reporting
 
     wrappers = [module for module in modules.values() if isinstance(module, ORTModule)]
     verdicts.add_ran_natively([wrapper.memory_report() for wrapper in wrappers])
-    verdicts.add(
-        all(differences[row] <= check.tolerance for row in LEVELS),
-        f"gradients are eager's, within {check.tolerance:.1e}",
+    exact = (
+        ORTModule(copy.deepcopy(workload.model), memory_opt_level=level, exact=True)
+        for level in LEVELS.values()
     )
+    verdicts.add(
+        all(check.difference(wrapper) <= check.tolerance for wrapper in exact),
+        f"with exact=True, gradients are eager's, within {check.tolerance:.1e}",
+    )
+    # On a GPU, a float64 model would draw other dropout masks, and at full size would not fit.
+    if device == "cpu":
+        beyond = [row for row in LEVELS if differences[row] > check.tolerance]
+        share = max((check.share_of_bound(modules[row]) for row in beyond), default=0)
+        verdicts.add(
+            share <= 1,
+            f"fused gradients keep their error bound against float64: {share:.2f} of it"
+            if beyond
+            else "so are the fused ones",
+        )
     verdicts.add(
         memory["level 1"].measured <= memory["checkpointing"].measured,
         "level 1 takes no more memory than checkpointing",

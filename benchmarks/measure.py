@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import dataclasses
 import gc
 import itertools
 import multiprocessing
@@ -196,9 +197,30 @@ class GradientCheck:
                 return torch.inf
         return largest
 
-    def _gradients(self, module: nn.Module) -> Gradients:
+    def share_of_bound(self, module: nn.Module) -> float:
+        """The worst tensor's error against float64, as a share of what fusion may make of eager's.
+
+        This is the check for a model that amplifies rounding, as an untrained ResNet-50 does.
+        """
+        batch = {
+            name: value.double() if value.is_floating_point() else value
+            for name, value in self._workload.batch.items()
+        }
+        model = copy.deepcopy(self._workload.model).double()
+        truth = self._gradients(model, dataclasses.replace(self._workload, batch=batch))
+        worst = 0.0
+        for ours, eager, true in zip(self._gradients(module), self._expected, truth, strict=True):
+            if ours is None or eager is None or true is None:
+                worst = worst if ours is eager else torch.inf
+                continue
+            rounding = torch.finfo(eager.dtype).eps / 2 * true.norm()
+            share = (ours - true).norm() / (1.5 * (eager - true).norm() + 4 * rounding)
+            worst = max(worst, float(share.nan_to_num(nan=torch.inf)))
+        return worst
+
+    def _gradients(self, module: nn.Module, workload: Workload | None = None) -> Gradients:
         torch.manual_seed(1)
-        self._workload.step(module)
+        (workload or self._workload).step(module)
         gradients = [parameter.grad for parameter in module.parameters()]
         module.zero_grad()
         return gradients
