@@ -66,25 +66,27 @@ def compare(name: str, device: str, full: bool, rounds: int, verdicts: reporting
     reporting.print_table(table)
 
     wrappers = [module for module in modules.values() if isinstance(module, ORTModule)]
-    verdicts.add_ran_natively([wrapper.memory_report() for wrapper in wrappers])
-    exact = (
-        ORTModule(copy.deepcopy(workload.model), memory_opt_level=level, exact=True)
-        for level in LEVELS.values()
-    )
+    reports = [wrapper.memory_report() for wrapper in wrappers]
+    exact_differences = []
+    for level in LEVELS.values():
+        exact = ORTModule(copy.deepcopy(workload.model), memory_opt_level=level, exact=True)
+        exact_differences.append(check.difference(exact))
+        reports.append(exact.memory_report())
+    verdicts.add_ran_natively(reports)
     verdicts.add(
-        all(check.difference(wrapper) <= check.tolerance for wrapper in exact),
+        max(exact_differences) <= check.tolerance,
         f"with exact=True, gradients are eager's, within {check.tolerance:.1e}",
     )
     # On a GPU, a float64 model would draw other dropout masks, and at full size would not fit.
     if device == "cpu":
-        beyond = [row for row in LEVELS if differences[row] > check.tolerance]
-        share = max((check.share_of_bound(modules[row]) for row in beyond), default=0)
-        verdicts.add(
-            share <= 1,
-            f"fused gradients keep their error bound against float64: {share:.2f} of it"
-            if beyond
-            else "so are the fused ones",
-        )
+        if beyond := [modules[row] for row in LEVELS if differences[row] > check.tolerance]:
+            share = check.share_of_bound(beyond)
+            verdicts.add(
+                share <= 1,
+                f"fused gradients keep their error bound against float64: {share:.2f} of it",
+            )
+        else:
+            verdicts.add(True, "so are the fused ones")
     verdicts.add(
         memory["level 1"].measured <= memory["checkpointing"].measured,
         "level 1 takes no more memory than checkpointing",

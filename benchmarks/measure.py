@@ -10,7 +10,7 @@ import os
 import re
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
@@ -197,7 +197,7 @@ class GradientCheck:
                 return torch.inf
         return largest
 
-    def share_of_bound(self, module: nn.Module) -> float:
+    def share_of_bound(self, modules: Iterable[nn.Module]) -> float:
         """The worst tensor's error against float64, as a share of what fusion may make of eager's.
 
         This is the check for a model that amplifies rounding, as an untrained ResNet-50 does.
@@ -208,6 +208,9 @@ class GradientCheck:
         }
         model = copy.deepcopy(self._workload.model).double()
         truth = self._gradients(model, dataclasses.replace(self._workload, batch=batch))
+        return max(self._share_of_bound(module, truth) for module in modules)
+
+    def _share_of_bound(self, module: nn.Module, truth: Gradients) -> float:
         worst = 0.0
         for ours, eager, true in zip(self._gradients(module), self._expected, truth, strict=True):
             if ours is None or eager is None or true is None:
