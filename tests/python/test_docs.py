@@ -32,12 +32,10 @@ def what_a_reader_has(device):
     del batch["use_cache"]
     model = tiny_models.build("llama", device)
     model.config.use_cache = False
-    optimizer = torch.optim.SGD(model.parameters())
-    optimizer.step()
     return {
         **batch, "model": model, "batch": batch, "batch_on_gpu": batch, "batches": [batch, batch],
-        "torch": torch,
-        "safetensors": safetensors, "ORTModule": ORTModule, "profile_memory": profile_memory,
+        "torch": torch, "safetensors": safetensors, "ORTModule": ORTModule,
+        "profile_memory": profile_memory,
     }  # fmt: skip
 
 
