@@ -13,7 +13,7 @@ from pathlib import Path
 
 import reporting
 from lowtide import LowtideError
-from lowtide._native import C
+from _lowtide_testing import plan_offsets
 
 Buffer = tuple[int, int, int]
 
@@ -62,7 +62,7 @@ def main() -> int:
         try:
             buffers = load(path)
             start = time.process_time()
-            offsets, size, bound = C.plan_offsets(buffers)
+            offsets, size, bound = plan_offsets(buffers)
             seconds = time.process_time() - start
         except KeyError as error:
             sys.exit(f"{path} lacks the column {error}")

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from lowtide._errors import LowtideError
-from lowtide._native import C
+from _lowtide_testing import plan_trace
 
 Trace = dict[str, Any]
 
@@ -31,7 +31,7 @@ def plan(trace: Trace, budget: int | None) -> dict[str, Any]:
         for n in trace["nodes"]
     ]
     start = time.perf_counter()
-    schedule, peak = C.plan_trace(sizes, trace["inputs"], trace["outputs"], nodes, budget)
+    schedule, peak = plan_trace(sizes, trace["inputs"], trace["outputs"], nodes, budget)
     return {"schedule": schedule, "seconds": time.perf_counter() - start, "peak": peak}
 
 

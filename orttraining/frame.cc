@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "orttraining/kernel_scope.h"
+#include "orttraining/profiler/allocation_meter.h"
 #include "orttraining/profiler/phase.h"
 #include "orttraining/profiler/tracer.h"
 #include "orttraining/stopwatch.h"
@@ -213,9 +214,11 @@ void Frame::dispatch(const Step& step) {
 }
 
 void Frame::dispatch_and_measure(const Step& step) {
+  const AllocationMeter meter(executable_.planned);
   const Stopwatch watch(executable_.planned);
   dispatch(step);
-  const auto [seconds, peak] = watch.read();
+  const double seconds = watch.seconds();
+  const Bytes peak = meter.peak_bytes();
   Bytes declared = 0;
   for (std::size_t i = 0; i < std::min(results_.size(), step.fills.size()); ++i) {
     if (step.fills[i] == kNone || !results_[i].isTensor() || is_absent(results_[i])) continue;

@@ -13,6 +13,7 @@
 #include "core/op_traits.h"
 #include "core/program.h"
 #include "orttraining/kernel_scope.h"
+#include "orttraining/profiler/allocation_meter.h"
 #include "orttraining/random_state.h"
 #include "orttraining/stopwatch.h"
 #include "orttraining/stored_results.h"
@@ -184,9 +185,11 @@ Measurement measure(const Executable& executable, NodeId n, const Bindings& size
   const int min_runs = executable.planned.is_cpu() ? 1 : 2;
   for (int run = 0; run < kMaxRuns && (run < min_runs || spent < kEnoughSeconds); ++run) {
     results.clear();
+    const AllocationMeter meter(executable.planned);
     const Stopwatch watch(executable.planned);
     executable.ops[n].kernel->run(arguments, sizes, out, results);
-    auto [seconds, peak] = watch.read();
+    const double seconds = watch.seconds();
+    Bytes peak = meter.peak_bytes();
     if (out.defined() && results.front().toTensor().is_alias_of(out)) peak += out.nbytes();
     spent += seconds;
     best = {std::min(best.seconds, seconds), workspace(executable, node, sizes, peak, results)};

@@ -1,37 +1,46 @@
 #pragma once
 
+#include <c10/core/Event.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <chrono>
-
-#include "orttraining/profiler/allocation_meter.h"
+#include <optional>
 
 namespace lowtide {
 
-// Times the work that is queued on a device while it lives, and follows what that allocates.
+// Times the work that is given to a device while it lives. On a GPU that is the work of the current
+// stream, by the GPU's own clock, which leaves out the time that the host takes to wake up.
 class Stopwatch {
  public:
-  struct Reading {
-    double seconds;
-    Bytes peak;
-  };
+  explicit Stopwatch(c10::Device device) {
+    if (device.is_cpu()) return;
+    stream_ = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+    stream_->synchronize();  // Else a launch would be hidden only if the queue happened to be long.
+    started_ = timed_event();
+  }
 
-  explicit Stopwatch(c10::Device device) : device_(device), meter_(device), start_(when_idle()) {}
-
-  [[nodiscard]] Reading read() const {
-    return {std::chrono::duration<double>(when_idle() - start_).count(), meter_.peak_bytes()};
+  // Waits for that work.
+  [[nodiscard]] double seconds() const {
+    if (!stream_) return std::chrono::duration<double>(Clock::now() - start_).count();
+    const c10::Event ended = timed_event();
+    ended.synchronize();
+    return started_->elapsedTime(ended) / 1e3;
   }
 
  private:
-  [[nodiscard]] std::chrono::steady_clock::time_point when_idle() const {
-    if (!device_.is_cpu())
-      c10::impl::VirtualGuardImpl(device_.type()).getStream(device_).synchronize();
-    return std::chrono::steady_clock::now();
+  using Clock = std::chrono::steady_clock;
+  // BACKEND_DEFAULT in PyTorch 2.11. Later releases deprecate that name for TIMING.
+  static constexpr auto kTiming = static_cast<c10::EventFlag>(1);
+
+  [[nodiscard]] c10::Event timed_event() const {
+    c10::Event event(stream_->device_type(), kTiming);
+    event.record(*stream_);
+    return event;
   }
 
-  c10::Device device_;
-  AllocationMeter meter_;
-  std::chrono::steady_clock::time_point start_;
+  Clock::time_point start_ = Clock::now();
+  std::optional<c10::Stream> stream_;
+  std::optional<c10::Event> started_;
 };
 
 }  // namespace lowtide

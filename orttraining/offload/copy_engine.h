@@ -1,7 +1,9 @@
 #pragma once
 
 #include <c10/core/Device.h>
+#include <c10/core/Event.h>
 #include <c10/core/Storage.h>
+#include <c10/core/Stream.h>
 
 #include <cstdint>
 #include <memory>
@@ -10,41 +12,43 @@
 
 namespace lowtide {
 
-// Copies whole storages between one device and the pinned host memory that it allocates. A copy
+// Copies whole storages between one NVIDIA GPU and the pinned host memory that it allocates. A copy
 // begins after all earlier copies and all kernels launched so far. So host memory may be given to
 // another copy as soon as its last one has been started.
-class CopyEngine : public MemorySource {
+class CopyEngine final : public MemorySource {
  public:
+  // Launching and awaiting a smaller copy takes about as long as the copy.
+  static constexpr Bytes kLeastBytes = Bytes{1} << 20;
+
   // Holds the device's storage. Kernels that are launched after its destruction wait for the copy,
   // so the storage can be neither read nor reused too early.
   class Copy {
    public:
-    Copy() = default;
+    Copy(c10::Storage storage, c10::Stream kernels, c10::Event ended)
+        : storage_(std::move(storage)), kernels_(kernels), ended_(std::move(ended)) {}
     Copy(const Copy&) = delete;
     Copy& operator=(const Copy&) = delete;
-    virtual ~Copy() = default;
+    ~Copy();
+
+   private:
+    c10::Storage storage_;
+    c10::Stream kernels_;
+    c10::Event ended_;
   };
   enum class Direction : std::uint8_t { kStore, kFetch };
 
-  [[nodiscard]] virtual std::unique_ptr<Copy> start(Direction direction, c10::Storage storage,
-                                                    void* host) = 0;
-  // Blocks the caller until all copies have ended.
-  virtual void synchronize() = 0;
-  // A smaller storage is not worth its copies.
-  [[nodiscard]] virtual Bytes least_bytes() const = 0;
-};
+  explicit CopyEngine(c10::Device device);
 
-// On a stream of its own. Its allocate() throws unless the device is NVIDIA's.
-std::shared_ptr<CopyEngine> make_stream_engine(c10::Device device);
+  void* allocate(Bytes bytes) override;
+  void release(void* data) noexcept override;
 
-// For tests: a stand-in for a device, which copies CPU tensors on a thread.
-struct ThreadEngineOptions {
-  double max_delay = 0;  // Each copy first sleeps for a random time up to this, in seconds.
-  std::uint32_t seed = 0;
-  Bytes pinnable = INT64_MAX;  // Larger allocations fail.
-  Bytes least_bytes = 0;
+  [[nodiscard]] std::unique_ptr<Copy> start(Direction direction, c10::Storage storage, void* host);
+  // Makes one copy, and waits for it.
+  double seconds_to_copy(Direction direction, const c10::Storage& storage, void* host);
+
+ private:
+  // Stores run in forward and fetches in backward, so one stream serves both, and keeps their order.
+  c10::Stream copies_;
 };
-// Whatever is read before its copy has ended, or copied after it was freed, is NaN.
-std::shared_ptr<CopyEngine> make_thread_engine(const ThreadEngineOptions& options);
 
 }  // namespace lowtide

@@ -4,7 +4,7 @@
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
-#include <chrono>
+#include <cmath>
 #include <utility>
 
 #include "orttraining/kernel_scope.h"
@@ -14,21 +14,17 @@ namespace {
 
 constexpr Bytes kLargestProbe = Bytes{32} << 20;
 constexpr Bytes kProbeGrowth = 4;  // The link is measured again once a probe can be so much larger.
-constexpr int kProbes = 4;         // The first one also waits for the kernels that are queued.
+constexpr int kProbes = 4;
 // A block may take this much of the free host memory. Pinning more could get the process killed.
 constexpr double kMaxShareOfFree = 0.9;
 
 double measure_rate(CopyEngine& engine, CopyEngine::Direction direction,
                     const c10::Storage& storage, void* host) {
-  using Clock = std::chrono::steady_clock;
-  auto best = Clock::duration::max();
+  double best = HUGE_VAL;
   for (int i = 0; i < kProbes; ++i) {
-    const auto start = Clock::now();
-    const std::unique_ptr<CopyEngine::Copy> copy = engine.start(direction, storage, host);
-    engine.synchronize();
-    best = std::clamp(Clock::now() - start, Clock::duration(1), best);
+    best = std::min(best, engine.seconds_to_copy(direction, storage, host));
   }
-  return static_cast<double>(storage.nbytes()) / std::chrono::duration<double>(best).count();
+  return static_cast<double>(storage.nbytes()) / best;
 }
 
 void measure(const Offloader::Lane& lane, c10::Device device, Bytes bytes, Link& link) {
@@ -49,7 +45,7 @@ Offloader::Offloader(Settings settings) : settings_(std::move(settings)) {}
 
 Link Offloader::link(c10::Device device, Bytes spare, bool demanded) {
   std::unique_lock lock(mutex_);
-  const bool is_cpu = device.is_cpu() && !simulated_;
+  const bool is_cpu = device.is_cpu();
   if (has_failed_ || is_cpu || settings_.limit == 0) {
     if (demanded && !std::exchange(has_explained_, true)) {
       warnings_.push_back(concat("what the plan offloads is kept instead: ",
@@ -59,17 +55,12 @@ Link Offloader::link(c10::Device device, Bytes spare, bool demanded) {
   }
   const auto known = routes_.find(device);
   Route route = known == routes_.end() ? Route() : known->second;
-  const std::shared_ptr<CopyEngine> simulated = device.is_cpu() ? simulated_ : nullptr;
-  const double rate = simulated ? simulated_rate_ : 0;
   lock.unlock();
 
   try {
-    if (!route.lane.engine)
-      route = open(device, simulated ? simulated : make_stream_engine(device));
+    if (!route.lane.engine) route = open(device);
     const Bytes probe = std::min({spare, kLargestProbe, route.link.capacity / 2});
-    if (rate > 0) {
-      route.link.store_rate = route.link.fetch_rate = rate;
-    } else if (probe > route.probe * kProbeGrowth) {
+    if (probe > route.probe * kProbeGrowth) {
       measure(route.lane, device, probe, route.link);
       route.probe = probe;
     }
@@ -82,9 +73,9 @@ Link Offloader::link(c10::Device device, Bytes spare, bool demanded) {
   return route.link.store_rate > 0 ? route.link : Link();
 }
 
-Offloader::Route Offloader::open(c10::Device device, std::shared_ptr<CopyEngine> engine) const {
+Offloader::Route Offloader::open(c10::Device device) const {
   const Bytes capacity = settings_.limit ? *settings_.limit : settings_.free_host_bytes() / 2;
-  if (!settings_.limit && capacity <= std::max(engine->least_bytes(), kHostAlignment)) {
+  if (!settings_.limit && capacity <= CopyEngine::kLeastBytes) {
     throw AllocationError(
         concat("host memory is short: ", device, " can have ", capacity, " bytes"));
   }
@@ -94,7 +85,8 @@ Offloader::Route Offloader::open(c10::Device device, std::shared_ptr<CopyEngine>
     throw AllocationError(
         concat("host memory is short: ", bytes, " bytes are needed and ", free, " are free"));
   };
-  const Link link{.capacity = capacity, .least_bytes = engine->least_bytes()};
+  const Link link{.capacity = capacity, .least_bytes = CopyEngine::kLeastBytes};
+  auto engine = std::make_shared<CopyEngine>(device);
   auto pool = std::make_shared<BucketPool>(engine, capacity);
   pool->set_default_rounding(Rounding::kBuckets);
   auto blocks = std::make_shared<BlockCache>(pool, check_room);
@@ -113,12 +105,6 @@ void Offloader::give_up(const std::string& reason) {
   if (!has_failed_) warnings_.push_back(concat("planning without offload from now on: ", reason));
   has_failed_ = has_explained_ = true;
   routes_.clear();  // Live calls keep their blocks.
-}
-
-void Offloader::simulate(std::shared_ptr<CopyEngine> engine, std::optional<double> rate) {
-  const std::scoped_lock lock(mutex_);
-  simulated_ = std::move(engine);
-  simulated_rate_ = rate.value_or(0);
 }
 
 void Offloader::count(const OffloadStatistics& call) {

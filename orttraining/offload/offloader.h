@@ -50,9 +50,6 @@ class Offloader {
   // Ends offload for good, with a warning.
   void give_up(const std::string& reason);
 
-  // Makes the CPU a device with this engine. Without a rate, its link is measured.
-  void simulate(std::shared_ptr<CopyEngine> engine, std::optional<double> rate);
-
   void count(const OffloadStatistics& call);
   void reset_statistics();
   [[nodiscard]] OffloadStatistics statistics() const;
@@ -65,13 +62,11 @@ class Offloader {
     Bytes probe = 0;  // The size that the link was measured with.
   };
 
-  [[nodiscard]] Route open(c10::Device device, std::shared_ptr<CopyEngine> engine) const;
+  [[nodiscard]] Route open(c10::Device device) const;
 
   const Settings settings_;
   mutable std::mutex mutex_;
   std::unordered_map<c10::Device, Route> routes_;
-  std::shared_ptr<CopyEngine> simulated_;
-  double simulated_rate_ = 0;
   bool has_failed_ = false;
   bool has_explained_ = false;  // Why there is no link.
   OffloadStatistics statistics_;

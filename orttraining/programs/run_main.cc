@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "core/files.h"
+#include "orttraining/profiler/allocation_meter.h"
 #include "orttraining/programs/command_line.h"
 #include "orttraining/programs/saved_model.h"
 #include "orttraining/stopwatch.h"
@@ -20,9 +21,11 @@ void print_notices(SavedModel& model) {
 
 NamedTensors timed_step(SavedModel& model, std::int64_t number) {
   for (const auto& [name, input] : model.inputs()) input.mutable_grad().reset();
+  const AllocationMeter meter(model.device());
   const Stopwatch watch(model.device());
   NamedTensors outputs = model.step();
-  const auto [seconds, peak] = watch.read();
+  const double seconds = watch.seconds();
+  const Bytes peak = meter.peak_bytes();
   std::cout << "step " << number << ':';
   for (const auto& [name, output] : outputs) {
     if (output.numel() != 1 || output.is_complex()) continue;

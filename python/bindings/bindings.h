@@ -12,10 +12,8 @@ void bind_forecast(pybind11::module_& module);
 void bind_graphs(pybind11::module_& module);
 void bind_lazy_output(pybind11::module_& module);
 void bind_placement(pybind11::module_& module);
-void bind_fusion(pybind11::module_& module);
 void bind_memory(pybind11::module_& module);
 void bind_plan(pybind11::module_& module);
-void bind_planner(pybind11::module_& module);
 void bind_profiler(pybind11::module_& module);
 void bind_session(pybind11::module_& module);
 

@@ -7,10 +7,8 @@ PYBIND11_MODULE(_C, module) {
   lowtide::bind_graphs(module);
   lowtide::bind_lazy_output(module);
   lowtide::bind_placement(module);
-  lowtide::bind_fusion(module);
   lowtide::bind_memory(module);
   lowtide::bind_plan(module);
-  lowtide::bind_planner(module);
   lowtide::bind_profiler(module);
   lowtide::bind_session(module);
 }

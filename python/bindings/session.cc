@@ -163,8 +163,7 @@ void bind_session(py::module_& module) {
       .def("plan", &Session::plan, unlocked)
       .def("planning_seconds", &Session::planning_seconds, unlocked)
       .def("kernel_fallbacks", &Session::kernel_fallbacks, unlocked)
-      .def("take_warnings", &Session::take_warnings, unlocked)
-      .def("graph_text", [](const Session& session) { return to_text(session.graph()); });
+      .def("take_warnings", &Session::take_warnings, unlocked);
 }
 
 }  // namespace lowtide

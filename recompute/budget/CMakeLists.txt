@@ -13,8 +13,7 @@ lowtide_library(lowtide_budget
     priced_cuts.cc
     reorder.cc
     repair.cc
-    # Graphs and traces.
+    # Graphs.
     budget_planner.cc
     graph_problem.cc
-    trace.cc
   USES lowtide_recompute)

@@ -1,45 +1,26 @@
 #include "core/fusion/cuda_source.h"
 
-#include <dlfcn.h>
 #include <gtest/gtest.h>
-#include <unistd.h>
 
 #include <bit>
 #include <cstring>
-#include <filesystem>
-#include <fstream>
 #include <map>
 
 #include "tests/cpp/fusion/random_formula.h"
+#include "tests/simgpu/emulator/emulator.h"
 
 namespace lowtide::fusion::testing {
 namespace {
 
-// Compiles kernels with the host's compiler, and runs them as cuda_emulator.inc describes.
 class Emulator {
  public:
-  void add(const CudaLaunch& launch) { numbers_.try_emplace(launch.source, numbers_.size()); }
-
-  void compile() {
-    const std::filesystem::path stem = concat(::testing::TempDir(), "/kernels-", getpid());
-    std::ofstream file(stem.string() + ".cc");
-    file << "#include \"" LOWTIDE_SOURCE_DIR "/tests/cpp/fusion/cuda_emulator.inc\"\n";
-    for (const auto& [source, n] : numbers_) {
-      file << "namespace n" << n << " {\n#define " << kCudaKernelName << " kernel" << n << '\n'
-           << source << "#undef " << kCudaKernelName << "\nextern \"C\" void entry" << n
-           << "(const long long* w) { kernel" << n << "(*(const Words*)w); }\n}\n";
+  void add(const CudaLaunch& launch) {
+    if (numbers_.try_emplace(launch.source, sources_.size()).second) {
+      sources_.push_back(launch.source);
     }
-    file.close();
-    const std::string command = concat(LOWTIDE_COMPILER
-                                       " -w -shared -fPIC -fsanitize=alignment "
-                                       "-fsanitize-undefined-trap-on-error -o '",
-                                       stem.string(), ".so' '", stem.string(), ".cc'");
-    ASSERT_EQ(std::system(command.c_str()), 0);  // NOLINT(bugprone-command-processor)
-    library_ = dlopen((stem.string() + ".so").c_str(), RTLD_NOW);
-    std::filesystem::remove(stem.string() + ".cc");
-    std::filesystem::remove(stem.string() + ".so");
-    ASSERT_NE(library_, nullptr);
   }
+
+  void compile() { kernels_ = simgpu::compile_for_host(sources_, SIMGPU_KERNEL_CACHE); }
 
   void run(const CudaLaunch& launch, const std::vector<char*>& buffers) const {
     std::vector<std::int64_t> words;
@@ -47,15 +28,14 @@ class Emulator {
     for (const auto& [buffer, value] : launch.words) {
       words.push_back(value + (buffer < 0 ? 0 : reinterpret_cast<std::intptr_t>(buffers[buffer])));
     }
-    using Launch = void (*)(void*, const std::int64_t*, const unsigned*, const unsigned*);
-    reinterpret_cast<Launch>(dlsym(library_, "launch"))(
-        dlsym(library_, concat("entry", numbers_.at(launch.source)).c_str()), words.data(),
-        launch.grid.data(), launch.block.data());
+    simgpu::emulate(kernels_[numbers_.at(launch.source)], words.data(),
+                    {launch.grid[0], launch.grid[1]}, {launch.block[0], launch.block[1]});
   }
 
  private:
-  std::map<std::string, std::size_t> numbers_;
-  void* library_ = nullptr;
+  std::map<std::string, std::size_t> numbers_;  // By source.
+  std::vector<std::string> sources_;
+  std::vector<simgpu::HostKernel> kernels_;
 };
 
 // Memory that is all NaN, with a margin in which to notice a stray store.
@@ -172,7 +152,7 @@ TEST(CudaSource, EmulatedKernelsAgreeWithNaiveEvaluation) {
     cases.push_back(std::move(test));
   }
   ASSERT_GT(cases.size(), count * 2 / 3);
-  ASSERT_NO_FATAL_FAILURE(emulator.compile());
+  emulator.compile();
   for (const Case& test : cases) {
     SCOPED_TRACE(concat("seed ", test.seed));
     check(test, emulator);

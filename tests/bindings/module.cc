@@ -1,3 +1,4 @@
+// What the tests and benchmarks need of the C++ code, and users do not.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -6,8 +7,11 @@
 #include <utility>
 #include <vector>
 
+#include "core/graph_text.h"
+#include "core/memory/offsets.h"
+#include "orttraining/session.h"
 #include "python/bindings/bindings.h"
-#include "recompute/budget/trace.h"
+#include "tests/bindings/trace.h"
 
 namespace py = pybind11;
 
@@ -29,13 +33,23 @@ std::pair<std::vector<int>, Bytes> plan_trace(std::vector<Bytes> bytes, std::vec
   return {std::move(plan.schedule), plan.peak};
 }
 
-}  // namespace
-
-void bind_planner(py::module_& module) {
-  module.def("plan_trace", &plan_trace, py::arg("bytes"), py::arg("inputs"), py::arg("outputs"),
-             py::arg("nodes"), py::arg("budget"),
-             "A schedule and its peak. Each node is (reads, writes, seconds, scratch, backward, "
-             "random). A budget of None asks for the smallest plan.");
+std::tuple<std::vector<Bytes>, Bytes, Bytes> place(
+    const std::vector<std::tuple<std::int64_t, std::int64_t, Bytes>>& buffers) {
+  std::vector<BufferRequest> requests;
+  requests.reserve(buffers.size());
+  for (const auto& [begin, end, bytes] : buffers) requests.push_back({begin, end, bytes});
+  BlockLayout layout = plan_offsets(requests);
+  return {std::move(layout.offsets), layout.bytes, layout.bound};
 }
 
+}  // namespace
 }  // namespace lowtide
+
+PYBIND11_MODULE(_lowtide_testing, module) {
+  py::module_::import("lowtide");  // It registers Session.
+  lowtide::bind_errors(module);
+  module.def("plan_trace", &lowtide::plan_trace);
+  module.def("plan_offsets", &lowtide::place);
+  module.def("graph_text",
+             [](const lowtide::Session& session) { return lowtide::to_text(session.graph()); });
+}

@@ -1,4 +1,4 @@
-#include "recompute/budget/trace.h"
+#include "tests/bindings/trace.h"
 
 #include <algorithm>
 #include <utility>

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "tests/simgpu/aten/op_call.h"
+
+namespace simgpu {
+
+// Computes an op's results from arguments on the CPU, none of them 16-bit. It may leave out the last
+// results, if they are private buffers of a kernel.
+using Formula = Values (*)(const OpCall& call);
+
+// For an op whose CPU kernel is missing or means something else. Null for any other.
+Formula formula_for(const OpCall& call);
+
+// The flash, memory-efficient and cuDNN kernels.
+Values attention_forward(const OpCall& call);
+Values attention_backward(const OpCall& call);
+
+}  // namespace simgpu
