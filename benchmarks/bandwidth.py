@@ -53,10 +53,11 @@ class Layer(nn.Module):
 
 
 def seconds_of(work: Callable[[], object], device: torch.device) -> float:
-    start = measure.clock(device)
-    for _ in range(CALLS):
-        work()
-    return measure.clock(device) - start
+    def calls() -> None:
+        for _ in range(CALLS):
+            work()
+
+    return measure.timed(device, calls)
 
 
 def share_of_copy(work: Callable[[], object], tensors: int, like: Tensor, rounds: int) -> float:

@@ -37,11 +37,12 @@ def measure_run(name: str, options: argparse.Namespace) -> Run:
     }
     if LOWTIDE in chosen or CURVE in chosen:
         first[LOWTIDE] = Lowtide("Lowtide")
-    shares = options.device == "cuda" and not options.private_weights
+    modelled = reporting.is_modelled(options)  # The simulator shares no memory between processes.
+    shares = options.device == "cuda" and not options.private_weights and not modelled
     setting = Setting(name, options.device, options.full, workload if shares else None)
     del workload
     print(f"\nPreparing {name}", flush=True)
-    with contextlib.closing(Field(setting, options.jobs, options.patience)) as field:
+    with contextlib.closing(Field(setting, options.jobs, options.patience, modelled)) as field:
         field.prepare(first)
         second = curve_of(field, options.points) if CURVE in chosen else {}
         second |= matches_of(field, name) if MATCHED in chosen else {}
@@ -50,7 +51,7 @@ def measure_run(name: str, options: argparse.Namespace) -> Run:
         field.prepare(second)
         field.time(options.rounds)
     machine, seconds = reporting.machine(options), time.perf_counter() - start
-    return Run(name, options.device, options.full, machine, options.jobs, seconds, field.rows)
+    return Run(name, options.device, options.full, machine, options.jobs, seconds, field.rows, modelled)
 
 
 def curve_of(field: Field, points: int) -> dict[str, Lowtide]:
@@ -77,7 +78,7 @@ def measure_contexts(options: argparse.Namespace) -> list[Context]:
     longest = LongestContext(CONTEXT_MEMORY, full=True, device="cuda")
     chosen = options.contenders
     contexts = [longest.predicted(name) for name in ("eager", LOWTIDE) if name in chosen]
-    if options.full:
+    if options.full and not reporting.is_modelled(options):
         machine = reporting.machine(options)
         contexts += [longest.really_run(n, machine) for n in (*RIVALS, LOWTIDE) if n in chosen]
     return contexts

@@ -40,10 +40,12 @@ class Run:
     jobs: int
     wall_seconds: float
     rows: dict[str, Row]
+    modelled: bool = False  # The steps' times are the simulated GPU's.
 
     @property
     def title(self) -> str:
-        return f"{self.workload}, {'full' if self.full else 'small'} size, {self.device}"
+        place = "simulated GPU, modelled times" if self.modelled else self.device
+        return f"{self.workload}, {'full' if self.full else 'small'} size, {place}"
 
     def finished(self) -> dict[str, Row]:
         return {name: row for name, row in self.rows.items() if row.error is None}

@@ -52,7 +52,7 @@ def judge_run(run: Run, verdicts: reporting.Verdicts) -> None:
     rows, done = run.rows, run.finished()
 
     def add(met: bool, target: str) -> None:
-        verdicts.add(met, f"{run.workload}: {target}")
+        verdicts.add(met, f"{run.workload}{', modelled' * run.modelled}: {target}")
 
     def add_time(ours: str, peer: str, limit: float, where: str) -> None:
         if ours in rows and peer in done:
@@ -71,7 +71,7 @@ def judge_run(run: Run, verdicts: reporting.Verdicts) -> None:
             if r.error or r.fallbacks
         ]
         add(not hurt, "; ".join(["every peer ran, with no graph break", *hurt]))
-    if "eager" in done:
+    if "eager" in done and not (run.modelled and run.full):  # That run is dry, and has no losses.
         add(
             all(
                 math.isclose(row.loss, done["eager"].loss, rel_tol=MAX_LOSS_DIFFERENCE)
@@ -89,7 +89,7 @@ def judge_run(run: Run, verdicts: reporting.Verdicts) -> None:
         add_time(at_memory_of(peer), peer, 1, "at its memory")
     if run.workload in workloads.NAMES and run.device == "cuda" and not run.full:
         add_time(LOWTIDE, "eager", 0.5, "launch-bound")
-    if run.full:
+    if run.full and not run.modelled:
         add(run.wall_seconds < MAX_RUN_SECONDS, f"under 8 minutes: {run.wall_seconds:.0f} s")
     if run.full and run.workload in workloads.NAMES:
         add_time(LOWTIDE, "compile", 1 if run.workload == "llama" else 1.05, "with no budget")

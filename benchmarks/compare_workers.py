@@ -19,6 +19,7 @@ from torch import multiprocessing
 from torch._dynamo.utils import counters
 
 import measure
+import simulator
 import workloads
 from compare_contenders import Lowtide, Peer
 from compare_results import Row
@@ -77,7 +78,7 @@ class _Entrant:
         start = time.perf_counter()
         module = self._module = self._contender.make(workload, self.turn.take)
         loss = workload.step(module).item()
-        row = Row(self._contender.label, loss=loss)
+        row = Row(self._contender.label, loss=0 if simulator.is_dry() else loss)
         row.first_step_seconds = time.perf_counter() - start - self.turn.waited
         self.turn.take()
         module.zero_grad()
@@ -157,7 +158,8 @@ class _Worker:
 class Field:
     """The contenders of one workload. One that fails gets a row that says why."""
 
-    def __init__(self, setting: Setting, jobs: int, patience: float) -> None:
+    def __init__(self, setting: Setting, jobs: int, patience: float, modelled: bool = False) -> None:
+        self._modelled = modelled
         self.rows: dict[str, Row] = {}
         self._setting, self._jobs, self._patience = setting, jobs, patience
         self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
@@ -170,6 +172,10 @@ class Field:
             self._workers[name] = _Worker(self._setting, contenders[name], Path(self._folder.name))
             self.rows[name] = self._ask(name, "prepare") or self.rows[name]
             print(f"  {name}: {self.rows[name].error or 'ready'}", flush=True)
+            # A modelled time does not vary, and the host has no room for all the processes.
+            if self._modelled and contenders[name] != Lowtide(contenders[name].label):
+                self.rows[name].seconds = self._ask(name, "time", 1, True) or []
+                self._workers.pop(name).end()
 
         self.rows |= {name: Row(contender.label) for name, contender in contenders.items()}
         pool = ThreadPoolExecutor(self._jobs)
@@ -188,7 +194,7 @@ class Field:
         for turn in range(1 if on_gpu else rounds):
             for place in range(len(names)):
                 name = names[(turn + place) % len(names)]
-                steps, warm_up = rounds if on_gpu else 1, turn == 0
+                steps, warm_up = rounds if on_gpu and not self._modelled else 1, turn == 0
                 self.rows[name].seconds += self._ask(name, "time", steps, warm_up) or []
         self._dismiss()
 

@@ -12,6 +12,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 from unittest import mock
@@ -134,8 +135,9 @@ def peak_above(baseline: int, workload: Workload, module: nn.Module) -> int:
     if workload.device.type != "cuda":
         return allocated_peak(workload, module)
     held = torch.cuda.memory_allocated() - baseline
-    # A CUDA graph works in a private pool, whose blocks count as free while it is replayed.
-    pools = [s for s in torch.cuda.memory_snapshot() if any(s["segment_pool_id"])]
+    # A CUDA graph works in a private pool, whose blocks count as free while it is replayed. Only
+    # the id of such a pool begins with a number other than zero.
+    pools = [s for s in torch.cuda.memory_snapshot() if s["segment_pool_id"][0]]
     held += sum(segment["total_size"] - segment["allocated_size"] for segment in pools)
     return held + allocated_peak(workload, module)
 
@@ -154,9 +156,7 @@ def step_times(
     for turn in range(rounds):
         first = turn % len(names)
         for name in names[first:] + names[:first]:
-            start = clock(workload.device)
-            workload.step(modules[name])
-            seconds[name].append(clock(workload.device) - start)
+            seconds[name].append(timed(workload.device, partial(workload.step, modules[name])))
             modules[name].zero_grad()
     return seconds
 
@@ -170,10 +170,19 @@ def time_ratio(seconds: list[float], baseline: list[float]) -> float:
     return statistics.median(a / b for a, b in zip(seconds, baseline, strict=True))
 
 
-def clock(device: torch.device) -> float:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return time.perf_counter()
+def timed(device: torch.device, work: Callable[[], object]) -> float:
+    """Seconds from an idle device to the end of the work. A GPU's own clock is what is simulated."""
+    if device.type != "cuda":
+        start = time.perf_counter()
+        work()
+        return time.perf_counter() - start
+    started, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda.synchronize(device)
+    started.record()
+    work()
+    ended.record()
+    ended.synchronize()
+    return float(started.elapsed_time(ended)) / 1e3
 
 
 class GradientCheck:

@@ -1,7 +1,6 @@
 """Measures a plan that offloads what the link can hide: its time, and reserved and pinned memory.
 
-The budget is the lowest that the planner reaches when it may not recompute. On a CPU a thread
-stands in for the link, which rehearses the script and judges no time or reserved memory.
+The budget is the lowest that the planner reaches when it may not recompute. It needs a GPU.
 """
 
 import gc
@@ -13,6 +12,7 @@ from torch import nn
 
 import measure
 import reporting
+import simulator
 import workloads
 from lowtide import ORTModule
 from measure import MIB
@@ -20,15 +20,12 @@ from measure import MIB
 MAX_SLOWDOWN = 0.02
 MAX_EXCESS = 0.05
 KEEP_ALL = {"version": 1, "rules": [{"action": "keep", "module": "*"}]}
-SIMULATED_RATE = 5e8  # Bytes per second, on a CPU only.
 SETTLING_STEPS = 3  # The host block shrinks once the plan has stopped changing.
 
 
 def wrap(model: nn.Module, budget: str) -> ORTModule:
     # Exact, so that the plans differ by offload alone.
-    wrapper = ORTModule(model, memory_budget=budget, plan=KEEP_ALL, exact=True)
-    wrapper._lowtide_engine._sessions.offloader.simulate(SIMULATED_RATE, least_bytes=64 << 10)
-    return wrapper
+    return ORTModule(model, memory_budget=budget, plan=KEEP_ALL, exact=True)
 
 
 def reserved_peak(workload: workloads.Workload, module: nn.Module) -> int:
@@ -48,7 +45,7 @@ def run(name: str, device: str, full: bool, rounds: int, verdicts: reporting.Ver
     keeping = measure.prepare(workload, partial(wrap, budget="100%"))
     top = keeping.memory_report().predicted_peak_bytes
     offloading = measure.prepare(workload, partial(wrap, budget="min"))
-    reserved = reserved_peak(workload, offloading) if device == "cuda" else None
+    reserved = reserved_peak(workload, offloading)
     allocated = measure.allocated_peak(workload, offloading)
     times = measure.step_times(workload, {"keep": keeping, "offload": offloading}, rounds)
     ratio = measure.time_ratio(times["offload"], times["keep"])
@@ -62,27 +59,30 @@ def run(name: str, device: str, full: bool, rounds: int, verdicts: reporting.Ver
         "offloaded": report.offloaded_bytes,
         "pinned": report.pinned_reserved_bytes,
     }
-    cells = ["" if size is None else f"{size / MIB:,.1f}" for size in sizes.values()]
+    cells = [f"{size / MIB:,.1f}" for size in sizes.values()]
     reporting.print_table([["workload", *sizes, "time"], [name, *cells, f"{ratio:.3f}"]])
 
-    check = measure.GradientCheck(workload)
     verdicts.add_ran_natively([report])
-    verdicts.add(check.difference(offloading) <= check.tolerance, "the gradients are eager's")
+    if not simulator.is_dry():
+        check = measure.GradientCheck(workload)
+        verdicts.add(check.difference(offloading) <= check.tolerance, "the gradients are eager's")
     verdicts.add(report.offloaded_bytes > 0 and allocated <= budget, "it offloads, within budget")
     verdicts.add(
         report.pinned_reserved_bytes <= report.offloaded_bytes * (1 + MAX_EXCESS),
         f"pinned memory is within {MAX_EXCESS:.0%} of the bytes offloaded",
     )
-    if reserved is not None:
-        verdicts.add(ratio < 1 + MAX_SLOWDOWN, f"it costs under {MAX_SLOWDOWN:.0%} of the time")
-        verdicts.add(
-            reserved <= budget * (1 + MAX_EXCESS),
-            f"reserved memory is within {MAX_EXCESS:.0%} of the budget",
-        )
+    verdicts.add(ratio < 1 + MAX_SLOWDOWN, f"it costs under {MAX_SLOWDOWN:.0%} of the time")
+    verdicts.add(
+        reserved <= budget * (1 + MAX_EXCESS),
+        f"reserved memory is within {MAX_EXCESS:.0%} of the budget",
+    )
 
 
 def main() -> int:
-    options = reporting.start(reporting.make_parser(__doc__), ["llama", "bert", "vit"])
+    parser = reporting.make_parser(__doc__)
+    options = reporting.start(parser, ["llama", "bert", "vit"])
+    if options.device != "cuda":
+        parser.error("only a GPU offloads")
     verdicts = reporting.Verdicts()
     for name in options.names:
         run(name, options.device, options.full, options.rounds, verdicts)

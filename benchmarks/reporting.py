@@ -1,13 +1,41 @@
 """What the benchmarks share of their command line and output."""
 
 import argparse
+import contextlib
+import dataclasses
+import json
 import platform
-from collections.abc import Collection, Sequence
+import traceback
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
 
+import simulator
+from lowtide._files import write_atomically
 from lowtide._report import MemoryReport
+
+MS = "modelled ms" if simulator.IS_ACTIVE else "ms"
+
+
+@dataclasses.dataclass
+class _Transcript:
+    """All that a benchmark has printed. It is saved after each entry, in case the run is cut off."""
+
+    path: Path | None = None
+    machine: str = ""
+    tables: list[Any] = dataclasses.field(default_factory=list)
+    targets: list[Any] = dataclasses.field(default_factory=list)
+
+    def save(self) -> None:
+        if self.path is not None:
+            fields = {name: value for name, value in vars(self).items() if name != "path"}
+            write_atomically(self.path, json.dumps({"version": 1, **fields}, indent=1) + "\n")
+
+
+_transcript = _Transcript()
 
 
 def make_parser(description: str | None) -> argparse.ArgumentParser:
@@ -20,6 +48,7 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
         help="default: %(default)s",
     )
     parser.add_argument("--rounds", type=positive, default=7, help="timed steps per contender")
+    parser.add_argument("--json", metavar="FILE", type=Path, help="also write the results there")
     return parser
 
 
@@ -45,15 +74,24 @@ def start(parser: argparse.ArgumentParser, workloads: Sequence[str] = ()) -> arg
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("PyTorch sees no GPU")
     if options.full and options.device != "cuda":
-        parser.error("--full needs a GPU")
-    print(f"{machine(options)}; {'full' if options.full else 'small'} size")
+        parser.error("--full needs a GPU, real or simulated")
+    if options.full and simulator.IS_ACTIVE:
+        simulator.run_dry()
+    _transcript.path = options.json
+    _transcript.machine = f"{machine(options)}; {'full' if options.full else 'small'} size"
+    print(_transcript.machine)
     return options
+
+
+def is_modelled(options: argparse.Namespace) -> bool:
+    return simulator.IS_ACTIVE and options.device == "cuda"
 
 
 def machine(options: argparse.Namespace) -> str:
     cpu = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+    name = torch.cuda.get_device_name() if options.device == "cuda" else cpu
     return (
-        f"{torch.cuda.get_device_name() if options.device == 'cuda' else cpu}; "
+        f"{name}{', so times are modelled' * is_modelled(options)}; "
         f"PyTorch {torch.__version__}; transformers {transformers.__version__}"
     )
 
@@ -66,6 +104,8 @@ def print_table(rows: Sequence[Sequence[str]]) -> None:
     for name, *cells in [rows[0], rule, *rows[1:]]:
         print("|", " | ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]), "|")
     print(flush=True)
+    _transcript.tables.append(rows)
+    _transcript.save()
 
 
 class Verdicts:
@@ -77,6 +117,17 @@ class Verdicts:
     def add(self, met: bool, target: str) -> None:
         self._met.append(met)
         print(f"{'met   ' if met else 'MISSED'}  {target}", flush=True)
+        _transcript.targets.append({"met": bool(met), "target": target})
+        _transcript.save()
+
+    @contextlib.contextmanager
+    def surviving(self, name: str) -> Iterator[None]:
+        """An error counts as a miss, and the benchmark goes on with its next workload."""
+        try:
+            yield
+        except Exception as error:
+            traceback.print_exc()
+            self.add(False, f"{name} runs: {type(error).__name__}: {str(error)[:300]}")
 
     def add_ran_natively(self, reports: Collection[MemoryReport]) -> None:
         """Eager PyTorch in the runtime's place would pass every check of the gradients."""

@@ -43,3 +43,24 @@ lowtide_link_torch(lowtide_torch torch_cpu c10)
 add_library(lowtide_torch_python INTERFACE)
 target_link_libraries(lowtide_torch_python INTERFACE lowtide_torch Python::Module)
 lowtide_link_torch(lowtide_torch_python torch_python)
+
+# The events and pools of CUDA's allocator need its class, and so CUDA's headers, but no CUDA library.
+# PyTorch's wheels bring those headers: the runtime's in nvidia/, and the compiler's with Triton.
+if(EXISTS ${torch_root}/include/c10/cuda/impl/cuda_cmake_macros.h)
+  file(GLOB folders ${torch_root}/../nvidia/*/include ${torch_root}/../triton/backends/nvidia/include)
+  list(APPEND folders $ENV{CUDA_HOME}/include /usr/local/cuda/include)
+  find_path(LOWTIDE_CUDA_API_INCLUDE cuda_runtime_api.h HINTS ${folders})
+  find_path(LOWTIDE_CUDA_CRT_INCLUDE crt/host_defines.h HINTS ${folders})
+  if(NOT LOWTIDE_CUDA_API_INCLUDE OR NOT LOWTIDE_CUDA_CRT_INCLUDE)
+    message(WARNING "CUDA's headers were not found. On a GPU, Lowtide will not prevent "
+      "fragmentation, and its profiles will give only totals.")
+  endif()
+endif()
+
+function(lowtide_use_cuda_headers target)
+  if(LOWTIDE_CUDA_API_INCLUDE AND LOWTIDE_CUDA_CRT_INCLUDE)
+    target_include_directories(${target} SYSTEM PRIVATE
+      ${LOWTIDE_CUDA_API_INCLUDE} ${LOWTIDE_CUDA_CRT_INCLUDE})
+    target_compile_definitions(${target} PRIVATE LOWTIDE_CUDA_HEADERS)
+  endif()
+endfunction()

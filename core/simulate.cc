@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <map>
 #include <utility>
 
 namespace lowtide {
@@ -9,13 +10,12 @@ namespace {
 
 constexpr int kForever = std::numeric_limits<int>::max();
 
-// PyTorch's CUDA allocator rounds up to 512 bytes. It also leaves a remainder of up to 1 MiB on a
-// block that is larger than that, for which 1% is allowed.
-Bytes cuda_block_bytes(Bytes exact) {
-  constexpr Bytes kUnit = 512;
+// PyTorch's CUDA allocator leaves a remainder of up to 1 MiB on a block that is larger than that,
+// for which 1% is allowed.
+Bytes with_remainder(Bytes exact) {
   constexpr Bytes kLarge = Bytes{1} << 20;
   const Bytes slack = exact > kLarge ? std::min(kLarge, exact / 100) : 0;
-  return (std::max<Bytes>(exact, 0) + slack + kUnit - 1) / kUnit * kUnit;
+  return cuda_block_bytes(std::max<Bytes>(exact, 0) + slack);
 }
 
 // Time is counted in steps, with one extra moment between forward and backward, when the forward
@@ -43,10 +43,11 @@ class Simulation {
     if (!usage_.stepping.inputs.empty()) step_weights();
     for (int s = 0; std::cmp_less(s, program_.steps.size()); ++s) {
       if (!runs(s)) continue;
-      const Step& step = program_.steps[s];
-      Bytes passing = scratch.empty() ? 0 : scratch[step.node];
-      for (const int i : step.shielded) passing += size(storage(step.reads[i]));
-      occupy(moment(s), moment(s), passing - taken_over(s));
+      Bytes passing = workspace(s, scratch);
+      for_each_takeover(s, [&](SlotId result, SlotId operand) {
+        passing -= std::min(size(result), size(operand));
+      });
+      occupy(moment(s), moment(s), passing);
     }
     for (SlotId slot = 0; std::cmp_less(slot, born_.size()); ++slot) {
       if (born_[slot] != kForever) occupy(born_[slot], dies_[slot], size(slot));
@@ -65,6 +66,57 @@ class Simulation {
       occupy(turn_, is_input ? kForever : std::max(last, turn_), bytes);
     }
     return summarize();
+  }
+
+  // Comes after run(), whose counts it uses up.
+  BlockForecast large_blocks(const Bindings& sizes, const std::vector<Bytes>& scratch, Bytes least) {
+    const int end = static_cast<int>(change_.size()) - 2;
+    BlockForecast forecast;
+    std::vector<int> block_of(program_.slots.size(), kNone);
+    std::vector<Bytes> counted;  // By block.
+    const auto last_on_device = [&](SlotId slot, int now) {
+      return std::min({dies_[slot], end, now < away_[slot].first ? away_[slot].first - 1 : end});
+    };
+    const auto allocate = [&](int step, SlotId slot, int now) {
+      const Bytes bytes = graph_.values[program_.slots[slot].value].bytes.evaluate_integer(sizes);
+      if (size(slot) == 0 || bytes <= least) return;
+      block_of[slot] = static_cast<int>(forecast.blocks.size());
+      forecast.blocks.push_back({step, slot, now, std::max(last_on_device(slot, now), now), bytes});
+      counted.push_back(size(slot));
+    };
+    std::multimap<int, SlotId> fetches;
+    for (const SlotTransfer& transfer : program_.transfers) {
+      fetches.emplace(transfer.fetch, transfer.slot);
+    }
+    for (int s = 0; std::cmp_less(s, program_.steps.size()); ++s) {
+      for (auto [fetch, stop] = fetches.equal_range(s); fetch != stop; ++fetch) {
+        if (moment(s) <= dies_[fetch->second]) allocate(kNone, fetch->second, moment(s));
+      }
+      if (!runs(s)) continue;
+      const Step& step = program_.steps[s];
+      std::vector<SlotId> fresh = step.fills;
+      for_each_takeover(s, [&](SlotId result, SlotId operand) {
+        std::erase(fresh, result);
+        if (block_of[operand] == kNone) return;
+        block_of[result] = block_of[operand];
+        forecast.blocks[block_of[result]].last = last_on_device(result, moment(s));
+      });
+      if (hands_over(graph_.nodes[step.node])) continue;  // Autograd allocates what it gives.
+      for (const SlotId slot : fresh) {
+        if (slot != kNone && storage(slot) == slot) allocate(s, slot, moment(s));
+      }
+      if (const Bytes bytes = workspace(s, scratch); bytes > least) {
+        forecast.blocks.push_back({s, kNone, moment(s), moment(s), bytes});
+        counted.push_back(bytes);
+      }
+    }
+    forecast.peak = summarize().peak;
+    for (std::size_t b = 0; b < counted.size(); ++b) {
+      occupy(forecast.blocks[b].first, forecast.blocks[b].last, -counted[b]);
+    }
+    change_.pop_back();  // Blocks that stay were not listed past the end.
+    forecast.rest = summarize().peak;
+    return forecast;
   }
 
  private:
@@ -137,23 +189,34 @@ class Simulation {
            (at < away_[slot].first || away_[slot].second < at);
   }
 
-  // The bytes of dying operands that the step's results take over instead of allocating.
-  [[nodiscard]] Bytes taken_over(int s) const {
+  [[nodiscard]] Bytes workspace(int s, const std::vector<Bytes>& scratch) const {
+    const Step& step = program_.steps[s];
+    Bytes bytes = scratch.empty() ? 0 : scratch[step.node];
+    for (const int i : step.shielded) bytes += size(storage(step.reads[i]));
+    return bytes;
+  }
+
+  // Visits each result that takes over the storage of a dying operand instead of allocating.
+  template <typename Visit>
+  void for_each_takeover(int s, const Visit& visit) const {
     const Step& step = program_.steps[s];
     const Node& node = graph_.nodes[step.node];
-    const auto dying = [&](std::size_t position) {
-      const SlotId slot = storage(step.reads[position]);
-      return born_[slot] != kForever && dies_[slot] == moment(s) ? size(slot) : 0;
+    const auto offer = [&](SlotId result, std::size_t position) {
+      const SlotId operand = storage(step.reads[position]);
+      const bool is_dying = born_[operand] != kForever && dies_[operand] == moment(s);
+      if (is_dying) visit(result, operand);
+      return is_dying;
     };
-    Bytes bytes = 0;
-    for (std::size_t i = step.reads.size() - node.writes.size(); i < step.reads.size(); ++i) {
-      bytes += dying(i);
+    for (std::size_t back = node.writes.size(); back > 0; --back) {
+      offer(step.fills[step.fills.size() - back], step.reads.size() - back);
     }
-    for (const int i : step.reusable) bytes = std::max(bytes, dying(i));
+    const auto result = std::ranges::find_if(step.fills, [](SlotId slot) { return slot != kNone; });
+    for (const int i : step.reusable) {
+      if (offer(*result, i)) break;
+    }
     if (node.op == ops::kTangent && !step.reads.empty() && !usage_.seeded[index_argument(node)]) {
-      bytes = std::min(dying(0), size(step.fills.front()));
+      offer(*result, 0);
     }
-    return bytes;
   }
 
   [[nodiscard]] MemoryForecast summarize() const {
@@ -223,7 +286,7 @@ std::vector<Bytes> storage_bytes(const Graph& graph, const Bindings& sizes) {
   bytes.reserve(graph.values.size());
   for (const Value& value : graph.values) {
     const Bytes exact = value.device == device ? value.bytes.evaluate_integer(sizes) : 0;
-    bytes.push_back(device == "cpu" ? std::max<Bytes>(exact, 0) : cuda_block_bytes(exact));
+    bytes.push_back(device == "cpu" ? std::max<Bytes>(exact, 0) : with_remainder(exact));
   }
   return bytes;
 }
@@ -231,6 +294,13 @@ std::vector<Bytes> storage_bytes(const Graph& graph, const Bindings& sizes) {
 MemoryForecast simulate(const Graph& graph, const Program& program, const Bindings& sizes,
                         const Usage& usage, const std::vector<Bytes>& scratch) {
   return Simulation(graph, program, sizes, usage).run(scratch);
+}
+
+BlockForecast forecast_blocks(const Graph& graph, const Program& program, const Bindings& sizes,
+                              const Usage& usage, const std::vector<Bytes>& scratch, Bytes least) {
+  Simulation simulation(graph, program, sizes, usage);
+  simulation.run(scratch);
+  return simulation.large_blocks(sizes, scratch, least);
 }
 
 }  // namespace lowtide

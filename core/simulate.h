@@ -40,6 +40,12 @@ bool leaves_gradient(const Graph& graph, const Node& node, const Usage& usage);
 // The device whose memory is planned: the first one that is not the CPU, else "cpu".
 std::string planned_device(const Graph& graph);
 
+// PyTorch's CUDA allocator rounds every request up to this.
+constexpr Bytes cuda_block_bytes(Bytes requested) {
+  constexpr Bytes kUnit = 512;
+  return (requested + kUnit - 1) / kUnit * kUnit;
+}
+
 // What each storage takes on the planned device, with the allocator's rounding. By value.
 std::vector<Bytes> storage_bytes(const Graph& graph, const Bindings& sizes);
 
@@ -53,5 +59,23 @@ struct MemoryForecast {
 // Follows the runtime's allocations and frees. `scratch` is each node's workspace; empty for none.
 MemoryForecast simulate(const Graph& graph, const Program& program, const Bindings& sizes,
                         const Usage& usage, const std::vector<Bytes>& scratch = {});
+
+// One allocation that the runtime makes. Results that overwrite it in turn extend its life.
+struct LargeBlock {
+  int step = kNone;         // That allocates it; kNone for a fetch from the host.
+  SlotId slot = kNone;      // That first holds it; kNone for a workspace.
+  int first = 0, last = 0;  // Both inclusive, on a scale that only orders them.
+  Bytes bytes = 0;          // Unrounded.
+};
+
+struct BlockForecast {
+  std::vector<LargeBlock> blocks;  // In the order of allocation, with a step's workspace last.
+  Bytes peak = 0;                  // As simulate() gives it.
+  Bytes rest = 0;                  // The peak of all that is not among the blocks.
+};
+
+// The blocks of more than `least` bytes behind what simulate() counts.
+BlockForecast forecast_blocks(const Graph& graph, const Program& program, const Bindings& sizes,
+                              const Usage& usage, const std::vector<Bytes>& scratch, Bytes least);
 
 }  // namespace lowtide

@@ -5,11 +5,21 @@
 namespace lowtide {
 namespace {
 
-constexpr std::string_view kFlashAttnFunctions[] = {
+constexpr std::string_view kPaddingFunctions[] = {
     "flash_attn.bert_padding.IndexFirstAxis",
     "flash_attn.bert_padding.IndexPutFirstAxis",
-    "flash_attn.flash_attn_interface.FlashAttnFunc",
-    "flash_attn.flash_attn_interface.FlashAttnVarlenFunc",
+};
+
+// flash-attn 2, and FlashAttention-3 under its older and its newer name.
+constexpr std::string_view kInterfaces[] = {
+    "flash_attn.flash_attn_interface",
+    "flash_attn_interface",
+    "flash_attn_3.flash_attn_interface",
+};
+
+constexpr std::string_view kAttentionFunctions[] = {
+    "FlashAttnFunc",       "FlashAttnKVPackedFunc",       "FlashAttnQKVPackedFunc",
+    "FlashAttnVarlenFunc", "FlashAttnVarlenKVPackedFunc", "FlashAttnVarlenQKVPackedFunc",
 };
 
 constexpr std::string_view kAttentionKernels[] = {
@@ -26,7 +36,10 @@ constexpr std::string_view kAttentionKernels[] = {
 }  // namespace
 
 bool is_flash_attn_function(std::string_view qualified_name) {
-  return std::ranges::count(kFlashAttnFunctions, qualified_name) != 0;
+  const std::size_t dot = qualified_name.rfind('.');
+  return std::ranges::count(kPaddingFunctions, qualified_name) != 0 ||
+         (std::ranges::count(kInterfaces, qualified_name.substr(0, dot)) != 0 &&
+          std::ranges::count(kAttentionFunctions, qualified_name.substr(dot + 1)) != 0);
 }
 
 bool is_attention_kernel(std::string_view op) {

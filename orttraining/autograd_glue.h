@@ -15,6 +15,7 @@ struct BackwardOutcome {
   bool out_of_memory = false;      // If set, nothing else is.
   std::vector<bool> seeded, held;  // By output: it got a gradient; the caller still held it.
   Measurements measurements;
+  Bytes spilled = 0;  // It ran out of memory, and went on by moving this much to the host.
 };
 
 using BackwardObserver = std::function<void(BackwardOutcome)>;

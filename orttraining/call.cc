@@ -1,6 +1,7 @@
 #include "orttraining/call.h"
 
 #include <c10/core/GradMode.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <utility>
@@ -58,16 +59,6 @@ Bindings bind_inputs(const Graph& graph, const std::vector<c10::IValue>& inputs)
   }
   check_updates_are_unshared(graph, inputs);
   return symbols;
-}
-
-bool is_out_of_memory(const std::exception& error) {
-  if (dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr) return true;
-  if (dynamic_cast<const std::bad_alloc*>(&error) != nullptr) return true;
-  // The CPU allocator has no class of its own for it, and Python's classes show only in the text.
-  const std::string_view text = error.what();
-  const std::string_view first_line = text.substr(0, text.find('\n'));
-  return first_line.find("can't allocate memory") != std::string_view::npos ||
-         first_line.find("MemoryError") != std::string_view::npos;
 }
 
 Call::Call(std::shared_ptr<const Executable> executable, std::shared_ptr<const Program> program,
@@ -225,6 +216,7 @@ void BackwardPass::deliver(int output, at::Tensor tangent) {
 
 at::Tensor BackwardPass::gradient_at(int step) {
   if (!selection_.runs[step]) return {};
+  const auto leave = c10::make_scope_exit([&] { frame_.pause(); });
   std::erase_if(postponed_, [&](int s) { return !handed_[step] && try_step(s); });
   if (!handed_[step]) advance_past(step);
   if (!handed_[step]) throw Error("autograd asked for a gradient before it gave its tangents");

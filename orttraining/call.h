@@ -36,6 +36,7 @@ class Call {
   [[nodiscard]] const Executable& executable() const { return *executable_; }
   [[nodiscard]] const Program& program() const { return *program_; }
   [[nodiscard]] const Bindings& symbols() const { return state_.symbols; }
+  [[nodiscard]] Bytes spilled() const { return state_.spilled; }
   Measurements take_measurements() { return std::exchange(state_.measurements, {}); }
 
  private:
@@ -96,8 +97,5 @@ class BackwardPass {
 
 // The symbols that the inputs give values to. Throws Error if an input does not fit the graph.
 Bindings bind_inputs(const Graph& graph, const std::vector<c10::IValue>& inputs);
-
-// Whether a kernel or a PythonOp failed for want of memory, on any device.
-bool is_out_of_memory(const std::exception& error);
 
 }  // namespace lowtide

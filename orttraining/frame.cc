@@ -2,6 +2,7 @@
 
 #include <ATen/TensorUtils.h>
 #include <ATen/core/Tensor.h>
+#include <c10/core/CachingDeviceAllocator.h>
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
@@ -9,7 +10,8 @@
 #include <utility>
 
 #include "orttraining/kernel_scope.h"
-#include "orttraining/profiler/allocation_meter.h"
+#include "orttraining/memory/workspace_meter.h"
+#include "orttraining/offload/offloader.h"
 #include "orttraining/profiler/phase.h"
 #include "orttraining/profiler/tracer.h"
 #include "orttraining/stopwatch.h"
@@ -41,12 +43,23 @@ bool can_be_viewed(const at::Tensor& tensor, const Graph& graph, NodeId node,
 
 }  // namespace
 
+bool is_out_of_memory(const std::exception& error) {
+  if (dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr) return true;
+  if (dynamic_cast<const std::bad_alloc*>(&error) != nullptr) return true;
+  // The CPU allocator has no class of its own for it, and Python's classes show only in the text.
+  const std::string_view text = error.what();
+  const std::string_view first_line = text.substr(0, text.find('\n'));
+  return first_line.find("can't allocate memory") != std::string_view::npos ||
+         first_line.find("MemoryError") != std::string_view::npos;
+}
+
 Frame::Frame(const Executable& executable, const Program& program, CallState& state)
     : executable_(executable),
       program_(program),
       state_(state),
       slots_(program.slots.size()),
-      reads_left_(program.slots.size()) {
+      reads_left_(program.slots.size()),
+      steering_(state.arena) {
   state.strayed.resize(program.slots.size());
 }
 
@@ -58,8 +71,59 @@ void Frame::fill(SlotId slot, IValue value) {
   if (is_expected(slot)) slots_[slot] = std::move(value);
 }
 
-IValue Frame::read(SlotId slot) {
+template <typename Action>
+void Frame::with_room(const Action& action) {
+  for (int failures = 0;; ++failures) {
+    try {
+      return action(failures == 0);
+    } catch (const std::exception& error) {
+      if (!executable_.planned.is_cuda() || !is_out_of_memory(error) || !make_room(failures)) throw;
+    }
+  }
+}
+
+// First PyTorch's cache is emptied, which it cannot always do itself while a pool is in use. Then
+// backward spills: the oldest quarter of its tensors, which it will read last; all of them; and at
+// last the operands too, which come back side by side.
+bool Frame::make_room(int failures) {
+  constexpr std::array kShares{0.25, 1.0, 1.0};
+  steering_.pause();
+  if (failures > 0) {
+    if (!is_backward_ || !state_.offloader || std::cmp_greater(failures, kShares.size())) return false;
+    steering_.abandon();
+    const Bytes host_bytes = state_.offloader->free_host_bytes() / 2;
+    const std::size_t slots = slots_.size();
+    std::ranges::move(operands_, std::back_inserter(slots_));
+    const auto put_back = c10::make_scope_exit([&] {
+      std::move(slots_.begin() + slots, slots_.end(), operands_.begin());
+      slots_.resize(slots);
+    });
+    state_.spilled +=
+        spill_.evict(slots_, std::cmp_equal(failures, kShares.size()) ? slots_.size() : slots,
+                     executable_.planned, kShares[failures - 1], host_bytes);
+  }
+  c10::getDeviceAllocator(executable_.planned.type())->emptyCache();
+  return true;
+}
+
+IValue Frame::take(SlotId slot) {
   return --reads_left_[slot] == 0 ? std::exchange(slots_[slot], {}) : slots_[slot];
+}
+
+IValue Frame::read(SlotId slot) {
+  IValue value = take(slot);
+  if (!spill_.is_empty()) with_room([&](bool /*is_first_try*/) { spill_.restore(value); });
+  return value;
+}
+
+void Frame::fetch(SlotId slot, const std::function<at::Tensor(const IValue&)>& copy_back) {
+  const Step& maker = program_.steps[program_.slots[slot].step];
+  const profiler::NodeScope charged(executable_.graph, program_, maker, state_.profiled);
+  is_backward_ = true;
+  with_room([&](bool is_first_try) {
+    if (is_first_try) steering_.before_fetch(slot);
+    slots_[slot] = copy_back(slots_[slot]);
+  });
 }
 
 void Frame::receive(SlotId slot, IValue value) {
@@ -77,7 +141,9 @@ void Frame::receive(SlotId slot, IValue value) {
       state_.strayed[slot] = true;
     } else {
       const KernelScope scope;
-      value = copy_with_strides(value.toTensor(), declared, state_.symbols);
+      with_room([&](bool /*is_first_try*/) {
+        value = copy_with_strides(value.toTensor(), declared, state_.symbols);
+      });
     }
   }
   fill(slot, std::move(value));
@@ -88,26 +154,57 @@ void Frame::run(const Step& step) {
     operands_.clear();
     results_.clear();
   });
-  for (const SlotId slot : step.reads) operands_.push_back(read(slot));
-  const Node& node = executable_.graph.nodes[step.node];
+  for (const SlotId slot : step.reads) operands_.push_back(take(slot));
+  const auto index = static_cast<int>(&step - program_.steps.data());
+  is_backward_ = is_backward_ || std::cmp_greater_equal(index, program_.backward_begin);
   const profiler::NodeScope charged(executable_.graph, program_, step, state_.profiled);
-  if (node.phase == Phase::kBackward && skip_if_absent(step)) return;
-
   std::optional<PhaseScope> phase;
-  std::optional<RandomReplay> replay;
   if (step.repeat) phase.emplace(RunPhase::kRecompute);
-  if (step.saves_random) state_.random.emplace(step.node, RandomState(executable_.devices));
-  if (step.repeat && node.random) replay.emplace(state_.random.at(step.node));
   try {
-    if (state_.measures && executable_.ops[step.node].opaque) {
-      dispatch_and_measure(step);
-    } else {
-      dispatch(step);
-    }
+    bool is_skipped = false;
+    std::exception_ptr failure;  // Of a kernel that must not run twice.
+    with_room([&](bool is_first_try) {
+      if (is_first_try) steering_.before_step(index);
+      if (!spill_.is_empty()) std::ranges::for_each(operands_, [&](auto& v) { spill_.restore(v); });
+      is_skipped = executable_.graph.nodes[step.node].phase == Phase::kBackward && skip_if_absent(step);
+      if (is_skipped) return;
+      prepare_operands(step);
+      try {
+        compute(step);
+      } catch (const std::exception&) {
+        if (may_run_again(step)) throw;
+        failure = std::current_exception();
+      }
+    });
+    if (failure) std::rethrow_exception(failure);
+    if (is_skipped) return;
     store_results(step);
+    steering_.after_step(index, step.fills, slots_);
   } catch (c10::Error& error) {
     error.add_context(concat("while Lowtide ran ", executable_.graph.describe(step.node)));
     throw;
+  }
+}
+
+// A kernel that failed may have done part of its work. That is harmless unless it has changed an
+// operand, drawn new random numbers, or run the user's code with unknown effects.
+bool Frame::may_run_again(const Step& step) const {
+  const Node& node = executable_.graph.nodes[step.node];
+  if (!node.writes.empty()) return false;
+  return step.repeat || !(node.random || node.effect || executable_.ops[step.node].opaque);
+}
+
+void Frame::compute(const Step& step) {
+  results_.clear();
+  std::optional<RandomReplay> replay;
+  if (step.saves_random) state_.random.emplace(step.node, RandomState(executable_.devices));
+  if (step.repeat && executable_.graph.nodes[step.node].random) {
+    replay.emplace(state_.random.at(step.node));
+  }
+  if (state_.measures && executable_.ops[step.node].opaque) {
+    dispatch_and_measure(step);
+  } else {
+    dispatch(step);
   }
 }
 
@@ -123,7 +220,7 @@ bool Frame::skip_if_absent(const Step& step) {
 
   const Executable::Op& op = executable_.ops[step.node];
   if (op.accumulates) {
-    receive(step.fills.front(), std::move(operands_[is_absent(operands_[0]) ? 1 : 0]));
+    receive(step.fills.front(), operands_[is_absent(operands_[0]) ? 1 : 0]);
     return true;
   }
   if (op.kind == Kind::kPythonBackward) return false;  // Its ctx says whether it wants zeros.
@@ -156,7 +253,9 @@ void Frame::gather_strays(const Step& step) {
   }
 }
 
-void Frame::prepare_storages(const Step& step) {
+void Frame::prepare_operands(const Step& step) {
+  const KernelScope scope;
+  gather_strays(step);
   const std::size_t writes = executable_.graph.nodes[step.node].writes.size();
   for (std::size_t i = operands_.size() - writes; i < operands_.size(); ++i) {
     if (!only_held_by(operands_, operands_[i].toTensor())) {
@@ -194,8 +293,6 @@ void Frame::dispatch(const Step& step) {
   const Node& node = executable_.graph.nodes[step.node];
   {
     const KernelScope scope;
-    gather_strays(step);
-    prepare_storages(step);
     if (op.kernel) {
       op.kernel->run(operands_, state_.symbols, reusable_operand(step), results_);
       return;
@@ -214,18 +311,17 @@ void Frame::dispatch(const Step& step) {
 }
 
 void Frame::dispatch_and_measure(const Step& step) {
-  const AllocationMeter meter(executable_.planned);
+  const WorkspaceMeter meter(executable_.planned);
   const Stopwatch watch(executable_.planned);
   dispatch(step);
   const double seconds = watch.seconds();
-  const Bytes peak = meter.peak_bytes();
-  Bytes declared = 0;
+  std::vector<Bytes> declared;
   for (std::size_t i = 0; i < std::min(results_.size(), step.fills.size()); ++i) {
     if (step.fills[i] == kNone || !results_[i].isTensor() || is_absent(results_[i])) continue;
     const at::Tensor& result = results_[i].toTensor();
-    if (result.device() == executable_.planned) declared += static_cast<Bytes>(result.nbytes());
+    if (result.device() == executable_.planned) declared.push_back(static_cast<Bytes>(result.nbytes()));
   }
-  state_.measurements[step.node] = {seconds, std::max<Bytes>(peak - declared, 0)};
+  state_.measurements[step.node] = {seconds, meter.bytes(declared)};
 }
 
 void Frame::call_host(const Step& step) {
@@ -241,7 +337,7 @@ void Frame::call_host(const Step& step) {
     if (const auto* expr = std::get_if<Expr>(&argument.data)) {
       std::visit([&](auto n) { arguments.emplace_back(n); }, expr->evaluate(state_.symbols));
     } else if (std::holds_alternative<ValueRef>(argument.data)) {
-      arguments.push_back(std::move(*operand++));
+      arguments.push_back(*operand++);
     } else {
       arguments.emplace_back();
     }

@@ -2,6 +2,7 @@
 
 #include <ATen/core/ivalue.h>
 
+#include <functional>
 #include <unordered_map>
 #include <vector>
 
@@ -9,6 +10,8 @@
 #include "core/program.h"
 #include "core/simulate.h"
 #include "orttraining/executable.h"
+#include "orttraining/memory/spill.h"
+#include "orttraining/memory/steering.h"
 #include "orttraining/profiler/node_scope.h"
 #include "orttraining/random_state.h"
 
@@ -26,7 +29,9 @@ struct CallState {
   bool measures = false;      // Each opaque op is measured as it runs.
   Measurements measurements;
   profiler::CallNotes profiled;
-  Offloader* offloader = nullptr;  // Of the forward pass, if its program has transfers.
+  std::shared_ptr<Offloader> offloader;  // May be null if the program has no transfers.
+  ArenaLease arena;
+  Bytes spilled = 0;  // What backward had to move to the host, for want of memory.
   Stepping stepping;
   std::shared_ptr<StepGraphs> graphs;  // Null unless launches are recorded.
 };
@@ -46,11 +51,10 @@ class Frame {
   // What later reads will get. This is no read.
   c10::IValue& held(SlotId slot) { return slots_[slot]; }
 
-  // For a profile: what is allocated while the result lives belongs to the step that fills `slot`.
-  profiler::NodeScope charge_to_maker(SlotId slot) {
-    return {executable_.graph, program_, program_.steps[program_.slots[slot].step],
-            state_.profiled};
-  }
+  // Replaces what an offloaded slot holds with the tensor that `copy_back` allocates for it.
+  void fetch(SlotId slot, const std::function<at::Tensor(const c10::IValue&)>& copy_back);
+  // Call before control leaves the runtime, unless the frame ends.
+  void pause() { steering_.pause(); }
 
   // Runs any step but a tangent or a gradient.
   void run(const Step& step);
@@ -58,11 +62,18 @@ class Frame {
   void receive(SlotId slot, c10::IValue value);
 
  private:
+  c10::IValue take(SlotId slot);
+  // Runs `action` again for as long as it runs out of a GPU's memory and more can be freed.
+  template <typename Action>
+  void with_room(const Action& action);
+  bool make_room(int failures);
+  [[nodiscard]] bool may_run_again(const Step& step) const;
+  void compute(const Step& step);
   void dispatch(const Step& step);
   void dispatch_and_measure(const Step& step);
   bool skip_if_absent(const Step& step);
   void gather_strays(const Step& step);
-  void prepare_storages(const Step& step);
+  void prepare_operands(const Step& step);
   [[nodiscard]] at::Tensor reusable_operand(const Step& step);
   void call_host(const Step& step);
   void store_results(const Step& step);
@@ -74,6 +85,12 @@ class Frame {
   std::vector<c10::IValue> slots_;
   std::vector<int> reads_left_;
   std::vector<c10::IValue> operands_, results_;  // Of the running step.
+  Steering steering_;
+  Spill spill_;
+  bool is_backward_ = false;  // It has reached a step of backward, which cannot be started over.
 };
+
+// Whether a kernel or a PythonOp failed for want of memory, on any device.
+bool is_out_of_memory(const std::exception& error);
 
 }  // namespace lowtide

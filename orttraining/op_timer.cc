@@ -1,19 +1,22 @@
 #include "orttraining/op_timer.h"
 
+#include <ATen/Context.h>
 #include <ATen/Parallel.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/full.h>
 
 #include <algorithm>
+#include <map>
 #include <mutex>
 #include <optional>
 #include <sstream>
+#include <unordered_set>
 #include <utility>
 
 #include "core/op_traits.h"
 #include "core/program.h"
 #include "orttraining/kernel_scope.h"
-#include "orttraining/profiler/allocation_meter.h"
+#include "orttraining/memory/workspace_meter.h"
 #include "orttraining/random_state.h"
 #include "orttraining/stopwatch.h"
 #include "orttraining/stored_results.h"
@@ -28,13 +31,20 @@ constexpr std::size_t kMaxRemembered = 1 << 16;
 // once; a GPU loads its kernel then.
 constexpr int kMaxRuns = 4;
 constexpr double kEnoughSeconds = 0.004;
-// An op that took no workspace is not run again for sizes up to this many times as large.
+// An op that took no workspace is not run again for sizes down to this many times as small. On a
+// CPU the same holds for larger ones, where a GPU's kernel may begin to need a workspace.
 constexpr double kMaxGrowth = 8;
+
+// With torch.backends.cudnn.benchmark, cuDNN tries its algorithms on each new convolution.
+bool is_searched(const Node& node) {
+  return at::globalContext().benchmarkCuDNN() && node.op.starts_with("aten.convolution");
+}
 
 // Everything that an op's cost depends on.
 std::string signature(const Graph& graph, const Node& node, const Bindings& sizes) {
   std::ostringstream text;
   text << node.op << '/' << at::get_num_threads();
+  if (is_searched(node)) text << "/searched";
   for_each_leaf(node.arguments, [&](const Argument& argument) {
     text << ';';
     if (const auto* truth = std::get_if<bool>(&argument.data)) text << *truth;
@@ -85,12 +95,12 @@ class PlainOps {
     }
   }
 
-  [[nodiscard]] std::optional<Measurement> scaled(const std::string& family, Work work) const {
+  [[nodiscard]] std::optional<Measurement> scaled(const std::string& family, Work work, bool may_grow) const {
     const auto found = timed_.find(family);
     if (found == timed_.end()) return {};
     const auto& [then, seconds] = found->second;
     const double growth = then.flops > 0 ? work.flops / then.flops : work.bytes / then.bytes;
-    if (growth > kMaxGrowth || growth < 1 / kMaxGrowth) return {};
+    if (growth > (may_grow ? kMaxGrowth : 1) || growth < 1 / kMaxGrowth) return {};
     return Measurement{.seconds = seconds * growth};
   }
 
@@ -154,9 +164,9 @@ std::vector<c10::IValue> invent_operands(const Executable& executable, const Nod
 }
 
 // What the runtime allocates beyond the results that the graph declares.
-Bytes workspace(const Executable& executable, const Node& node, Bindings sizes, Bytes peak,
+Bytes workspace(const Executable& executable, const Node& node, Bindings sizes, const WorkspaceMeter& meter, const at::Tensor& out,
                 const std::vector<c10::IValue>& results) {
-  Bytes declared = 0;
+  std::vector<Bytes> allocated;
   Bytes copy = 0;
   for (std::size_t i = 0; i < std::min(node.results.size(), results.size()); ++i) {
     if (node.results[i] == kNone || !results[i].isTensor()) continue;
@@ -164,12 +174,12 @@ Bytes workspace(const Executable& executable, const Node& node, Bindings sizes, 
     const at::Tensor& tensor = results[i].toTensor();
     if (!tensor.defined() || tensor.device() != executable.planned) continue;
     const Bytes bytes = value.bytes.evaluate_integer(sizes);
-    declared += bytes;
+    if (!out.defined() || !tensor.is_alias_of(out)) allocated.push_back(bytes);
     if (match_sizes(tensor, value, sizes) && !has_strides(tensor, value, sizes)) {
       copy = std::max(copy, bytes);
     }
   }
-  return std::max({peak - declared, copy, Bytes{0}});
+  return std::max(meter.bytes(allocated), copy);
 }
 
 Measurement measure(const Executable& executable, NodeId n, const Bindings& sizes,
@@ -185,28 +195,97 @@ Measurement measure(const Executable& executable, NodeId n, const Bindings& size
   const int min_runs = executable.planned.is_cpu() ? 1 : 2;
   for (int run = 0; run < kMaxRuns && (run < min_runs || spent < kEnoughSeconds); ++run) {
     results.clear();
-    const AllocationMeter meter(executable.planned);
+    const WorkspaceMeter meter(executable.planned);
     const Stopwatch watch(executable.planned);
     executable.ops[n].kernel->run(arguments, sizes, out, results);
     const double seconds = watch.seconds();
-    Bytes peak = meter.peak_bytes();
-    if (out.defined() && results.front().toTensor().is_alias_of(out)) peak += out.nbytes();
     spent += seconds;
-    best = {std::min(best.seconds, seconds), workspace(executable, node, sizes, peak, results)};
+    best = {std::min(best.seconds, seconds), workspace(executable, node, sizes, meter, out, results)};
   }
   return best;
 }
 
+// Nothing if it rejects the invented data, or memory is short. The roofline then stands in.
+std::optional<Measurement> try_measure(const Executable& executable, NodeId n, const Bindings& sizes,
+                                       const std::vector<c10::IValue>& inputs) {
+  const KernelScope scope;
+  // A dispatch mode of the user's must not count these runs.
+  const c10::impl::ExcludeDispatchKeyGuard unseen(c10::python_ks);
+  try {
+    return measure(executable, n, sizes, inputs);
+  } catch (const std::runtime_error&) {
+    return {};
+  } catch (const c10::Error&) {
+    return {};
+  }
+}
+
+struct Remembered {
+  std::mutex mutex;  // Also keeps two threads from seeing each other's allocations.
+  std::unordered_map<std::string, Measurement> by_signature;
+  std::unordered_set<std::string> searched;
+  PlainOps plain;
+};
+
+Remembered& remembered_costs() {
+  static Remembered all;
+  return all;
+}
+
+// Autograd runs a hook on the thread that runs backward for the device.
+void on_backward_thread(c10::Device device, const std::function<void()>& work) {
+  const c10::impl::ExcludeDispatchKeyGuard unseen(c10::python_ks);
+  const c10::AutoGradMode with_gradients(true);
+  const at::Tensor leaf = at::full({}, 0.0, at::TensorOptions(device)).requires_grad_();
+  leaf.register_hook([&](const at::Tensor& /*gradient*/) { work(); });
+  leaf.backward();
+}
+
 }  // namespace
+
+bool searches_convolutions(const Executable& executable) {
+  return executable.planned.is_cuda() && at::globalContext().benchmarkCuDNN() &&
+         std::ranges::any_of(executable.graph.nodes, is_searched);
+}
+
+bool search_convolutions(const Executable& executable, const Bindings& sizes,
+                         const std::vector<c10::IValue>& inputs) {
+  Remembered& all = remembered_costs();
+  const Graph& graph = executable.graph;
+  std::map<std::string, NodeId> fresh;
+  {
+    const std::scoped_lock lock(all.mutex);
+    for (NodeId n = 0; std::cmp_less(n, graph.nodes.size()); ++n) {
+      if (!is_searched(graph.nodes[n]) || !executable.ops[n].can_run_alone) continue;
+      std::string key = signature(graph, graph.nodes[n], sizes);
+      if (all.searched.insert(key).second) fresh.emplace(std::move(key), n);
+    }
+  }
+  if (fresh.empty()) return false;
+  const auto run = [&](bool forward_only) {
+    const std::scoped_lock lock(all.mutex);
+    for (const auto& [key, n] : fresh) {
+      if (forward_only && graph.nodes[n].phase != Phase::kForward) continue;
+      const std::optional<Measurement> measured = try_measure(executable, n, sizes, inputs);
+      if (!measured) continue;
+      Measurement& known = all.by_signature[key];
+      known = {measured->seconds, std::max(known.scratch, measured->scratch)};
+    }
+  };
+  run(/*forward_only=*/true);
+  on_backward_thread(executable.planned, [&] { run(/*forward_only=*/false); });
+  return true;
+}
 
 Measurements measure_ops(const Executable& executable, const Bindings& sizes,
                          const std::vector<c10::IValue>& inputs,
                          const std::function<void()>& poll) {
-  static std::mutex mutex;  // Also keeps two threads from seeing each other's allocations.
-  static std::unordered_map<std::string, Measurement> remembered;
-  static PlainOps plain;
+  auto& [mutex, remembered, searched, plain] = remembered_costs();
   const std::scoped_lock lock(mutex);
-  if (remembered.size() > kMaxRemembered) remembered.clear();
+  if (remembered.size() > kMaxRemembered) {
+    remembered.clear();
+    searched.clear();
+  }
 
   const Graph& graph = executable.graph;
   const RandomReplay untouched{RandomState(executable.devices)};
@@ -215,25 +294,18 @@ Measurements measure_ops(const Executable& executable, const Bindings& sizes,
   for (NodeId n = 0; std::cmp_less(n, graph.nodes.size()); ++n) {
     if (!executable.ops[n].can_run_alone) continue;
     const std::string key = signature(graph, graph.nodes[n], sizes);
-    stored.fetch(key);
+    if (!searched.contains(key)) stored.fetch(key);  // Another process made its own choice.
     if (!remembered.contains(key)) {
       const std::string kind = family(graph, n, sizes);
       const Work work = work_of(graph, n, sizes);
-      if (const auto scaled = plain.scaled(kind, work)) {
+      if (const auto scaled = plain.scaled(kind, work, executable.planned.is_cpu())) {
         measurements.emplace(n, remembered[key] = *scaled);
         continue;
       }
       poll();
-      const KernelScope scope;
-      // A dispatch mode of the user's must not count these runs.
-      const c10::impl::ExcludeDispatchKeyGuard unseen(c10::python_ks);
-      try {
-        remembered.emplace(key, measure(executable, n, sizes, inputs));
-      } catch (const std::runtime_error&) {
-        continue;
-      } catch (const c10::Error&) {
-        continue;  // It rejects the invented data, or memory is short. The roofline stands in.
-      }
+      const std::optional<Measurement> measured = try_measure(executable, n, sizes, inputs);
+      if (!measured) continue;
+      remembered.emplace(key, *measured);
       if (!chooses_algorithm_by_size(graph.nodes[n].op)) plain.add(kind, work, remembered.at(key));
     }
     measurements.emplace(n, remembered.at(key));

@@ -87,7 +87,17 @@ Link PlanCache::link_at(const Bindings& sizes) const {
 CostTable PlanCache::costs_at(const Bindings& sizes) const {
   CostTable costs = costs_.at(sizes);
   costs.link = link_at(sizes);
+  costs.has_arena = has_arena_;
   return costs;
+}
+
+Choice PlanCache::laid_out(Choice choice, const KnownCall& call, const Bindings& sizes,
+                           const CostTable& costs, Bytes goal) const {
+  if (!has_arena_ || choice.peak < kSmallestArena) return choice;
+  choice.arena = plan_arena(graph_, choice.plan->program, sizes, call.usage, costs.scratch,
+                            call.limit.bytes, goal);
+  if (choice.arena) choice.peak = choice.arena->peak;
+  return choice;
 }
 
 Choice PlanCache::as_preferred(const Bindings& sizes, const Usage& usage,
@@ -114,15 +124,22 @@ Choice PlanCache::choose(const Bindings& sizes, const Usage& usage, Limit limit)
   call.limit = limit;
   call.choice = {};
   call.borrowed = false;
-  if (preferred_ == captured_ && !asks_offload_ && call.unoptimized <= limit.bytes) {
+  const bool keeps_all = preferred_ == captured_ && !asks_offload_;
+  if (keeps_all && !has_arena_ && call.unoptimized <= limit.bytes) {
     return call.choice = {captured_, call.unoptimized};
   }
   // The link is left alone unless the plan asks for it or the budget binds.
   CostTable costs = asks_offload_ ? costs_at(sizes) : costs_.at(sizes);
-  if (Choice asked = as_preferred(sizes, usage, costs); asked.peak <= limit.bytes) {
-    return call.choice = std::move(asked);
+  Choice asked = keeps_all ? Choice{captured_, call.unoptimized} : as_preferred(sizes, usage, costs);
+  if (asked.peak <= limit.bytes) {
+    // The first sizes get a dense layout. Where sizes vary, any that fits will do.
+    const bool has_other_sizes =
+        std::ranges::any_of(calls_, [&](const KnownCall& other) { return other.sizes != call.sizes; });
+    asked = laid_out(std::move(asked), call, sizes, costs, has_other_sizes ? limit.bytes : 0);
+    if (asked.peak <= limit.bytes) return call.choice = std::move(asked);
   }
   costs.link = link_at(sizes);
+  costs.has_arena = has_arena_;
 
   const bool is_first = std::ranges::count(plans_, usage, &KnownPlan::usage) == 0;
   if (!is_due) call.choice = borrow(call, sizes, costs);
@@ -153,7 +170,11 @@ Choice PlanCache::borrow(const KnownCall& call, const Bindings& sizes,
       best_seconds = seconds;
     }
   }
-  return best;
+  if (!best.plan) return {};
+  // A smallest schedule has no limit to stop its search at.
+  const Bytes goal = call.limit.bytes > 0 ? call.limit.bytes : best.peak + (best.peak / 20);
+  best = laid_out(std::move(best), call, sizes, costs, goal);
+  return call.limit.bytes == 0 || best.peak <= call.limit.bytes ? best : Choice();
 }
 
 Choice PlanCache::plan(const KnownCall& call, const Bindings& sizes, const CostTable& costs,
@@ -167,6 +188,9 @@ Choice PlanCache::plan(const KnownCall& call, const Bindings& sizes, const CostT
   BudgetPlan found;
   if (std::optional<BudgetPlan> known = stored.find()) {
     found = std::move(*known);
+    const Choice restored = laid_out({lowered(graph_, found.schedule), found.peak}, call, sizes, costs, 0);
+    found.peak = restored.peak;
+    found.arena = restored.arena;
     if (budget > 0) budget = std::max(budget, found.peak);
   } else {
     BudgetPlanner planner(graph_, sizes, call.usage, costs, demands_, poll_);
@@ -183,7 +207,7 @@ Choice PlanCache::plan(const KnownCall& call, const Bindings& sizes, const CostT
       {lowered(graph_, std::move(found.schedule)), call.usage, call.unoptimized, budget});
   const std::shared_ptr<const LoweredPlan>& chosen = plans_.back().plan;
   const TransferPlanner transfers(graph_, sizes, call.usage, costs, demands_);
-  return {chosen, found.peak, transfers.seconds(chosen->schedule, chosen->program)};
+  return {chosen, found.peak, transfers.seconds(chosen->schedule, chosen->program), found.arena};
 }
 
 }  // namespace lowtide

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "core/memory/arena_plan.h"
 #include "core/simulate.h"
 #include "recompute/constraints.h"
 #include "recompute/cost_model.h"
@@ -29,6 +30,7 @@ struct Choice {
   std::shared_ptr<const LoweredPlan> plan;
   Bytes peak = 0;
   double transfer_seconds = 0;
+  std::shared_ptr<const ArenaPlan> arena;  // If set, `peak` is by its count.
 };
 
 // Gives the link as it is now. It may take `spare` bytes of the device to measure it.
@@ -48,6 +50,9 @@ class PlanCache {
 
   // The planner's answers are kept there, for other processes.
   void store_in(std::shared_ptr<const DiskCache> disk) { disk_ = std::move(disk); }
+
+  // Later choices come with a plan for the arena, and keep their limits in reserved bytes.
+  void use_arena() { has_arena_ = true; }
 
   // Whether such a call has been seen since the costs last changed.
   [[nodiscard]] bool knows(const Bindings& sizes, const Usage& usage) const;
@@ -82,6 +87,9 @@ class PlanCache {
   [[nodiscard]] std::vector<Number> key_of(const Bindings& sizes) const;
   KnownCall& call_for(const Bindings& sizes, const Usage& usage);
   [[nodiscard]] Link link_at(const Bindings& sizes) const;
+  // The search for a layout ends within `goal`.
+  [[nodiscard]] Choice laid_out(Choice choice, const KnownCall& call, const Bindings& sizes,
+                                const CostTable& costs, Bytes goal) const;
   [[nodiscard]] Choice as_preferred(const Bindings& sizes, const Usage& usage,
                                     const CostTable& costs) const;
   [[nodiscard]] Choice borrow(const KnownCall& call, const Bindings& sizes,
@@ -94,6 +102,7 @@ class PlanCache {
   std::function<void()> poll_;
   LinkSource link_;
   bool asks_offload_;                      // The demands or the preferred schedule do.
+  bool has_arena_ = false;
   std::vector<std::string> size_symbols_;  // Those that the size of some value depends on.
   std::shared_ptr<const LoweredPlan> captured_, preferred_;
   std::shared_ptr<const DiskCache> disk_;

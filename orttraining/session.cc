@@ -11,7 +11,9 @@
 #include "orttraining/call.h"
 #include "orttraining/graphs/graph_cache.h"
 #include "orttraining/lazy_output.h"
+#include "orttraining/memory/arena.h"
 #include "orttraining/offload/offloader.h"
+#include "orttraining/op_timer.h"
 #include "recompute/budget/budget_planner.h"
 
 namespace lowtide {
@@ -97,27 +99,30 @@ std::vector<at::Tensor> Session::forward(const std::vector<c10::IValue>& inputs,
     const std::scoped_lock lock(mutex_);
     graphs_->expect(variant_->executable, given);
   }
-  Prepared prepared = prepare(given, inputs);
+  Prepared prepared = prepare(given, inputs, search_new_kernels(given, inputs));
+  const auto plan_again = [&] {
+    const Bytes failed = prepared.choice.peak;
+    prepared.variant->opaque_measurements_due += static_cast<int>(prepared.measure_opaque_ops);
+    prepared = prepare(given, inputs);
+    return prepared.choice.peak < failed;
+  };
   std::unique_ptr<Call> call;
   while (!call) {
-    const Choice failing = prepared.choice;
     try {
-      const std::shared_ptr<const Program> program(failing.plan, &failing.plan->program);
-      call = std::make_unique<Call>(prepared.variant->executable, program, inputs,
-                                    CallState{.symbols = given,
-                                              .measures = prepared.measure_opaque_ops,
-                                              .offloader = offloader_.get(),
-                                              .stepping = usage_.stepping,
-                                              .graphs = graphs_for(prepared, given)});
+      call = start(prepared, given, inputs);
     } catch (const AllocationError&) {
-      prepared.variant->awaits_opaque_ops = prepared.measure_opaque_ops;
-      prepared = prepare(given, inputs);  // Now without offload.
+      plan_again();  // Now without offload.
+    } catch (const CardTooSmall& error) {
+      {
+        const std::scoped_lock lock(mutex_);
+        budget_->note_available(error.available());
+      }
+      if (!plan_again()) refuse_card(error.available(), inputs);
     } catch (const std::exception& error) {
-      if (!is_out_of_memory(error) || !tighten(failing.peak) || has_outside_effects(captured_))
+      if (!is_out_of_memory(error) || !tighten(prepared.choice.peak) ||
+          has_outside_effects(captured_) || !plan_again()) {
         throw;
-      prepared.variant->awaits_opaque_ops = prepared.measure_opaque_ops;
-      prepared = prepare(given, inputs);
-      if (prepared.choice.peak >= failing.peak) throw;
+      }
     }
   }
 
@@ -143,12 +148,61 @@ std::vector<at::Tensor> Session::forward(const std::vector<c10::IValue>& inputs,
   return outputs;
 }
 
+bool Session::search_new_kernels(const Bindings& given, const std::vector<c10::IValue>& inputs) {
+  const Variant& whole = variants_.whole();
+  if (!searches_convolutions(*whole.executable)) return false;
+  const Bindings sizes = complete_bindings(whole.graph(), given);
+  {
+    const std::scoped_lock lock(mutex_);
+    if (whole.plans.knows(sizes, whole.usage_for(usage_))) return false;
+  }
+  return search_convolutions(*whole.executable, sizes, inputs);
+}
+
+std::unique_ptr<Call> Session::start(const Prepared& prepared, const Bindings& given,
+                                     const std::vector<c10::IValue>& inputs) {
+  CallState state{.symbols = given,
+                  .measures = prepared.measure_opaque_ops,
+                  .offloader = offloader_,
+                  .arena = lease_arena(prepared),
+                  .stepping = usage_.stepping};
+  // A recording allocates from a pool of its own.
+  if (!state.arena.pool) state.graphs = graphs_for(prepared, given);
+  const std::shared_ptr<const LoweredPlan>& plan = prepared.choice.plan;
+  return std::make_unique<Call>(prepared.variant->executable,
+                                std::shared_ptr<const Program>(plan, &plan->program), inputs,
+                                std::move(state));
+}
+
+ArenaLease Session::lease_arena(const Prepared& prepared) {
+  const Choice& choice = prepared.choice;
+  if (!choice.arena) return {};
+  const std::scoped_lock lock(mutex_);
+  if (!arena_) arena_ = Arena::of(prepared.variant->executable->planned);
+  largest_peak_ = std::max(largest_peak_, choice.peak);
+  const Bytes limit = budget_->kind() == BudgetKind::kMin ? largest_peak_ : limit_.bytes;
+  return arena_->lease(choice.arena, limit);
+}
+
+// It is PyTorch's error, since trainers that look for a batch size expect that.
+void Session::refuse_card(Bytes available, const std::vector<c10::IValue>& inputs) {
+  const std::scoped_lock lock(mutex_);
+  std::string cause;
+  try {
+    variants_.require_fit({known_sizes_, usage_, built_, &inputs},
+                          {limit_.bytes, std::min(available, choice_.peak - 1)});
+  } catch (const BudgetError& error) {
+    cause = error.what();
+  }
+  C10_THROW_ERROR(OutOfMemoryError, concat("CUDA out of memory. With what the GPU has free, ", cause));
+}
+
 void Session::set_stepping(Stepping stepping) {
   const std::scoped_lock lock(mutex_);
   usage_.stepping = std::move(stepping);
 }
 
-Session::Prepared Session::prepare(const Bindings& given, const std::vector<c10::IValue>& inputs) {
+Session::Prepared Session::prepare(const Bindings& given, const std::vector<c10::IValue>& inputs, bool has_new_kernels) {
   const std::scoped_lock lock(mutex_);
   const auto timer = c10::make_scope_exit([&, start = std::chrono::steady_clock::now()] {
     planning_seconds_ +=
@@ -162,6 +216,7 @@ Session::Prepared Session::prepare(const Bindings& given, const std::vector<c10:
   choice_ = {};
 
   Request request{known_sizes_, usage_, built_, &inputs};
+  request.has_new_kernels = has_new_kernels;
   const Usage usage = variant_->usage_for(usage_);
   request.is_new = !variant_->plans.knows(planned_sizes_, usage);
   request.is_roomy =
@@ -180,7 +235,9 @@ Session::Prepared Session::prepare(const Bindings& given, const std::vector<c10:
   variant_ = pick.variant;
   choice_ = std::move(pick.choice);
   actual_sizes_ = planned_sizes_ = complete_bindings(graph(), known_sizes_);
-  return {variant_, choice_, std::exchange(variant_->awaits_opaque_ops, false)};
+  const bool measures = variant_->opaque_measurements_due > 0;
+  variant_->opaque_measurements_due -= static_cast<int>(measures);
+  return {variant_, choice_, measures};
 }
 
 std::shared_ptr<StepGraphs> Session::graphs_for(const Prepared& prepared, const Bindings& given) {
@@ -285,7 +342,11 @@ void Session::after_backward(BackwardOutcome outcome, const Prepared& prepared,
     tighten(prepared.choice.peak);
     return;
   }
+  if (outcome.spilled > 0) tighten(prepared.choice.peak);
   const std::scoped_lock lock(mutex_);
+  if (outcome.spilled > 0) {
+    warnings_.emplace_back("backward ran out of memory, and went on slowly by way of host memory");
+  }
   const Variant& variant = *prepared.variant;
   const Usage expected = usage_;
   usage_.seeded = variant.for_caller(std::move(outcome.seeded), true);
@@ -310,10 +371,11 @@ void Session::after_backward(BackwardOutcome outcome, const Prepared& prepared,
 
 Bytes Session::predicted_peak(const Variant& variant, const Choice& choice,
                               const Bindings& sizes) const {
-  return simulate(variant.graph(), choice.plan->program, sizes, variant.usage_for(usage_, false),
-                  variant.costs.at(sizes).scratch)
-             .peak +
-         variant.built_bytes(sizes, usage_, built_);
+  const Bytes allocated = simulate(variant.graph(), choice.plan->program, sizes,
+                                   variant.usage_for(usage_, false), variant.costs.at(sizes).scratch).peak;
+  // While a layout is followed, PyTorch counts all of the arena as allocated.
+  const Bytes laid_out = choice.arena && choice.arena->layout ? choice.arena->peak : 0;
+  return std::max(allocated, laid_out) + variant.built_bytes(sizes, usage_, built_);
 }
 
 Bytes Session::stash_bytes(const std::vector<c10::IValue>& inputs) const {

@@ -18,6 +18,9 @@
 
 namespace lowtide {
 
+class Arena;
+struct ArenaLease;
+class Call;
 class LazyOutput;
 class Offloader;
 struct BackwardOutcome;
@@ -96,7 +99,13 @@ class Session : public std::enable_shared_from_this<Session> {
   };
   using BuiltFlags = std::map<int, std::shared_ptr<std::atomic<bool>>>;  // By lazy output.
 
-  Prepared prepare(const Bindings& given, const std::vector<c10::IValue>& inputs);
+  Prepared prepare(const Bindings& given, const std::vector<c10::IValue>& inputs,
+                   bool has_new_kernels = false);
+  bool search_new_kernels(const Bindings& given, const std::vector<c10::IValue>& inputs);
+  std::unique_ptr<Call> start(const Prepared& prepared, const Bindings& given,
+                              const std::vector<c10::IValue>& inputs);
+  ArenaLease lease_arena(const Prepared& prepared);
+  [[noreturn]] void refuse_card(Bytes available, const std::vector<c10::IValue>& inputs);
   std::shared_ptr<StepGraphs> graphs_for(const Prepared& prepared, const Bindings& given);
   Pick choose(Request request);
   [[nodiscard]] bool may_fit_unmeasured(const Pick& pick) const;
@@ -112,6 +121,7 @@ class Session : public std::enable_shared_from_this<Session> {
   std::shared_ptr<BudgetState> budget_;
   std::shared_ptr<GraphCache> graphs_;
   std::shared_ptr<Offloader> offloader_;  // May be null.
+  std::shared_ptr<Arena> arena_;          // Null until a call can use it.
 
   mutable std::mutex mutex_;  // Backward reports from the engine's threads.
   Variants variants_;
@@ -119,6 +129,7 @@ class Session : public std::enable_shared_from_this<Session> {
   mutable std::optional<Program> captured_program_;
   mutable std::optional<Baseline> baseline_;
   Bindings largest_;  // Of each data-dependent symbol that has no bound, so far.
+  Bytes largest_peak_ = 0;  // Of the calls that could use the arena.
   bool has_seen_backward_ = false;
   double planning_seconds_ = 0;
   // Of the latest call: the sizes known before it, those it was planned for, and those that its

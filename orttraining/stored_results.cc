@@ -53,6 +53,7 @@ StoredPlan::StoredPlan(const DiskCache* cache, const Graph& graph, const Binding
   key_ += "limit";
   add(limit.bytes);
   add(limit.hard);
+  add(static_cast<int>(costs.has_arena));
   key_ += "\nhost";  // Free memory varies, so only its order of magnitude counts.
   add(std::bit_width(static_cast<std::uint64_t>(costs.link.capacity)));
   key_ += "\nstepping " + real_text(usage.stepping.workspace);
@@ -84,7 +85,7 @@ std::optional<BudgetPlan> StoredPlan::find() const {
 
 void StoredPlan::keep(const BudgetPlan& plan) const {
   if (cache_ == nullptr) return;
-  Decisions decisions{.costs = {{"", {plan.seconds, plan.peak}}}};
+  Decisions decisions{.costs = {{"", {plan.seconds, plan.arena ? plan.arena->allocated_peak : plan.peak}}}};
   set_schedule(decisions, graph_, plan.schedule);
   cache_->put(kPlan, key_, to_text(decisions));
 }

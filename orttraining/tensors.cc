@@ -62,9 +62,19 @@ bool only_held_by(std::span<const c10::IValue> operands, const at::Tensor& tenso
   return tensor.storage().use_count() == holders;
 }
 
+bool is_plain(const at::Tensor& tensor, c10::Device device) {
+  return tensor.defined() && tensor.device() == device && tensor.layout() == at::kStrided &&
+         !tensor.is_quantized() && !tensor.is_nested() && !tensor._is_zerotensor() &&
+         !tensor.key_set().has(c10::DispatchKey::Python) && tensor.has_storage() &&
+         tensor.storage().nbytes() > 0;
+}
+
+at::Tensor bytes_of(const c10::Storage& storage) {
+  return at::empty({0}, at::TensorOptions(storage.device()).dtype(at::kByte)).set_(storage);
+}
+
 at::Tensor copy_with_storage(const at::Tensor& tensor) {
-  const at::Tensor bytes = at::empty({0}, tensor.options().dtype(at::kByte)).set_(tensor.storage());
-  return on_storage(tensor, bytes.clone().storage());
+  return on_storage(tensor, bytes_of(tensor.storage()).clone().storage());
 }
 
 void move_to_copy(std::span<c10::IValue> operands, const at::Tensor& tensor) {

@@ -8,6 +8,7 @@
 #include "orttraining/executable.h"
 #include "orttraining/kernels/chunked_kernel.h"
 #include "orttraining/lazy_output.h"
+#include "orttraining/memory/cuda_pool.h"
 #include "orttraining/offload/offloader.h"
 #include "orttraining/op_timer.h"
 
@@ -56,6 +57,7 @@ Variant::Variant(const Graph& captured, const PipelineOptions& options, std::sha
       plans(graph(), costs, optimized.preferred, optimized.demands, poller(),
             link_source(offloader, executable->planned)) {
   plans.store_in(options.cache);
+  if (options.has_budget && can_make_cuda_pool(executable->planned)) plans.use_arena();
 }
 
 const Graph& Variant::graph() const {
@@ -132,7 +134,8 @@ void Variant::measure(const Bindings& sizes, const std::vector<c10::IValue>& inp
   }
   costs.add(sizes, std::move(measurements));
   plans.forget_costs();
-  awaits_opaque_ops = true;
+  // In its first run at new sizes, a Triton kernel tunes itself in a buffer of 256 MiB.
+  opaque_measurements_due = executable->planned.is_cpu() ? 1 : 2;
 }
 
 std::vector<NodeId> same_nodes(const Graph& to, const Graph& from) {

@@ -49,7 +49,7 @@ struct Variant {
   const std::vector<NodeId> same_as_captured;  // See same_nodes().
   CostModel costs;
   PlanCache plans;
-  bool awaits_opaque_ops = false;  // The next step should measure them.
+  int opaque_measurements_due = 0;  // So many of the next steps should measure the opaque ops.
 };
 
 // By node of `to`: the node of `from` with the same name and op, or kNone.

@@ -104,10 +104,11 @@ Variant& Variants::variant_for(const std::vector<Record>& chunks) {
 void Variants::refresh(Variant& variant, const Request& request) {
   considered_.push_back(&variant);
   const bool is_first = !variant.costs.has_samples();
-  const bool may_be_due = doubted_ || (request.is_new && !request.is_roomy);
+  const bool is_due = doubted_ || request.has_new_kernels;
+  const bool may_be_due = is_due || (request.is_new && !request.is_roomy);
   if (!is_first && (!may_be_due || std::ranges::count(fresh_, &variant) > 0)) return;
   const Bindings sizes = complete_bindings(variant.graph(), request.sizes);
-  if (!is_first && !doubted_ && variant.costs.covers(sizes)) return;
+  if (!is_first && !is_due && variant.costs.covers(sizes)) return;
   variant.measure(sizes, *request.inputs, scored_.value_or(1));
   fresh_.push_back(&variant);
   if (is_first && lesson_) teach(variant, *lesson_);

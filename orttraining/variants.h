@@ -19,6 +19,7 @@ struct Request {
   const std::vector<c10::IValue>* inputs = nullptr;
   bool is_new = false;    // No such call has been planned lately.
   bool is_roomy = false;  // Far below the limit, a rough workspace at other sizes does no harm.
+  bool has_new_kernels = false;  // What was measured at other sizes says nothing about these.
 };
 
 struct Pick {

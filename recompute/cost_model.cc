@@ -42,8 +42,9 @@ std::vector<const CostModel::Sample*> CostModel::nearest_first(const Sample& wan
   order.reserve(samples_.size());
   for (const Sample& sample : samples_) order.push_back(&sample);
   std::ranges::reverse(order);  // Of equals, the latest.
-  std::ranges::stable_sort(order, {},
-                           [&](const Sample* s) { return distance(s->total, wanted.total); });
+  std::ranges::stable_sort(order, {}, [&](const Sample* s) {
+    return std::pair(!may_stand_for(*s, wanted.total), distance(s->total, wanted.total));
+  });
   return order;
 }
 
@@ -52,8 +53,15 @@ bool CostModel::covers(const Bindings& sizes) const {
   for (const Value& value : graph_.values) {
     if (value.producer != kNone) total += element_count(value, sizes);
   }
-  return std::ranges::any_of(samples_,
-                             [&](const Sample& s) { return distance(s.total, total) <= 1; });
+  return std::ranges::any_of(samples_, [&](const Sample& s) {
+    return may_stand_for(s, total) && distance(s.total, total) <= 1;
+  });
+}
+
+// On a GPU a workspace may appear only with size: a sum over rows stages nothing below about 1,024
+// of them, and tens of megabytes above.
+bool CostModel::may_stand_for(const Sample& sample, double total) const {
+  return on_cpu_ || sample.total >= total;
 }
 
 void CostModel::add(const Bindings& sizes, Measurements measurements) {

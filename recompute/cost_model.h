@@ -19,7 +19,7 @@ class CostModel {
   explicit CostModel(const Graph& graph, Bytes overhead = 0);
 
   [[nodiscard]] bool has_samples() const { return !samples_.empty(); }
-  // Something has been measured at sizes within a factor of two of these.
+  // Something has been measured at sizes within a factor of two of these, and on a GPU no smaller.
   [[nodiscard]] bool covers(const Bindings& sizes) const;
   void add(const Bindings& sizes, Measurements measurements);
   [[nodiscard]] CostTable at(const Bindings& sizes) const;
@@ -33,6 +33,7 @@ class CostModel {
   };
 
   [[nodiscard]] Sample sample_at(const Bindings& sizes) const;
+  [[nodiscard]] bool may_stand_for(const Sample& sample, double total) const;
   [[nodiscard]] std::vector<const Sample*> nearest_first(const Sample& wanted) const;
 
   const Graph& graph_;

@@ -13,6 +13,7 @@ struct CostTable {
   std::vector<Bytes>
       scratch;  // Taken on the planned device while the node runs, beside its results.
   Link link;
+  bool has_arena = false;  // Peaks are those of plan_arena(), which the allocator reserves.
 };
 
 }  // namespace lowtide

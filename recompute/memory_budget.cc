@@ -61,10 +61,14 @@ Limit BudgetState::limit(Bytes unoptimized_peak) {
   largest_peak_ = std::max(largest_peak_, unoptimized_peak);
   const auto strict = [&](Bytes bytes) { return Limit{std::min(bytes, cap_), bytes}; };
   switch (budget_.kind) {
-    case MemoryBudget::Kind::kBytes:
-      return strict(static_cast<Bytes>(budget_.amount));
-    case MemoryBudget::Kind::kShare:
-      return strict(scaled(largest_peak_, budget_.amount));
+    case MemoryBudget::Kind::kBytes: {
+      const auto bytes = static_cast<Bytes>(budget_.amount);
+      return {std::clamp<Bytes>(bytes - lasting_, 1, std::max<Bytes>(cap_, 1)), bytes};
+    }
+    case MemoryBudget::Kind::kShare: {
+      const Bytes fixed = largest_peak_ > passing_ ? passing_ : 0;
+      return strict(fixed + scaled(largest_peak_ - fixed, budget_.amount));
+    }
     case MemoryBudget::Kind::kMin:
       return {.bytes = 0};
     case MemoryBudget::Kind::kAuto:
@@ -76,7 +80,11 @@ Limit BudgetState::limit(Bytes unoptimized_peak) {
 }
 
 void BudgetState::note_out_of_memory(Bytes predicted_peak) {
-  cap_ = scaled(std::min(cap_, predicted_peak), kAfterFailure);
+  note_available(scaled(std::min(cap_, predicted_peak), kAfterFailure));
+}
+
+void BudgetState::note_available(Bytes bytes) {
+  cap_ = std::min(cap_, bytes);
   free_at_failure_ = free_;
 }
 

@@ -46,10 +46,19 @@ class BudgetState {
   Limit limit(Bytes unoptimized_peak);
   // Lowers later limits to well below the plan that failed, until more memory comes free.
   void note_out_of_memory(Bytes predicted_peak);
+  // The same, where it is known how much the device has for a step.
+  void note_available(Bytes bytes);
+  // The workspaces of libraries, which no schedule changes. What a call has just allocated for good
+  // comes out of a budget in bytes. What each product takes for a while comes on top of a share.
+  void set_workspaces(Bytes lasting, Bytes passing) {
+    lasting_ = lasting;
+    passing_ = passing;
+  }
 
  private:
   MemoryBudget budget_;
   Bytes largest_peak_ = 0;
+  Bytes lasting_ = 0, passing_ = 0;
   Bytes free_ = Limit::kUnlimited;
   Bytes cap_ = Limit::kUnlimited;
   Bytes free_at_failure_ = Limit::kUnlimited;

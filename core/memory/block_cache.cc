@@ -8,6 +8,7 @@ namespace {
 
 // Patience grows this much with each shrinking, so that sizes that come in runs soon stop it.
 constexpr std::int64_t kPatienceGrowth = 8;
+constexpr Bytes kHeadroomDivisor = 4;
 
 Bytes block_bytes(const BucketPool::Block& block) {
   return block.get_deleter().bytes;
@@ -20,11 +21,7 @@ BlockCache::BlockCache(std::shared_ptr<BucketPool> pool, std::function<void(Byte
 
 BlockCache::Loan BlockCache::borrow(Bytes bytes) {
   BucketPool::Block block = take_idle(bytes);
-  if (!block) {
-    trim();
-    if (before_growth_) before_growth_(bytes);
-    block = pool_->allocate(bytes, Rounding::kExact);
-  }
+  if (!block) block = grow(bytes);
   const Bytes size = block_bytes(block);
   auto* data = static_cast<std::byte*>(block.get());
   auto give_back = [self = shared_from_this(), block = std::move(block)](std::byte*) mutable {
@@ -32,6 +29,25 @@ BlockCache::Loan BlockCache::borrow(Bytes bytes) {
     self->idle_.push_back(std::move(block));
   };
   return {{data, std::move(give_back)}, size};
+}
+
+BucketPool::Block BlockCache::grow(Bytes bytes) {
+  bool keeps_growing = false;
+  {
+    const std::scoped_lock lock(mutex_);
+    const bool outgrows = !idle_.empty() && block_bytes(idle_.back()) < bytes;
+    keeps_growing = outgrows && ++outgrown_ > 1;
+  }
+  trim();
+  const auto allocate = [&](Bytes size) {
+    if (before_growth_) before_growth_(size);
+    return pool_->allocate(size, Rounding::kExact);
+  };
+  try {
+    if (keeps_growing) return allocate(bytes + (bytes / kHeadroomDivisor));
+  } catch (const AllocationError&) {  // NOLINT(bugprone-empty-catch): the exact size may still fit.
+  }
+  return allocate(bytes);
 }
 
 BucketPool::Block BlockCache::take_idle(Bytes bytes) {

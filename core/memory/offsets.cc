@@ -1,7 +1,9 @@
 #include "core/memory/offsets.h"
 
 #include <algorithm>
+#include <array>
 #include <functional>
+#include <map>
 #include <numeric>
 #include <random>
 #include <utility>
@@ -12,8 +14,10 @@ namespace lowtide {
 namespace {
 
 constexpr Bytes kMaxTotalBytes = Bytes{1} << 62;
-// A buffer that sticks out gains up to this share of its priority.
-constexpr double kPromotion = 0.25;
+// A buffer that sticks out gains up to one of these shares of its priority, in turn.
+constexpr std::array kPromotions{1.0, 0.25};
+// The first orders share this much of the effort, and the best of them gets the rest.
+constexpr double kTrialShare = 0.5;
 
 std::vector<BufferRequest> aligned(std::span<const BufferRequest> requests, Bytes alignment) {
   const auto require = [](bool condition, const auto&... fault) {
@@ -33,35 +37,39 @@ std::vector<BufferRequest> aligned(std::span<const BufferRequest> requests, Byte
   return buffers;
 }
 
-Bytes live_bound(const std::vector<BufferRequest>& buffers) {
-  std::vector<std::pair<std::int64_t, Bytes>> changes;
+// What is live from one time on, up to the next in its list.
+struct Load {
+  std::int64_t time = 0;
+  Bytes bytes = 0;
+};
+using Loads = std::vector<Load>;
+
+Loads loads_of(const std::vector<BufferRequest>& buffers) {
+  std::map<std::int64_t, Bytes> changes{{INT64_MIN, 0}};
   for (const auto& [begin, end, bytes] : buffers) {
-    changes.emplace_back(begin, bytes);
-    changes.emplace_back(end, -bytes);
+    changes[begin] += bytes;
+    changes[end] -= bytes;
   }
-  std::ranges::sort(changes);
-  Bytes live = 0;
-  Bytes bound = 0;
-  for (const auto& [time, change] : changes) {
-    live += change;
-    bound = std::max(bound, live);
-  }
-  return bound;
+  Loads loads;
+  for (Bytes live = 0; const auto& [time, change] : changes) loads.push_back({time, live += change});
+  return loads;
 }
 
 // Gives each buffer in turn the lowest offset that is free for its life. Some order is optimal.
 Bytes first_fit(const std::vector<BufferRequest>& buffers, const std::vector<int>& order,
-                std::vector<Bytes>& offsets) {
+                std::span<const ByteRange> taken, std::vector<Bytes>& offsets) {
   struct Placed {
     std::int64_t begin, end;
     Bytes bottom, top;
   };
   std::vector<Placed> placed;  // By bottom.
-  placed.reserve(buffers.size());
+  placed.reserve(buffers.size() + taken.size());
+  for (const auto& [bottom, top] : taken) placed.push_back({INT64_MIN, INT64_MAX, bottom, top});
   Bytes height = 0;
   for (const int b : order) {
     const auto& [begin, end, bytes] = buffers[b];
     Bytes offset = 0;
+    if (bytes == 0) continue;
     for (const Placed& other : placed) {
       if (other.bottom >= offset + bytes) break;
       if (other.begin < end && begin < other.end) offset = std::max(offset, other.top);
@@ -74,43 +82,97 @@ Bytes first_fit(const std::vector<BufferRequest>& buffers, const std::vector<int
   return height;
 }
 
+// Places the buffers in order of priority. After each pass, those that lie above a goal gain some,
+// so that the ones that are hard to place come to be placed first.
+class OrderSearch {
+ public:
+  template <typename Priority>
+  OrderSearch(const std::vector<BufferRequest>& buffers, const Priority& priority)
+      : buffers_(buffers), order_(buffers.size()), offsets_(buffers.size()) {
+    std::iota(order_.begin(), order_.end(), 0);
+    for (const BufferRequest& buffer : buffers) priorities_.push_back(priority(buffer));
+  }
+
+  void improve(BlockLayout& best, std::span<const ByteRange> taken) {
+    std::ranges::stable_sort(order_, std::greater<>(), [&](int b) { return priorities_[b]; });
+    const Bytes height = first_fit(buffers_, order_, taken, offsets_);
+    lowest_ = std::min(lowest_, height);
+    if (height < best.bytes) best = {offsets_, height, best.bound, best.peak_time};
+    const Bytes goal = lowest_ - ((lowest_ - best.bound + 3) / 4);
+    const double highest = priorities_[order_.front()];
+    const double promotion = kPromotions[passes_++ % kPromotions.size()];
+    for (std::size_t b = 0; b < buffers_.size(); ++b) {
+      priorities_[b] /= highest;
+      if (offsets_[b] + buffers_[b].bytes <= goal) continue;
+      priorities_[b] *= 1 + (promotion * static_cast<double>(dice_()) / std::mt19937::max());
+    }
+  }
+
+  [[nodiscard]] Bytes lowest() const { return lowest_; }
+
+ private:
+  const std::vector<BufferRequest>& buffers_;
+  std::vector<double> priorities_;  // Positive.
+  std::vector<int> order_;
+  std::vector<Bytes> offsets_;
+  Bytes lowest_ = INT64_MAX;
+  std::size_t passes_ = 0;
+  std::mt19937 dice_;
+};
+
+// No one order suits every step. Gradients pile up to its end while activations die in reverse.
+std::vector<OrderSearch> first_orders(const std::vector<BufferRequest>& buffers, Bytes total) {
+  const auto first = static_cast<double>(std::ranges::min(buffers, {}, &BufferRequest::begin).begin);
+  const auto last = static_cast<double>(std::ranges::max(buffers, {}, &BufferRequest::end).end);
+  const auto size = [](const BufferRequest& b) { return static_cast<double>(b.bytes) + 1; };
+  const auto life = [](const BufferRequest& b) {
+    return static_cast<double>(b.end) - static_cast<double>(b.begin);
+  };
+  const auto lasting_then_size = [&](const BufferRequest& b) {
+    return static_cast<double>(b.end) < last ? size(b) : (1e3 * static_cast<double>(total)) + life(b);
+  };
+  const auto dying_last = [&](const BufferRequest& b) {
+    return static_cast<double>(b.end) - first + (life(b) / (last - first + 1));
+  };
+  const Loads loads = loads_of(buffers);
+  const auto crowded = [&](const BufferRequest& b) {
+    const auto from = std::ranges::lower_bound(loads, b.begin, {}, &Load::time);
+    const auto to = std::ranges::lower_bound(loads, b.end, {}, &Load::time);
+    const Bytes highest = std::ranges::max_element(from, to, {}, &Load::bytes)->bytes;
+    return static_cast<double>(highest) + (life(b) / (last - first + 1));
+  };
+  return {{buffers, size}, {buffers, crowded}, {buffers, lasting_then_size}, {buffers, dying_last}};
+}
+
 }  // namespace
 
-// Largest first, to begin with. After each pass, the buffers that lie above the goal move forward
-// in the order, so that the ones that are hard to place come to be placed first.
 BlockLayout plan_offsets(std::span<const BufferRequest> requests, const OffsetOptions& options) {
   const std::vector<BufferRequest> buffers = aligned(requests, options.alignment);
-  BlockLayout best{.bound = live_bound(buffers)};
-  std::vector<double> priority;
+  const Load peak = std::ranges::max(loads_of(buffers), {}, &Load::bytes);
+  BlockLayout best{.bound = peak.bytes, .peak_time = peak.time};
+  if (best.bound > 0 && !options.taken.empty()) best.bytes = options.taken.back().end;
   for (const BufferRequest& buffer : buffers) {
     best.offsets.push_back(best.bytes);
     best.bytes += buffer.bytes;
-    priority.push_back(static_cast<double>(buffer.bytes));
   }
   const auto is_close = [&] {
-    return static_cast<double>(best.bytes - best.bound) <=
-           options.tolerance * static_cast<double>(best.bound);
+    return best.bytes <= options.goal || static_cast<double>(best.bytes - best.bound) <=
+                                             options.tolerance * static_cast<double>(best.bound);
   };
+  if (is_close()) return best;
 
-  std::vector<int> order(buffers.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::vector<Bytes> offsets(buffers.size());
-  std::mt19937 dice;
+  std::vector<OrderSearch> searches = first_orders(buffers, best.bytes);
   // Sorting and inserting dominate a pass over few buffers.
-  const std::int64_t pass = std::ssize(buffers) * (64 + (std::ssize(buffers) / 2));
-  for (std::int64_t spent = 0; spent <= options.effort && !is_close(); spent += pass) {
-    std::ranges::stable_sort(order, std::greater<>(), [&](int b) { return priority[b]; });
-    if (const Bytes height = first_fit(buffers, order, offsets); height < best.bytes) {
-      best.offsets = offsets;
-      best.bytes = height;
-    }
-    const Bytes goal = best.bytes - ((best.bytes - best.bound + 3) / 4);
-    const double highest = priority[order.front()];
-    for (std::size_t b = 0; b < buffers.size(); ++b) {
-      priority[b] /= highest;
-      if (offsets[b] + buffers[b].bytes <= goal) continue;
-      priority[b] *= 1 + (kPromotion * static_cast<double>(dice()) / std::mt19937::max());
-    }
+  const std::int64_t passes =
+      1 + (options.effort / (std::ssize(buffers) * (64 + (std::ssize(buffers) / 2))));
+  // A goal that is out of reach is not worth more than one pass of each order.
+  const bool is_hopeless = options.goal > 0 && options.goal < best.bound;
+  const std::int64_t most = is_hopeless ? std::min(passes, std::ssize(searches)) : passes;
+  for (std::int64_t pass = 0; pass < most && !is_close(); ++pass) {
+    const bool is_trial = static_cast<double>(pass) < kTrialShare * static_cast<double>(passes);
+    OrderSearch& search = is_trial ? searches[pass % searches.size()]
+                                   : *std::ranges::min_element(searches, {}, &OrderSearch::lowest);
+    search.improve(best, options.taken);
   }
   return best;
 }

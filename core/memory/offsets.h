@@ -10,6 +10,17 @@
 // Places buffers with known lifetimes in one block.
 namespace lowtide {
 
+// [begin, end)
+struct ByteRange {
+  Bytes begin = 0, end = 0;
+
+  [[nodiscard]] Bytes size() const { return end - begin; }
+  [[nodiscard]] bool contains(ByteRange other) const {
+    return begin <= other.begin && other.end <= end;
+  }
+  bool operator==(const ByteRange&) const = default;
+};
+
 struct BufferRequest {
   std::int64_t begin = 0, end = 0;  // Live over [begin, end).
   Bytes bytes = 0;
@@ -19,6 +30,7 @@ struct BlockLayout {
   std::vector<Bytes> offsets;  // By request.
   Bytes bytes = 0;             // Of the block.
   Bytes bound = 0;             // The most that is live at once, which no layout can beat.
+  std::int64_t peak_time = 0;  // When that first is.
 };
 
 struct OffsetOptions {
@@ -27,6 +39,8 @@ struct OffsetOptions {
   // buffers. It reads no clock, so it repeats.
   double tolerance = 0.001;
   std::int64_t effort = 300'000'000;
+  Bytes goal = 0;  // It also ends at a block of this size.
+  std::span<const ByteRange> taken;  // No buffer lies there. Sorted, and multiples of the alignment.
 };
 
 // One pass over the buffers is quadratic in their number.

@@ -29,8 +29,8 @@ at::DimVector with_tail(at::DimVector lead, const at::Tensor& tensor, std::size_
   return lead;
 }
 
-// cuBLAS can add a product of 16-bit matrices to a float32 one. PyTorch passes that on only in its
-// later releases and on later GPUs, and otherwise refuses before it has written anything.
+// cuBLAS can add a product of 16-bit matrices to a float32 one. On a GPU that is too old for that,
+// PyTorch refuses before it has written anything.
 bool add_product_natively(at::Tensor& total, const at::Tensor& left, const at::Tensor& right) {
   static std::atomic<bool> refused = false;
   if (!total.is_cuda() || refused) return false;
@@ -85,8 +85,9 @@ ChunkedKernel::ChunkedKernel(const Node& node, const std::shared_ptr<const DiskC
   std::vector<Output> outputs;
   for (std::size_t i = 0; i < body.outputs.size(); ++i) {
     Value value = body.values[body.outputs[i].value];
+    const at::ScalarType summed = summing_type(options_of(value).dtype().toScalarType());
     value.dtype = loop_.results[i].dtype;
-    Piece piece{.axis = loop_.row_axis(value), .options = options_of(value)};
+    Piece piece{.axis = loop_.row_axis(value), .options = options_of(value), .summed = summed};
     piece.product = piece.axis == kNone && value.producer != kNone &&
                     body.nodes[value.producer].op == "aten.mm.default";
     if (piece.product) {
@@ -142,6 +143,29 @@ std::vector<c10::IValue> ChunkedKernel::run_chunk(const std::vector<at::Tensor>&
   return body_->run(operands, symbols);
 }
 
+at::Tensor ChunkedKernel::empty_total(std::size_t i, const Bindings& symbols, bool skips_rows) const {
+  const Piece& piece = pieces_[i];
+  const at::DimVector sizes = evaluate_sizes(loop_.results[i].shape, symbols);
+  if (piece.axis == kNone) return at::zeros(sizes, piece.options.dtype(piece.summed));
+  return skips_rows ? at::zeros(sizes, piece.options) : at::empty(sizes, piece.options);
+}
+
+// A GPU's allocator gives each request the smallest hole that fits. If the first chunk came first,
+// its temporaries would take the holes that are meant for the results, and split the rest.
+std::vector<at::Tensor> ChunkedKernel::first_totals(const Bindings& symbols, bool skips_rows) const {
+  std::vector<at::Tensor> totals(pieces_.size());
+  for (const bool wants_results : {true, false}) {
+    for (std::size_t i = 0; i < pieces_.size(); ++i) {
+      const Piece& piece = pieces_[i];
+      const bool is_result = piece.axis != kNone || piece.options.dtype() == piece.summed;
+      if (piece.options.device().is_cuda() && is_result == wants_results) {
+        totals[i] = empty_total(i, symbols, skips_rows);
+      }
+    }
+  }
+  return totals;
+}
+
 void ChunkedKernel::add(std::vector<c10::IValue> pieces, const Rows& rows, const Bindings& symbols,
                         std::vector<at::Tensor>& totals) const {
   totals.resize(pieces_.size());
@@ -155,10 +179,7 @@ void ChunkedKernel::add(std::vector<c10::IValue> pieces, const Rows& rows, const
       const at::Tensor term = piece.to(summing_type(piece.scalar_type()));
       total = total.defined() ? total.add_(term) : term;
     } else {
-      if (!total.defined()) {
-        total = at::empty(evaluate_sizes(loop_.results[i].shape, symbols), pieces_[i].options);
-        if (rows.index.defined()) total.zero_();
-      }
+      if (!total.defined()) total = empty_total(i, symbols, rows.index.defined());
       const std::size_t tail = piece.dim() - pieces_[i].axis - 1;
       const at::Tensor table =
           total.view(with_tail({loop_.rows.evaluate_integer(symbols)}, piece, tail));
@@ -211,7 +232,7 @@ void ChunkedKernel::run(std::span<const c10::IValue> operands, const Bindings& s
     count = std::min(count, loop_.chunk_rows * std::get<std::int64_t>(trial->second));
   }
 
-  std::vector<at::Tensor> totals;
+  std::vector<at::Tensor> totals = first_totals(symbols, index.defined());
   for (std::int64_t begin = 0; begin < count; begin += loop_.chunk_rows) {
     Rows rows{begin, std::min(loop_.chunk_rows, count - begin)};
     if (index.defined()) rows.index = index.narrow(0, begin, rows.count);

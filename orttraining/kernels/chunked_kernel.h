@@ -54,7 +54,11 @@ class ChunkedKernel final : public Kernel {
     int axis = kNone;      // Of its rows. kNone for a sum.
     bool product = false;  // The body gives the two factors of this sum's term.
     at::TensorOptions options;
+    at::ScalarType summed = at::kFloat;  // The type in which its terms add up, if it has no axis.
   };
+
+  [[nodiscard]] at::Tensor empty_total(std::size_t i, const Bindings& symbols, bool skips_rows) const;
+  [[nodiscard]] std::vector<at::Tensor> first_totals(const Bindings& symbols, bool skips_rows) const;
 
   ChunkedNode loop_;
   std::vector<int> operand_axes_;

@@ -1,7 +1,6 @@
 #include "orttraining/offload/copy_engine.h"
 
 #include <ATen/core/Tensor.h>
-#include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
@@ -11,6 +10,7 @@
 
 #include "orttraining/kernel_scope.h"
 #include "orttraining/stopwatch.h"
+#include "orttraining/tensors.h"
 
 namespace lowtide {
 namespace {
@@ -53,8 +53,7 @@ const Driver& pinning_driver() {
 // On the current stream.
 void copy_bytes(CopyEngine::Direction direction, const c10::Storage& storage, void* host) {
   const KernelScope scope;
-  const at::Tensor near =
-      at::empty({0}, at::TensorOptions(storage.device()).dtype(at::kByte)).set_(storage);
+  const at::Tensor near = bytes_of(storage);
   const at::Tensor far = at::from_blob(host, near.sizes(), at::kByte);
   const bool stores = direction == CopyEngine::Direction::kStore;
   (stores ? far : near).copy_(stores ? near : far, /*non_blocking=*/true);

@@ -47,6 +47,7 @@ class Offloader {
   Link link(c10::Device device, Bytes spare, bool demanded);
   // Throws AllocationError if link() has never offered one.
   Lane lane(c10::Device device);
+  [[nodiscard]] Bytes free_host_bytes() const { return settings_.free_host_bytes(); }
   // Ends offload for good, with a warning.
   void give_up(const std::string& reason);
 

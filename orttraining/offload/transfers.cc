@@ -9,6 +9,7 @@
 
 #include "orttraining/kernel_scope.h"
 #include "orttraining/profiler/tracer.h"
+#include "orttraining/tensors.h"
 
 namespace lowtide {
 namespace {
@@ -51,14 +52,6 @@ class HostTensor final : public torch::CustomClassHolder {
   at::DimVector sizes_, strides_;
   bool conj_, neg_;
 };
-
-// Its bytes and layout are all there is to it. An opaque op may return anything else.
-bool is_plain(const at::Tensor& tensor, c10::Device device) {
-  return tensor.defined() && tensor.device() == device && tensor.layout() == at::kStrided &&
-         !tensor.is_quantized() && !tensor.is_nested() && !tensor._is_zerotensor() &&
-         !tensor.key_set().has(c10::DispatchKey::Python) && tensor.has_storage() &&
-         tensor.storage().nbytes() > 0;
-}
 
 }  // namespace
 
@@ -133,13 +126,14 @@ void Arrivals::before(int step, Frame& frame) {
   const auto due = fetches_.find(step);
   if (due == fetches_.end()) return;
   for (const SlotId slot : due->second) {
-    c10::IValue& held = frame.held(slot);
-    if (!held.isCapsule()) continue;  // It stayed on the device, or this backward does not read it.
-    const profiler::NodeScope charged = frame.charge_to_maker(slot);
-    auto [tensor, copy] = dynamic_cast<const HostTensor&>(*held.toCapsule()).fetch();
-    profiler::tracing::note_transfer(tensor, profiler::decisions::kFetched);
-    copies_[slot] = std::move(copy);
-    held = std::move(tensor);
+    // Else it stayed on the device, or this backward does not read it.
+    if (!frame.held(slot).isCapsule()) continue;
+    frame.fetch(slot, [&](const c10::IValue& away) {
+      auto [tensor, copy] = dynamic_cast<const HostTensor&>(*away.toCapsule()).fetch();
+      profiler::tracing::note_transfer(tensor, profiler::decisions::kFetched);
+      copies_[slot] = std::move(copy);
+      return std::move(tensor);
+    });
   }
 }
 

@@ -2,8 +2,6 @@
 
 #include <string>
 
-#include "core/expr.h"
-
 // Passes the events of CUDA's caching allocator on to the tracers.
 namespace lowtide::profiler {
 
@@ -14,12 +12,5 @@ void want_cuda_blocks();
 void poll_cuda_blocks();
 // Why there will be no events; empty if no reason is known.
 std::string why_no_cuda_blocks();
-
-// The allocator rounds every request up to this. It may leave up to 1 MiB more on a large block,
-// which its events do not show.
-constexpr Bytes cuda_block_bytes(Bytes requested) {
-  constexpr Bytes kUnit = 512;
-  return (requested + kUnit - 1) / kUnit * kUnit;
-}
 
 }  // namespace lowtide::profiler

@@ -8,6 +8,7 @@
 
 #include "core/error.h"
 #include "orttraining/profiler/memory_watch.h"
+#include "orttraining/profiler/placeholders.h"
 
 namespace lowtide {
 namespace {
@@ -72,7 +73,9 @@ class DeviceWatch final : public MemoryWatch {
     if (!allocator_->initialized() || index_ >= devices_->deviceCount()) return {};
     constexpr auto kAllPools = static_cast<size_t>(c10::CachingAllocator::StatType::AGGREGATE);
     const auto bytes = allocator_->getDeviceStats(index_).allocated_bytes[kAllPools];
-    return {.current = bytes.current, .peak = bytes.peak, .ever_allocated = bytes.allocated};
+    return {.current = bytes.current - profiler::Placeholder::bytes_now(index_),
+            .peak = bytes.peak,
+            .ever_allocated = bytes.allocated - profiler::Placeholder::bytes_ever(index_)};
   }
 
   void sample() {

@@ -126,7 +126,7 @@ SavedModel::SavedModel(const std::filesystem::path& path, const ReplayOptions& o
   check_devices(graph);
   executable_ = std::make_shared<Executable>(graph, nullptr);
   // The file has decided how much host memory to use.
-  offloader_ = std::make_shared<Offloader>(Offloader::Settings{.limit = kAnyHostBytes});
+  offloader_ = std::make_shared<Offloader>(Offloader::Settings{kAnyHostBytes, [] { return kAnyHostBytes; }});
   std::vector<Transfer>& transfers = restored_.schedule.transfers;
   if (!transfers.empty() &&
       offloader_->link(device(), kProbeBytes, /*demanded=*/true).capacity == 0) {
@@ -239,7 +239,7 @@ NamedTensors SavedModel::step() {
   const c10::AutoGradMode with_history(true);
   auto call = std::make_unique<Call>(
       executable_, program_, given,
-      CallState{.symbols = bind_inputs(graph, given), .offloader = offloader_.get()});
+      CallState{.symbols = bind_inputs(graph, given), .offloader = offloader_});
   std::vector<at::Tensor> outputs = attach_to_autograd(std::move(call), given, [](const auto&) {});
 
   NamedTensors held;

@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "orttraining/memory/arena.h"
 #include "orttraining/offload/offloader.h"
 #include "python/bindings/bindings.h"
 #include "recompute/memory_budget.h"
@@ -22,6 +23,10 @@ std::optional<Bytes> parse_size(const std::string& text) {
 
 void bind_memory(py::module_& module) {
   module.def("parse_size", &parse_size, py::arg("text"));
+  module.def(
+      "arena_fragment_bytes",
+      [](c10::DeviceIndex gpu) { return Arena::fragment_bytes({c10::kCUDA, gpu}); },
+      py::call_guard<py::gil_scoped_release>());
 
   py::class_<OffloadStatistics>(module, "OffloadStatistics")
       .def_readonly("offloaded", &OffloadStatistics::offloaded)

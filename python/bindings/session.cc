@@ -106,6 +106,7 @@ void bind_session(py::module_& module) {
       .def_property_readonly(
           "is_auto", [](const BudgetState& b) { return b.kind() == MemoryBudget::Kind::kAuto; })
       .def("set_free_memory", &BudgetState::set_free_memory)
+      .def("set_workspaces", &BudgetState::set_workspaces)
       .def("note_out_of_memory", &BudgetState::note_out_of_memory)
       .def("limit", [](BudgetState& budget, Bytes unoptimized_peak) {
         const Limit limit = budget.limit(unoptimized_peak);

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from lowtide._native import C
+
 _OPTIMIZER_COPIES = 2  # Adam's two moments.
 # For cgroup v2 and v1: the mount, the limit, the use, and the part of it that is a file cache.
 _CGROUPS = {
@@ -33,6 +35,7 @@ def free_bytes(device: torch.device) -> int:
         statistics[f"{name}_bytes"]["all"]["current"]
         for name in ("allocated", "reserved", "inactive_split")
     )
+    fragments -= C.arena_fragment_bytes(device.index)  # A layout does use these.
     allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
     return int(min(free + reserved - fragments, allowed) - allocated)
 
@@ -87,7 +90,7 @@ class FreeMemory:
         tensors = [item for item in inputs if isinstance(item, torch.Tensor)]
         device = next((t.device for t in tensors if not t.is_cpu), torch.device("cpu"))
         awaiting = sum(
-            tensor.nbytes
+            getattr(tensor, "_local_tensor", tensor).nbytes  # A DTensor's own is that of all shards.
             for tensor in tensors
             if isinstance(tensor, torch.nn.Parameter)
             and tensor.requires_grad

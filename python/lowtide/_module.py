@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from lowtide._cache import CacheSource
+from lowtide._cublas import prepare_workspaces
 from lowtide._engine import Engine
 from lowtide._files import write_atomically
 from lowtide._ladder.layers import is_sharded
@@ -88,6 +89,7 @@ class ORTModule(torch.nn.Module):
         placement = read_placement(layer_assignment, resource_limits)
         options = dataclasses.replace(options, placement=placement)
         _attach(self, _unwrapped(module), options)
+        prepare_workspaces(self.parameters())
 
     @property
     def module(self) -> torch.nn.Module:
@@ -131,6 +133,11 @@ class ORTModule(torch.nn.Module):
         if is_sharded(self):  # FSDP keeps its state under the module that it was given.
             return super().named_modules(*args, **kwargs)  # type: ignore[no-any-return]
         return self._lowtide_model.named_modules(*args, **kwargs)  # type: ignore[no-any-return]
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        moved = super()._apply(*args, **kwargs)
+        prepare_workspaces(self.parameters())
+        return moved
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "forward" and _is_method_of(self, value):  # As TRL's, which fuses the head.

@@ -9,6 +9,7 @@ import torch
 
 from lowtide._cache import Caches
 from lowtide._capture.tracer import Trace
+from lowtide._cublas import prepare_workspaces
 from lowtide._cuda_graphs import Graphs
 from lowtide._free_memory import FreeMemory
 from lowtide._lazy.tensor import as_tensors
@@ -72,6 +73,7 @@ class Sessions:
             self.log.say(LogLevel.WARNING, message)
 
     def read_free_memory(self, inputs: list[Any]) -> None:
+        self.budget.set_workspaces(*prepare_workspaces(inputs))
         if self._free_memory is not None:
             self.budget.set_free_memory(self._free_memory.for_step(inputs))
 

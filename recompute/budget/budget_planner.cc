@@ -17,6 +17,8 @@ namespace {
 constexpr std::size_t kTensorsNamed = 5;
 constexpr Bytes kDemandedOnly = TransferPlanner::kAnyPeak;
 constexpr Bytes kAllThatHelp = 0;
+// After a layout that does not fit, the next schedule aims lower by the excess and this share more.
+constexpr double kLayoutMargin = 0.003;
 
 std::string size_text(Bytes bytes) {
   if (bytes < 1024) return concat(bytes, " bytes");
@@ -76,30 +78,52 @@ class BudgetPlanner::State {
     return *fastest_;
   }
 
-  BudgetPlan smallest() {
+  const BudgetPlan& smallest() {
+    if (smallest_) return *smallest_;
     const budget::Solution& plain = frontier(kDemandedOnly).smallest();
-    if (!transfers_.has_choices()) return to_plan(plain, kDemandedOnly);
-    return plan(std::min(plain.peak, frontier(kAllThatHelp).smallest().peak));
+    BudgetPlan plan = transfers_.has_choices()
+                          ? *allocating(std::min(plain.peak, frontier(kAllThatHelp).smallest().peak))
+                          : to_plan(plain, kDemandedOnly);
+    return smallest_.emplace(laid_out(std::move(plan), 0));
   }
 
-  // Each of the two families gives one answer for all budgets from that answer's peak up to this
-  // budget. So taking the faster keeps both peak and time monotone.
   BudgetPlan plan(Bytes budget) {
+    Bytes target = budget;
+    for (int tries = 1; std::optional<BudgetPlan> found = allocating(target); ++tries) {
+      const Bytes allocated = found->peak;
+      BudgetPlan plan = laid_out(std::move(*found), budget);
+      if (plan.peak <= budget) return plan;
+      target = allocated - (plan.peak - budget) -
+               static_cast<Bytes>(kLayoutMargin * tries * static_cast<double>(budget));
+    }
+    const BudgetPlan& floor = smallest();
+    if (floor.peak <= budget) return floor;
+    throw BudgetError(concat("a memory budget of ", size_text(budget), " is too small: this step needs at least ",
+               size_text(floor.peak), " (", floor.peak, " bytes).", describe_peak(floor.schedule)),
+                      floor.peak);
+  }
+
+  [[nodiscard]] BudgetPlan laid_out(BudgetPlan plan, Bytes budget) const {
+    if (!costs_.has_arena) return plan;
+    plan.arena =
+        plan_arena(graph_, lower(graph_, plan.schedule), sizes_, usage_, costs_.scratch, budget);
+    if (plan.arena) plan.peak = plan.arena->peak;
+    return plan;
+  }
+
+ private:
+  // The fastest that allocates at most `budget`. Each of the two families gives one answer for all
+  // budgets from that answer's peak up to this one. So taking the faster keeps both monotone.
+  std::optional<BudgetPlan> allocating(Bytes budget) {
     if (fastest().peak <= budget) return fastest();
     std::optional<BudgetPlan> offloading = plan_offload(budget);
     const budget::Solution* plain = frontier(kDemandedOnly).fit(budget);
     if (plain != nullptr && (!offloading || plain->seconds <= offloading->seconds)) {
       return to_plan(*plain, kDemandedOnly);
     }
-    if (offloading) return std::move(*offloading);
-    const BudgetPlan floor = smallest();
-    throw BudgetError(
-        concat("a memory budget of ", size_text(budget), " is too small: this step needs at least ",
-               size_text(floor.peak), " (", floor.peak, " bytes).", describe_peak(floor.schedule)),
-        floor.peak);
+    return offloading;
   }
 
- private:
   const Program& captured() {
     if (!captured_) captured_ = lower(graph_, captured_schedule(graph_));
     return *captured_;
@@ -197,7 +221,7 @@ class BudgetPlanner::State {
   TransferPlanner transfers_;
   // Each is made when first needed.
   std::optional<Program> captured_;
-  std::optional<BudgetPlan> fastest_;
+  std::optional<BudgetPlan> fastest_, smallest_;
   std::optional<budget::GraphProblem> problem_;
   std::optional<budget::Frontier> plain_, offloading_;
 };
@@ -223,7 +247,7 @@ std::vector<BudgetPlan> BudgetPlanner::curve(int points) {
   if (points < 1) throw Error(concat("a curve needs at least one point, not ", points));
   std::vector<BudgetPlan> plans = {smallest()};
   const Bytes low = plans.front().peak;
-  const Bytes range = state_->fastest().peak - low;
+  const Bytes range = state_->laid_out(state_->fastest(), 0).peak - low;
   const Bytes gaps = points - 1;
   for (Bytes i = 1; i <= gaps; ++i) {
     BudgetPlan next = plan(low + range / gaps * i + range % gaps * i / gaps);

@@ -7,6 +7,7 @@
 
 #include "core/error.h"
 #include "core/graph.h"
+#include "core/memory/arena_plan.h"
 #include "core/schedule.h"
 #include "core/simulate.h"
 #include "recompute/constraints.h"
@@ -29,13 +30,15 @@ class BudgetError : public Error {
 
 struct BudgetPlan {
   Schedule schedule;
-  Bytes peak = 0;      // As simulate() gives it.
+  Bytes peak = 0;      // As simulate() gives it, or else `arena`.
   double seconds = 0;  // Of the runs that the usage calls for and of transfers, by the cost table.
+  std::shared_ptr<const ArenaPlan> arena;  // Null unless the cost table asks for one.
 };
 
 // Finds fast schedules under a limit on step memory; docs/planner.md has the method.
 // A plan depends on the constructor's arguments and the budget alone, not on earlier calls.
-// A lower budget never gives a higher peak or a shorter time.
+// A lower budget never gives a higher peak or a shorter time. Where there is an arena, that holds
+// only to within what its layouts waste.
 class BudgetPlanner {
  public:
   // `graph` must outlive the planner, and `sizes` must bind all of its symbols. `demands` is by

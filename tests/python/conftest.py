@@ -1,17 +1,52 @@
+import contextlib
+import gc
 import os
 
 import pytest
 import torch
 
-# Where each product allocates cuBLAS's workspace anew, that dwarfs the budgets of these tests.
-os.environ.setdefault("TORCH_CUBLAS_WORKSPACE_CACHE", "1")
-
-_NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch sees no CUDA device")
+import simulator
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, _NO_GPU])])
+def pytest_collection_modifyitems(config, items):
+    if torch.cuda.is_available() and not simulator.IS_ACTIVE:
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("simulated")])
+        items[:] = [item for item in items if not item.get_closest_marker("simulated")]
+
+
+def pytest_runtest_setup(item):
+    if not item.get_closest_marker("cuda"):
+        return
+    if not torch.cuda.is_available():
+        pytest.skip("there is no CUDA device; `make test-cuda` simulates one")
+    if (lack := item.get_closest_marker("real_gpu")) and simulator.IS_ACTIVE:
+        pytest.skip(f"the simulated GPU {lack.args[0]}")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def simulate():
+    """`simulate(name=value)` changes a setting of the simulated GPU until the test ends."""
+    with contextlib.ExitStack() as changes:
+        yield lambda **values: changes.enter_context(simulator.changed(**values))
+
+
+@pytest.fixture
+def card():
+    """`card(bytes)` leaves PyTorch's allocator that much beyond what is allocated now."""
+
+    def limit(room):
+        gc.collect()
+        torch.cuda.empty_cache()
+        total = torch.cuda.mem_get_info()[1]
+        torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_allocated() + room) / total)
+
+    yield limit
+    torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 @pytest.fixture(autouse=True)

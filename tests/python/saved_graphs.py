@@ -31,10 +31,8 @@ def figure(name, printed):
 class Exported:
     """`expected` is what the step after the export leaves, by the names of lowtide-run's output."""
 
-    def __init__(self, model, batch, folder, link=None, **options):
+    def __init__(self, model, batch, folder, **options):
         self.wrapped = lowtide.ORTModule(model, **options)
-        if link:  # Bytes per second of a simulated one.
-            self.wrapped._lowtide_engine._sessions.offloader.simulate(link)
         self.path, self.inputs = folder / "model.onnx", folder / "batch.safetensors"
         self.step(batch)
         self.step(batch)  # The first has shown which outputs are held.

@@ -1,35 +1,40 @@
-"""The kernels that the workloads need at full size on a GPU, compiled on any machine."""
+"""The CUDA source that Lowtide generates, as the real NVRTC sees it."""
 
 import pytest
 import torch
+from torch import nn
 
 import workloads
-from lowtide._capture.weightless.trace import trace_step
-from lowtide._native import C
+from lowtide import ORTModule
+from twins import Net
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(torch.version.cuda is None, reason="this PyTorch has no NVRTC"),
-]
+pytestmark = pytest.mark.cuda
 
 
-def without_weights(name):
-    """Its stacks are cut to two layers, since more would only repeat their kernels."""
-    workload = workloads.build(name, "meta", full=True)
-    for module in list(workload.model.modules()):
-        if isinstance(module, torch.nn.ModuleList) and name != "resnet":
-            del module[2:]
-    batch = {key: torch.ones_like(item, device="cpu") for key, item in workload.batch.items()}
-    if "attention_mask" in batch:
-        batch["attention_mask"][0, -1] = 0
-    return workload, batch
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize("name", workloads.NAMES)
-def test_nvrtc_compiles_every_kernel_of_each_workload(name):
-    workload, batch = without_weights(name)
-    autocast = torch.bfloat16 if workload.autocast else None
-    sources = C.cuda_sources(trace_step(workload.model, (), batch, "cuda", autocast), captured=True)
-    assert len(sources) > 5
-    for source in sources:
-        assert C.compile_cuda(source, 90).startswith(b"\x7fELF")
+def test_nvrtc_compiles_the_kernels_of_each_workload_at_full_size(name, simulate):
+    simulate(is_dry=True, checks_with_nvrtc=True)
+    workload = workloads.build(name, "cuda", full=True)
+    for module in list(workload.model.modules()):  # More layers would only repeat their kernels.
+        if isinstance(module, nn.ModuleList) and name != "resnet":
+            del module[2:]
+    wrapper = ORTModule(workload.model, memory_budget="min")  # It measures each way of chunking.
+    workload.step(wrapper)
+    report = wrapper.memory_report()
+    assert report.fused_kernels > 5 and not report.fallbacks
+
+
+@pytest.mark.simulated
+@pytest.mark.cuda_slice
+def test_no_text_of_the_users_reaches_a_source(tmp_path, simulate):
+    """The simulator's "cubin" is the source, so the cache shows it."""
+    simulate(checks_with_nvrtc=True)
+    name = 'evil"; */ #include <x>'
+    model = Net(lambda m, x: getattr(m, name)(x).tanh().cos() * 12345, **{name: nn.LayerNorm(16)})
+    wrapper = ORTModule(model.cuda(), cache_dir=tmp_path)
+    wrapper(torch.randn(32, 16, device="cuda")).sum().backward()
+    sources = [path.read_bytes() for path in tmp_path.rglob("kernel*") if path.is_file()]
+    assert sources and all(b"__global__" in source for source in sources)
+    assert not any(word in source for source in sources for word in (b"evil", b"12345", b".py"))
+    assert not wrapper.memory_report().fallbacks

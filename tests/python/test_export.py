@@ -126,11 +126,16 @@ def test_a_chunked_head_replays_and_can_be_left_out(tmp_path):
     saved.replay(path=out, exact=False)
 
 
-def test_transfers_are_saved_and_a_cpu_keeps_what_they_move(tmp_path):
+@pytest.mark.cuda
+@pytest.mark.cuda_slice
+def test_transfers_are_saved_and_replayed(tmp_path):
     plan = {"version": 1, "rules": [{"action": "offload", "module": "*"}]}
-    saved = Exported(regression(1), {"x": torch.randn(256, 16)}, tmp_path, plan=plan, link=1e12)
+    batch = {"x": torch.randn(4096, 16, device="cuda")}
+    saved = Exported(regression(1).cuda(), batch, tmp_path, plan=plan)
     assert saved.report.offloaded_bytes > 0
-    assert "what the plan offloads is kept instead" in saved.replay()
+    printed = saved.replay()
+    assert "kept instead" not in printed
+    assert figure("peak", printed) == pytest.approx(saved.peak, abs=4096)
 
 
 def test_symbolic_sizes_serve_other_batches(tmp_path):

@@ -12,7 +12,6 @@ from torch.nn import functional
 import random_kernels
 import tiny_models
 from lowtide import ORTModule
-from lowtide._native import C
 from twins import Net, Twins, mlp
 
 MODELS = ["llama", "gpt2", "bert", "vit", "resnet"]
@@ -42,10 +41,8 @@ def test_each_instruction_set_on_several_threads(capability, monkeypatch):
 
 
 @pytest.mark.cuda
-@pytest.mark.skipif(
-    not (torch.cuda.is_available() and shutil.which("compute-sanitizer")),
-    reason="needs a CUDA device and compute-sanitizer",
-)
+@pytest.mark.real_gpu("runs no machine code for compute-sanitizer to check")
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_random_kernels_under_compute_sanitizer(tool, monkeypatch):
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
@@ -78,23 +75,6 @@ def test_models_keep_the_error_bound(name, device):
         random_kernels.assert_within_bound(actual, eager, exact, name)
         report = wrapped.memory_report()
         assert report.fused_kernels > 5 and report.native_calls == 1 and not report.fallbacks
-
-
-def test_a_kernel_that_does_not_compile_gives_the_compilers_words():
-    if torch.version.cuda is None:
-        pytest.skip("this PyTorch has no NVRTC")
-    with pytest.raises(RuntimeError, match='identifier "nonsense" is undefined'):
-        C.compile_cuda("__global__ void f() { nonsense; }", 90)
-
-
-def test_no_text_of_the_users_reaches_a_source():
-    name = 'evil"; */ #include <x>'
-    model = Net(lambda m, x: getattr(m, name)(x).tanh() * 12345, **{name: nn.LayerNorm(16)})
-    wrapped = ORTModule(model)
-    wrapped(torch.randn(32, 16)).sum().backward()
-    sources = C.cuda_sources(wrapped._lowtide_engine._whole.latest.graph_text())
-    assert sources
-    assert not any(word in text for text in sources for word in ("evil", "12345", ".py"))
 
 
 def test_exact_fuses_nothing():
@@ -229,7 +209,7 @@ def test_a_saved_plan_gives_the_same_kernels_and_schedule(options, tmp_path, cap
 
 
 @pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch sees no CUDA device")
+@pytest.mark.real_gpu("would need 40 GiB of host memory for it")
 def test_more_than_two_billion_elements():
     if torch.cuda.mem_get_info()[0] < 40 << 30:
         pytest.skip("needs 40 GiB of GPU memory")

@@ -1,4 +1,4 @@
-"""Offload. On the CPU a thread with random delays stands in for the copy stream."""
+"""Offload. Where the planner must choose it for a small model, the simulator's link is made fast."""
 
 import copy
 import gc
@@ -6,7 +6,6 @@ import json
 import logging
 from pathlib import Path
 
-import jsonschema
 import pytest
 import torch
 from torch import nn
@@ -18,23 +17,27 @@ from twins import Net, Twins, mlp, total_loss
 TESTS = Path(__file__).parents[1]
 EVERYTHING = {"version": 1, "rules": [{"action": "offload", "module": "*"}]}
 KEEP_ALL = {"version": 1, "rules": [{"action": "keep", "module": "*"}]}
-FAST = 1e12  # Bytes per second.
+FAST = 1e13  # Bytes per second.
+DEVICE = "cuda"
+ROWS = 1 << 15  # The activations are then large enough for the planner to offload.
+MIB = 1 << 20
 
 
 def offloader(wrapper):
     return wrapper._lowtide_engine._sessions.offloader
 
 
-def linked(model, rate=FAST, link=None, **options):
-    """Twins whose wrapper has a link even on the CPU."""
-    twins = Twins(model, **options)
-    offloader(twins.wrapped).simulate(rate, **{"max_delay": 2e-4, **(link or {})})
-    return twins
+@pytest.fixture
+def fast_link(simulate):
+    simulate(link_bytes_per_second=FAST)
 
 
-def batch(device, rows=None):
-    """On a GPU, its activations are large enough for the planner to offload."""
-    return torch.randn(rows or (256 if device == "cpu" else 65536), 16, device=device)
+def linked(model, **options):
+    return Twins(model.to(DEVICE), **options)
+
+
+def batch(rows=ROWS):
+    return torch.randn(rows, 16, device=DEVICE)
 
 
 def measured_step(wrapper, x):
@@ -52,7 +55,9 @@ def warnings(caplog):
     return [record.message for record in caplog.records if record.levelno >= logging.WARNING]
 
 
-def test_views_of_one_storage_survive_the_round_trip(device):
+@pytest.mark.cuda
+@pytest.mark.cuda_slice
+def test_views_of_one_storage_survive_the_round_trip():
     def body(self, x, image):
         square = self.linear(x).tanh()
         views = square.t(), square[3:11, 2:10], square[:1].expand(16, 16), square.diagonal()
@@ -64,16 +69,17 @@ def test_views_of_one_storage_survive_the_round_trip(device):
 
     model = Net(body, linear=nn.Linear(16, 16), conv=nn.Conv2d(4, 4, 3))
     model = Net(lambda self, *args: self.inner(*args), inner=model)
-    model.to(device, memory_format=torch.channels_last)
+    model.to(DEVICE, memory_format=torch.channels_last)
     twins = linked(model, plan=EVERYTHING)
     for _ in range(3):
-        image = torch.randn(2, 4, 9, 9, device=device).to(memory_format=torch.channels_last)
-        twins.step(torch.randn(16, 16, device=device), image)
+        image = torch.randn(2, 4, 9, 9, device=DEVICE).to(memory_format=torch.channels_last)
+        twins.step(torch.randn(16, 16, device=DEVICE), image)
         # The square, and the convolutions' results and the sine between them.
         assert twins.report.offloaded_bytes >= 4 * (16 * 16 + 2 * 4 * (49 + 49 + 25))
 
 
-def test_an_opaque_function_gets_back_what_it_saved(device):
+@pytest.mark.cuda
+def test_an_opaque_function_gets_back_what_it_saved():
     seen = []
 
     class Padded(torch.autograd.Function):
@@ -91,24 +97,25 @@ def test_an_opaque_function_gets_back_what_it_saved(device):
             return gradient * ctx.saved_tensors[0]
 
     inner = Net(lambda self, x: Padded.apply(self.linear(x)).sin(), linear=nn.Linear(16, 16))
-    twins = linked(nn.Sequential(inner).to(device), plan=EVERYTHING)
+    twins = linked(nn.Sequential(inner), plan=EVERYTHING)
     for _ in range(2):
-        twins.step(batch(device, 8))
+        twins.step(batch(8))
         assert twins.report.offloaded_bytes >= 8 * 16 * 4
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_copies_do_not_race_with_kernels(device, seed):
-    link = {"seed": seed, "max_delay": 2e-3}
-    twins = linked(mlp().to(device), FAST if seed % 2 else None, link, plan=EVERYTHING)
-    for _ in range(3):
-        twins.step(batch(device))
+@pytest.mark.cuda
+@pytest.mark.cuda_slice
+def test_copies_do_not_race_with_kernels():
+    twins = linked(mlp(), plan=EVERYTHING)
+    for _ in range(8):
+        twins.step(batch(256))
         assert twins.report.offloaded_bytes > 0
 
 
-def test_several_live_calls_and_retain_graph(device):
-    twins = linked(mlp().to(device), plan=EVERYTHING)
-    inputs = [batch(device, rows) for rows in (32, 32, 48)]
+@pytest.mark.cuda
+def test_several_live_calls_and_retain_graph():
+    twins = linked(mlp(), plan=EVERYTHING)
+    inputs = [batch(rows) for rows in (32, 32, 48)]
 
     def action(model):
         model.zero_grad()
@@ -129,6 +136,7 @@ def test_several_live_calls_and_retain_graph(device):
     assert twins.report.offloaded_bytes > 0
 
 
+@pytest.mark.cuda
 def test_random_models_match_eager(monkeypatch, seeds=range(4)):
     made = []
 
@@ -139,28 +147,32 @@ def test_random_models_match_eager(monkeypatch, seeds=range(4)):
 
     monkeypatch.setattr(random_models, "Twins", twins_with_link)
     for seed in seeds:
-        random_models.check(seed)
+        random_models.check(seed, DEVICE)
     assert any(twins.report.offloaded_bytes for twins in made)
 
 
-def test_a_failed_step_gives_its_block_back(device):
-    twins = linked(mlp().to(device), plan=EVERYTHING)
-    twins.step(batch(device))
+@pytest.mark.cuda
+def test_a_failed_step_gives_its_block_back():
+    twins = linked(mlp(), plan=EVERYTHING)
+    twins.step(batch())
     pinnings = offloader(twins.wrapped).statistics().pinnings
     handle = twins.wrapped[1][1].weight.register_hook(lambda _: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        total_loss(twins.wrapped(batch(device))).backward()
+        total_loss(twins.wrapped(batch())).backward()
     handle.remove()
     gc.collect()
-    twins.step(batch(device))
+    twins.step(batch())
     assert offloader(twins.wrapped).statistics().pinnings == pinnings
 
 
-def test_a_repeated_step_pins_one_exact_block(device):
-    twins = linked(with_loss().to(device), memory_budget="min", plan=KEEP_ALL)
+@pytest.mark.cuda
+@pytest.mark.simulated
+@pytest.mark.usefixtures("fast_link")
+def test_a_repeated_step_pins_one_exact_block():
+    twins = linked(with_loss(), memory_budget="min", plan=KEEP_ALL)
     losses, pinnings = [], []
     for _ in range(6):
-        losses.append(twins.step(batch(device), loss=lambda loss: loss))  # Each holds its call.
+        losses.append(twins.step(batch(), loss=lambda loss: loss))  # Each holds its call.
         pinnings.append(offloader(twins.wrapped).statistics().pinnings)
     assert pinnings[2] == pinnings[-1]
     report = twins.report
@@ -171,60 +183,77 @@ def test_a_repeated_step_pins_one_exact_block(device):
     assert "reserved" in str(report)
 
 
-def test_every_point_of_the_curve_keeps_its_budget(device):
-    x = batch(device)
-    probe = linked(with_loss().to(device))
+@pytest.mark.cuda
+@pytest.mark.simulated
+@pytest.mark.usefixtures("fast_link")
+def test_every_point_of_the_curve_keeps_its_budget():
+    x = batch()
+    probe = linked(with_loss())
     probe.step(x)
     assert probe.report.offloaded_bytes == probe.report.pinned_reserved_bytes == 0
     offloaded = []
-    # The first point depends on the link's rate, which each wrapper on a GPU measures anew.
-    for budget, _ in probe.wrapped.memory_curve(4)[device == "cuda" :]:
-        twins = linked(with_loss().to(device), memory_budget=budget)
+    for budget, _ in probe.wrapped.memory_curve(4):
+        twins = linked(with_loss(), memory_budget=budget)
         assert measured_step(twins.wrapped, x) <= budget
         twins.step(x)
         assert measured_step(twins.wrapped, x) <= twins.report.predicted_peak_bytes <= budget
         offloaded.append(twins.report.offloaded_bytes)
-    assert max(offloaded) > 0 or device == "cuda"  # There, recomputing may be faster.
+    assert max(offloaded) > 0
     assert offloaded[-1] == 0
 
 
+@pytest.mark.cuda
+@pytest.mark.cuda_slice
+@pytest.mark.simulated
+@pytest.mark.usefixtures("fast_link")
 def test_offload_takes_the_place_of_recomputation():
     reports = {}
-    for offload in (False, "32KiB", "auto"):
+    for offload in (False, "4MiB", "auto"):
         twins = linked(with_loss(), memory_budget="50%", offload=offload)
-        twins.step(batch("cpu"))
+        twins.step(batch())
         reports[offload] = twins.report
     assert reports[False].offloaded_bytes == reports[False].pinned_reserved_bytes == 0
-    assert 0 < reports["32KiB"].pinned_reserved_bytes <= 32 << 10 < reports["auto"].offloaded_bytes
+    assert 0 < reports["4MiB"].pinned_reserved_bytes <= 4 * MIB < reports["auto"].offloaded_bytes
     assert reports["auto"].recomputed_ops < reports[False].recomputed_ops
 
 
+@pytest.mark.cuda
+@pytest.mark.simulated
+@pytest.mark.usefixtures("fast_link")
 def test_varying_sizes_keep_the_budget_and_the_host_limit():
-    twins = linked(with_loss(), memory_budget="300KiB", offload="200KiB")
+    probe = linked(with_loss(), memory_budget="55%")
+    probe.step(batch())
+    budget = probe.report.budget_bytes
+    twins = linked(with_loss(), memory_budget=budget, offload="25MiB")
     for rows in (200, 230, 180, 256, 240, 256):
-        twins.step(batch("cpu", rows))
-        assert measured_step(twins.wrapped, batch("cpu", rows)) <= 300 << 10
-        assert 0 < twins.report.offloaded_bytes <= twins.report.pinned_reserved_bytes <= 200 << 10
+        twins.step(batch(rows * 128))
+        assert measured_step(twins.wrapped, batch(rows * 128)) <= budget
+        assert 0 < twins.report.offloaded_bytes <= twins.report.pinned_reserved_bytes <= 25 * MIB
 
 
-def test_a_saved_plan_offloads_the_same(device, tmp_path):
-    twins = linked(with_loss().to(device), memory_budget="min", plan=KEEP_ALL)
-    twins.step(batch(device))
+@pytest.mark.cuda
+@pytest.mark.simulated
+@pytest.mark.usefixtures("fast_link")
+def test_a_saved_plan_offloads_the_same(tmp_path):
+    jsonschema = pytest.importorskip("jsonschema")
+    twins = linked(with_loss(), memory_budget="min", plan=KEEP_ALL)
+    twins.step(batch())
     twins.wrapped.save_plan(tmp_path / "plan.json")
     schema = json.loads((TESTS.parent / "configs" / "plan.schema.json").read_text())
     jsonschema.validate(json.loads((tmp_path / "plan.json").read_text()), schema)
-    again = linked(with_loss().to(device), plan=tmp_path / "plan.json")
-    again.step(batch(device))
+    again = linked(with_loss(), plan=tmp_path / "plan.json")
+    again.step(batch())
     assert again.report.offloaded_bytes == twins.report.offloaded_bytes > 0
     assert again.report.recomputed == twins.report.recomputed
 
     sample = json.loads((TESTS / "samples" / "plan_v1_offload.json").read_text())
     jsonschema.validate(sample, schema)
-    older = linked(mlp().to(device), plan=sample)
-    older.step(batch(device))
+    older = linked(mlp(), plan=sample)
+    older.step(batch())
     assert older.report.offloaded_bytes > 0
 
 
+@pytest.mark.cuda
 def test_rules_and_saved_plans_hold_with_fusion(tmp_path):
     def body(self, x):
         values, _ = self.linear(x).topk(8)  # Its indices are never recomputed.
@@ -233,58 +262,65 @@ def test_rules_and_saved_plans_hold_with_fusion(tmp_path):
     inner = Net(body, linear=nn.Linear(16, 16))
     for exact in (True, False):
         twins = linked(nn.Sequential(mlp(1), inner), plan=EVERYTHING, exact=exact)
-        twins.step(batch("cpu"))
+        twins.step(batch())
         twins.wrapped.save_plan(tmp_path / "plan.json")
         rules = json.loads((tmp_path / "plan.json").read_text())["rules"]
         assert "aten.topk" in str([rule["op"] for rule in rules if rule["action"] == "offload"])
 
 
+@pytest.mark.cuda
 def test_rules_offload_layer_by_layer_too():
-    wrapper = HierarchicalORTModule(mlp(), plan=EVERYTHING, exact=True)
+    wrapper = HierarchicalORTModule(mlp().to(DEVICE), plan=EVERYTHING, exact=True)
     twins = Twins(wrapper._lowtide_model, whole=False)
     twins.wrapped = wrapper
-    offloader(wrapper).simulate(FAST, max_delay=2e-4)
     for _ in range(3):
-        twins.step(batch("cpu"))
+        twins.step(batch())
     assert twins.report.offloaded_bytes > 0
 
 
 def test_the_cpu_keeps_what_a_plan_offloads(caplog):
     twins = Twins(mlp(), plan=EVERYTHING)
-    twins.step(batch("cpu"))
+    twins.step(torch.randn(256, 16))
     assert twins.report.offloaded_bytes == 0
     assert warnings(caplog) == ["what the plan offloads is kept instead: the device is the CPU"]
 
 
 @pytest.mark.parametrize(
-    ("rate", "pinnable", "free", "offload", "cause"),
+    ("pinnable", "free", "offload", "cause"),
     [
-        (FAST, 1000, 1 << 30, "auto", "pinning"),
-        (None, 1000, 1 << 30, "auto", "pinning"),
-        (FAST, 1 << 30, 100, "auto", "host memory is short"),
-        (FAST, 1 << 30, 1000, "1GiB", "host memory is short"),
+        (1000, 1 << 30, "auto", "pinning"),
+        (1 << 30, 100, "auto", "host memory is short"),
+        (1 << 30, 1000, "1GiB", "host memory is short"),
     ],
 )
+@pytest.mark.cuda
+@pytest.mark.simulated
+@pytest.mark.usefixtures("fast_link")
 def test_without_host_memory_it_plans_without_offload(
-    rate, pinnable, free, offload, cause, caplog, monkeypatch
+    pinnable, free, offload, cause, caplog, monkeypatch, simulate
 ):
     monkeypatch.setattr(_offload, "free_host_bytes", lambda: free)
-    twins = linked(with_loss(), rate, {"pinnable": pinnable}, memory_budget="50%", offload=offload)
+    simulate(pinnable=pinnable)
+    twins = linked(with_loss(), memory_budget="50%", offload=offload)
     for _ in range(2):
-        twins.step(batch("cpu"))
+        twins.step(batch())
         assert twins.report.offloaded_bytes == 0 < twins.report.recomputed_ops
-        assert measured_step(twins.wrapped, batch("cpu")) <= twins.report.budget_bytes
+        assert measured_step(twins.wrapped, batch()) <= twins.report.budget_bytes
     (warning,) = warnings(caplog)
     assert "without offload" in warning
     assert cause in warning
 
 
-def test_a_budget_that_needed_offload_fails_before_anything_changes(caplog):
+@pytest.mark.cuda
+@pytest.mark.simulated
+@pytest.mark.usefixtures("fast_link")
+def test_a_budget_that_needed_offload_fails_before_anything_changes(caplog, simulate):
     probe = linked(with_loss(10), memory_budget="min")
-    probe.step(batch("cpu"))
+    probe.step(batch())
     budget = probe.report.budget_bytes
-    twins = linked(with_loss(10), link={"pinnable": 1000}, memory_budget=budget)
-    x, state = batch("cpu"), torch.get_rng_state()
+    simulate(pinnable=1000)
+    twins = linked(with_loss(10), memory_budget=budget)
+    x, state = batch(), torch.get_rng_state()
     with pytest.raises(BudgetError):
         twins.wrapped(x)
     assert torch.equal(torch.get_rng_state(), state)

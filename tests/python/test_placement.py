@@ -16,7 +16,7 @@ from lowtide._capture.away import Away
 from lowtide._capture.region import Region
 from lowtide._native import C
 from lowtide._placement_settings import read_placement
-from twins import EVERYTHING, Net, Twins, assert_same, mlp
+from twins import EVERYTHING, Net, Twins, assert_same, mlp, graph_text
 
 GPU, CPU = C.CUDA_PROVIDER, C.CPU_PROVIDER
 
@@ -36,7 +36,7 @@ def on_cpu(wrapper):
 
 
 def copies(wrapper):
-    text = wrapper._lowtide_engine._whole.latest.graph_text()
+    text = graph_text(wrapper)
     return sum("_copy" in line.partition(":")[0] for line in text.splitlines())
 
 
@@ -274,7 +274,7 @@ def test_rewrites_and_recomputation_reach_claimed_nodes_and_end_inside_their_par
     layers = {name: Net(block, q=nn.Linear(16, 16)) for name in ("first", "second")}
     twins = Twins(Net(body, **layers), exact=False, layer_assignment="cpu(second)", plan=EVERYTHING)
     twins.step(torch.randn(3, 7, 16, requires_grad=True), torch.rand(3, 7, 7) > 0.5)
-    text = twins.wrapped._lowtide_engine._whole.latest.graph_text()
+    text = graph_text(twins.wrapped)
     assert "softmax.default" not in text
     partitions = re.findall(r'lowtide.fused.*?provider="(\w+)"(.*?)\n  end', text, re.DOTALL)
     for provider in (GPU, CPU):

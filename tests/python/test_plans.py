@@ -7,7 +7,6 @@ import json
 import pickle
 from pathlib import Path
 
-import jsonschema
 import pytest
 import torch
 import transformers as hf
@@ -71,13 +70,17 @@ class Case:
         return self.train(**options).memory_report().recomputed
 
 
+def validate(plan):
+    pytest.importorskip("jsonschema").validate(plan, SCHEMA)
+
+
 def paths_of(recomputed, op):
     return [path for path, name, _ in recomputed if op in name]
 
 
 def test_all_published_ids_parse_in_both_forms(monkeypatch):
     assert len(PUBLISHED) == 25
-    jsonschema.validate(PUBLISHED, SCHEMA)
+    validate(PUBLISHED)
     case = Case("bert-eager")
     from_file = case.recomputed(plan=SAMPLES / "plan_ort_ids.json")
     monkeypatch.setenv("ORTMODULE_MEMORY_OPT_CONFIG", ", ".join(PUBLISHED))
@@ -157,7 +160,7 @@ def test_a_rule_amends_a_level(device):
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
 def test_examples_follow_the_schema_and_save_memory(path, device, caplog):
-    jsonschema.validate(json.loads(path.read_text()), SCHEMA)
+    validate(json.loads(path.read_text()))
     report = Case("bert-sdpa", device).train(plan=path).memory_report()
     assert report.predicted_peak_bytes < report.unoptimized_peak_bytes
     assert path.name not in caplog.text
@@ -176,7 +179,7 @@ def test_a_saved_plan_gives_the_same_step(options, device, tmp_path, caplog):
     case = Case("gpt2-sdpa-autocast", device)
     first = case.train(**options)
     first.save_plan(tmp_path / "saved.json")
-    jsonschema.validate(json.loads((tmp_path / "saved.json").read_text()), SCHEMA)
+    validate(json.loads((tmp_path / "saved.json").read_text()))
     second = case.train(plan=tmp_path / "saved.json")
     # A plan in Lowtide's form has the default budget.
     same = [
@@ -188,7 +191,7 @@ def test_a_saved_plan_gives_the_same_step(options, device, tmp_path, caplog):
 
 
 def test_the_version_1_sample_follows_the_schema():
-    jsonschema.validate(json.loads((SAMPLES / "plan_v1.json").read_text()), SCHEMA)
+    validate(json.loads((SAMPLES / "plan_v1.json").read_text()))
 
 
 @pytest.mark.parametrize(
@@ -213,8 +216,8 @@ def test_the_version_1_sample_follows_the_schema():
     ids=json.dumps,
 )
 def test_the_schema_and_the_reader_refuse_the_same_plans(plan):
-    with pytest.raises(jsonschema.ValidationError):
-        jsonschema.validate(plan, SCHEMA)
+    with pytest.raises(pytest.importorskip("jsonschema").ValidationError):
+        validate(plan)
     with pytest.raises(PlanError):
         ORTModule(torch.nn.Linear(2, 2), plan=plan)
 

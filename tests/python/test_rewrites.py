@@ -11,14 +11,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tiny_models
 from lowtide import ORTModule
-from twins import Net, Twins
+from twins import Net, Twins, graph_text
 
 LOWEST = torch.finfo(torch.float32).min
 
 
 def kernels(wrapper):
     """The arguments of each fused forward kernel in the latest graph."""
-    lines = wrapper._lowtide_engine._whole.latest.graph_text().splitlines()
+    lines = graph_text(wrapper).splitlines()
     found = [line.partition("= aten._scaled_dot_product")[2] for line in lines]
     return [text.partition(" {")[0] for text in found if text and "_backward" not in text]
 

@@ -1,18 +1,33 @@
 """Trains a model plain and wrapped, side by side, and compares everything that training leaves."""
 
 import copy
+import re
 
 import torch
 from torch.utils._pytree import tree_leaves
 
+import simulator
+from _lowtide_testing import graph_text as _graph_text
 from lowtide import ORTModule
 
 # Recomputes whatever can be recomputed.
 EVERYTHING = {"version": 1, "rules": [{"action": "recompute", "module": "*"}]}
+# On a real GPU these kernels add in no fixed order, so that eager does not repeat its own bits.
+_UNORDERED = re.compile(
+    r"(attention|convolution|pool|upsample|embedding|sampler|pad\dd)\w*_backward|nll_loss2d"
+    r"|index_add|index_put|scatter_(add|reduce)|cumsum|lowtide\.python"
+)
+# Of a 16-bit tensor's error, as a share of its norm. bfloat16 rounds each element by up to 0.4%.
+_RELATIVE_16_BIT = 2e-2
+
+
+def graph_text(wrapper):
+    """The graph that its latest call ran."""
+    return _graph_text(wrapper._lowtide_engine._whole.latest)
 
 
 def assert_same(actual, expected, what="", exact=True):
-    """Bit for bit on a CPU, if `exact`. On a GPU, eager does not always repeat its own bits."""
+    """Bit for bit, if `exact`."""
     actual, expected = tree_leaves(actual), tree_leaves(expected)
     assert len(actual) == len(expected), what
     for index, (a, b) in enumerate(zip(actual, expected, strict=True)):
@@ -21,9 +36,11 @@ def assert_same(actual, expected, what="", exact=True):
             continue
         assert isinstance(a, torch.Tensor), f"{what} {index} is {a}"
         assert a.requires_grad == b.requires_grad, f"{what} {index}"
-        low = b.element_size() < 4 or torch.is_autocast_enabled("cuda")
-        rounds = (b.is_cuda or not exact) and b.is_floating_point()
-        tolerance = (2e-2 if low else 1e-4) if rounds else 0
+        rounds = not exact and b.is_floating_point()
+        if rounds and (b.element_size() < 4 or torch.is_autocast_enabled(b.device.type)):
+            _assert_near(a.detach(), b.detach(), f"{what} {index}")
+            continue
+        tolerance = 1e-4 if rounds else 0
         torch.testing.assert_close(
             a,
             b,
@@ -32,6 +49,15 @@ def assert_same(actual, expected, what="", exact=True):
             equal_nan=True,
             msg=lambda m, i=index: f"{what} {i}: {m}",
         )
+
+
+def _assert_near(actual, expected, what):
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), what
+    finite = expected.isfinite()
+    torch.testing.assert_close(actual[~finite], expected[~finite], equal_nan=True, msg=what)
+    actual, expected = actual[finite].double(), expected[finite].double()
+    error, norm = (actual - expected).norm().item(), expected.norm().item()
+    assert error <= _RELATIVE_16_BIT * norm, f"{what}: an error of {error} in a norm of {norm}"
 
 
 def total_loss(output):
@@ -66,9 +92,16 @@ class Twins:
                 }
             )
         assert states[0].keys() == states[1].keys()
+        exact = self.exact and self._eager_repeats(device)
         for name, expected in states[0].items():
-            assert_same(states[1][name], expected, name, self.exact)
+            assert_same(states[1][name], expected, name, exact)
         return states[1]["result"]
+
+    def _eager_repeats(self, device):
+        if device.type == "cpu" or simulator.IS_ACTIVE:
+            return True
+        is_one_graph = self.wrapped._lowtide_engine._whole.latest and not self.report.fallbacks
+        return is_one_graph and not _UNORDERED.search(graph_text(self.wrapped))
 
     def step(self, *args, loss=total_loss, **kwargs):
         """One forward and backward from no gradients, which the runtime must run."""

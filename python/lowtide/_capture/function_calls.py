@@ -107,6 +107,7 @@ class FunctionCalls:
                         list(self.module.buffers()),
                         self.size_runs.setdefault(kind, []),
                         check_repeat=self.verdicts[name] is None and not draws,
+                        may_run_again=self.verdicts[name] is not False and not draws,
                     )
         return self._records[key]
 

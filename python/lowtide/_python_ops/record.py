@@ -117,6 +117,7 @@ def record(
     buffers: Sequence[torch.Tensor],
     runs: list[Any],
     check_repeat: bool,
+    may_run_again: bool,
 ) -> Record:
     """Leaves the operands, the buffers and every generator as they were."""
     settings = Settings(invocation)
@@ -160,9 +161,12 @@ def record(
         runs=runs,
     )
     made.observe(operands, tensors)
-    if check_repeat and not made.written and not first.changed_state:
+    # In its first run, a Triton kernel tunes itself in a buffer that is no part of its workspace.
+    may_have_tuned = may_run_again and any(tensor.is_cuda for tensor in tensors)
+    if (check_repeat or may_have_tuned) and not made.written and not first.changed_state:
         second = _run(invocation, operands, buffers)
-        made.repeats = _same(first.result, second.result) and _same(
+        made.workspace = second.workspace / max(operand_bytes(operands), 1)
+        made.repeats = check_repeat and _same(first.result, second.result) and _same(
             list(held_tensors(context).values()), list(held_tensors(second.context).values())
         )
     return made

@@ -196,10 +196,10 @@ def test_a_wrapped_model_has_decisions_and_is_not_captured_again(device, wrapper
     assert profile.plan.predicted_peak_bytes == report.predicted_peak_bytes
 
 
-def test_an_offloaded_tensor_leaves_and_comes_back_as_an_activation(device):
+@pytest.mark.cuda
+def test_an_offloaded_tensor_leaves_and_comes_back_as_an_activation(device="cuda"):
     rule = {"action": "offload", "module": "blocks.0.up"}
     model = ORTModule(Net().to(device), plan={"version": 1, "rules": [rule]}, exact=True)
-    model._lowtide_engine._sessions.offloader.simulate(1e12)
     blocks = profiled_step(model, batch(device)).allocations()
     moved = find(blocks, decision="offloaded") + find(blocks, decision="fetched")
     assert [(block.module, block.category, block.shape, block.phase) for block in moved] == [
@@ -340,7 +340,6 @@ def test_print_memory_stats(device, monkeypatch, capsys):
 
 
 @pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_totals_are_those_of_the_cuda_allocator():
     model, x = Net().cuda(), batch("cuda", 64 * ROWS)
     model(x).backward()

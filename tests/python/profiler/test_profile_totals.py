@@ -171,7 +171,6 @@ def test_convolution_frees_its_library_buffers(device):
 
 
 @pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_agrees_with_cuda_statistics_and_leaves_them_alone():
     model = torch.nn.TransformerEncoderLayer(256, 4, batch_first=True).cuda()
     x = torch.randn(8, 128, 256, device="cuda")

@@ -107,7 +107,7 @@ def test_qlora_in_four_bits(tmp_path, device):
 
 
 @pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="Liger's Triton kernels need a GPU")
+@pytest.mark.real_gpu("has no values for Triton's kernels")
 def test_ligers_functions():
     liger = pytest.importorskip("liger_kernel.transformers")
     model = tiny_models.build("llama", "cuda")

@@ -29,9 +29,10 @@ using JumpBuffer = std::array<void*, 5>;
   __builtin_longjmp(target.data(), 1);
 }
 
-[[gnu::noinline]] void switch_fiber(JumpBuffer& from, JumpBuffer& to) {
+// A compiler that saw which function this is would keep values in registers that others overwrite.
+void (*volatile switch_fiber)(JumpBuffer&, JumpBuffer&) = [](JumpBuffer& from, JumpBuffer& to) {
   if (__builtin_setjmp(from.data()) == 0) jump_to(to);
-}
+};
 
 struct Fiber {
   std::vector<char> stack = std::vector<char>(kStackBytes);
@@ -61,14 +62,18 @@ void fiber_main() {
   }
 }
 
-[[gnu::noinline]] void add_fiber() {
+void (*volatile start_fiber)(const ucontext_t&) = [](const ucontext_t& context) {
+  if (__builtin_setjmp(machine.scheduler.data()) == 0) setcontext(&context);
+};
+
+void add_fiber() {
   machine.state.rank = machine.fibers.size();
   std::vector<char>& stack = machine.fibers.emplace_back().stack;
   ucontext_t context;
   getcontext(&context);
   context.uc_stack = {.ss_sp = stack.data(), .ss_size = stack.size()};
   makecontext(&context, fiber_main, 0);
-  if (__builtin_setjmp(machine.scheduler.data()) == 0) setcontext(&context);
+  start_fiber(context);
 }
 
 void run_block(Extent block, bool reversed) {

@@ -1,0 +1,93 @@
+"""The simulated GPU shows the faults that it is there to show, and invents no values."""
+
+import math
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+pytestmark = [pytest.mark.cuda, pytest.mark.simulated, pytest.mark.cuda_slice]
+
+
+def doubled_on_another_stream(reader_waits, writer_waits):
+    side, main = torch.cuda.Stream(), torch.cuda.current_stream()
+    source, result = torch.zeros(2, 64, device="cuda")
+    torch.cuda.synchronize()
+    source.fill_(1)
+    if reader_waits:
+        side.wait_stream(main)
+    with torch.cuda.stream(side):
+        torch.mul(source, 2, out=result)
+    if writer_waits:
+        main.wait_stream(side)
+    total = result.sum().item()
+    torch.cuda.synchronize()
+    return total
+
+
+@pytest.mark.parametrize("waits", [(True, True), (False, True), (True, False)])
+def test_a_missing_wait_in_either_direction_gives_wrong_values(waits):
+    totals = {doubled_on_another_stream(*waits) for _ in range(20)}
+    assert (totals == {128}) == all(waits)
+
+
+def test_a_block_that_is_freed_while_another_stream_reads_it_gives_wrong_values():
+    def total(is_held):
+        side = torch.cuda.Stream()
+        source, result = torch.ones(64, device="cuda"), torch.zeros(64, device="cuda")
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            torch.neg(source, out=result)
+        if not is_held:
+            del source
+        torch.zeros(64, device="cuda").sum().item()
+        torch.cuda.synchronize()
+        return result.sum().item()
+
+    assert {total(is_held=True) for _ in range(20)} == {-64}
+    assert {total(is_held=False) for _ in range(20)} != {-64}
+
+
+def test_random_numbers_follow_the_generators_seed_and_offset():
+    state = torch.cuda.get_rng_state()
+    first, second = (torch.rand(8, device="cuda") for _ in range(2))
+    torch.cuda.set_rng_state(state)
+    assert torch.equal(torch.rand(8, device="cuda"), first) and not torch.equal(first, second)
+
+
+def test_an_op_with_no_values_is_named():
+    gates, cell = torch.ones(2, 8, device="cuda"), torch.ones(2, 2, device="cuda")
+    with pytest.raises(NotImplementedError, match="no values for aten::_thnn_fused_lstm_cell"):
+        torch.ops.aten._thnn_fused_lstm_cell(gates, gates, cell)
+
+
+def test_a_triton_kernel_runs_only_in_a_dry_run_and_takes_the_time_of_its_blocks(simulate):
+    swiglu = pytest.importorskip("liger_kernel.ops.swiglu").swiglu_forward
+    small = torch.ones(4, 1024, device="cuda")
+    with pytest.raises(RuntimeError, match="no values for the kernel _swiglu_forward_kernel"):
+        swiglu(small, small)
+    simulate(is_dry=True)
+    gate, up = (torch.ones(1 << 16, 1024, device="cuda") for _ in range(2))
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record()
+    result = swiglu(gate, up)[-1]
+    end.record()
+    assert start.elapsed_time(end) == pytest.approx(3 * gate.nbytes / 3.4e9, rel=0.1)
+    assert math.isnan(result.sum().item()) and result[0].cpu().isnan().all()
+
+
+def test_expandable_segments_share_the_cards_memory():
+    script = """
+import pytest, torch
+def take(mebibytes): return torch.ones(mebibytes << 20, dtype=torch.uint8, device="cuda")
+blocks = [take(60) for _ in range(4)]
+assert all(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
+del blocks[::2]
+blocks.append(take(120))
+assert all(block[-1].item() == 1 for block in blocks)
+pytest.raises(torch.OutOfMemoryError, take, 60)
+"""
+    settings = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True", "SIMGPU_GIB": "0.25"}
+    subprocess.run([sys.executable, "-c", script], env=os.environ | settings, check=True)
