@@ -11,7 +11,7 @@ BUILD := build/dev
 PIP_INSTALL := -m pip install --quiet --no-compile --constraint constraints.txt
 CXX_FILES = $(shell find core examples flash_attn recompute orttraining python tests -name '*.cc' -o -name '*.h')
 
-BENCHMARKS := levels flash_attention budgets compare bandwidth offload profiler
+BENCHMARKS := levels flash_attention budgets compare bandwidth profiler
 HOST_BENCHMARKS := warm_start profiler_page plan_scaling architectures
 # Runs every benchmark even if one misses a target, then fails with the names of those that did.
 run_benchmarks = failed=; for name in $(2); do \
@@ -21,26 +21,39 @@ run_benchmarks = failed=; for name in $(2); do \
 # Lets clones in different folders share one compiler cache.
 export CCACHE_BASEDIR := $(CURDIR)
 
-.PHONY: help build compile demo test test-oldest sanitize fuzz lint format benchmark packages gpu offline-deps clean
+# The packages are installed uncompiled, and without bytecode each process would compile them anew.
+unexport PYTHONDONTWRITEBYTECODE
+
+PYTEST = -m pytest -n $(JOBS) --maxprocesses 8 --dist worksteal
+# $(call on_gpu,PYTHON,BUILD FOLDER): that Python on the GPU, or where it sees none on the simulator.
+on_gpu = $$($(1) -c 'import torch; torch.cuda.is_available() or print("$(2)/tests/simgpu/run")') $(1)
+
+.PHONY: help build compile tools oldest demo test test-cuda test-oldest test-cuda-oldest sanitize fuzz lint
+.PHONY: format benchmark benchmark-cuda packages gpu offline-deps clean
 .NOTPARALLEL:
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-13s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-16s %s\n", $$1, $$2 }' Makefile
 
 build: compile $(VENV)/.installed ## Build incrementally, and install into .venv as editable
 
 demo: build ## Train a small transformer plain and with a plan
 	$(BIN)/lowtide demo --plan configs/layerwise.json
 
-test: build ## Run the C++ and Python tests
+test: tools ## Run the C++ and Python tests, and a slice of the CUDA tests
 	$(BIN)/cmake --build $(BUILD) --parallel $(JOBS)
 	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n $(JOBS) --maxprocesses 8 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST) -m 'not cuda'
+	OMP_NUM_THREADS=1 $(call on_gpu,$(BIN)/python,$(BUILD)) $(PYTEST) -m 'cuda and cuda_slice'
 
-test-oldest: $(OLDEST_VENV)/.tools ## Run the core tests against the oldest supported PyTorch
-	rm -rf build/lib.*
-	LOWTIDE_BUILD_DIR=build/oldest $(OLDEST_VENV)/bin/python $(PIP_INSTALL) --no-build-isolation '.[test]'
-	OMP_NUM_THREADS=1 $(OLDEST_VENV)/bin/pytest -n $(JOBS) --maxprocesses 8 --dist worksteal -m 'not slow'
+test-cuda: tools ## Run all CUDA tests, on the GPU or else on the simulator
+	OMP_NUM_THREADS=1 $(call on_gpu,$(BIN)/python,$(BUILD)) $(PYTEST) -m cuda
+
+test-oldest: oldest ## Run the core tests against the oldest supported PyTorch
+	OMP_NUM_THREADS=1 $(OLDEST_VENV)/bin/python $(PYTEST) -m 'not slow and not cuda'
+
+test-cuda-oldest: oldest ## Run all CUDA tests against the oldest supported PyTorch
+	OMP_NUM_THREADS=1 $(call on_gpu,$(OLDEST_VENV)/bin/python,build/oldest) $(PYTEST) -m cuda
 
 sanitize: $(VENV)/.tools ## Run the C++ tests under ASan and UBSan
 	$(BIN)/cmake -S . -B build/sanitize -G Ninja -DCMAKE_MAKE_PROGRAM='$(CURDIR)/$(BIN)/ninja' \
@@ -52,7 +65,7 @@ sanitize: $(VENV)/.tools ## Run the C++ tests under ASan and UBSan
 fuzz: $(VENV)/.tools ## Fuzz the plan, text and ONNX readers under ASan, for FUZZ_SECONDS each
 	PATH='$(CURDIR)/$(BIN)':"$$PATH" sh tests/fuzz/run.sh $(or $(FUZZ_SECONDS),600)
 
-lint: build ## Check format, style and types
+lint: tools ## Check format, style and types
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	@echo clang-format; $(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
@@ -64,19 +77,17 @@ format: $(VENV)/.installed ## Format all code
 	$(BIN)/ruff format
 	@echo clang-format; $(BIN)/clang-format -i $(CXX_FILES)
 
-benchmark: build ## Run the benchmarks at their small sizes
+benchmark: tools ## Run the benchmarks at their small sizes
 	@$(call run_benchmarks,$(BIN)/python,$(BENCHMARKS) $(HOST_BENCHMARKS))
+
+benchmark-cuda: tools ## Train at full size on tight cards, on the GPU or else on the simulator
+	@$(call run_benchmarks,$(call on_gpu,$(BIN)/python,$(BUILD)),against_eager cards offload,--full)
 
 packages: build ## Build the sdist and the wheel into dist, and check that they install
 	$(BIN)/python scripts/check_packages.py --keep dist
 
-gpu: export PYTHONPATH := $(CURDIR)/build/gpu/site
-gpu: ## With this machine's own PyTorch and no network: build, CUDA tests, full-size benchmarks
-	$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch sees no GPU.")'
-	rm -rf build/lib.* build/gpu/site
-	LOWTIDE_BUILD_DIR=build/gpu $(PYTHON) -m pip install --quiet --no-index --no-deps --no-build-isolation --target build/gpu/site .
-	$(PYTHON) -m pytest -m cuda
-	@$(call run_benchmarks,$(PYTHON),$(BENCHMARKS),--full)
+gpu: ## With this machine's own PyTorch and no network: the GPU checks, or only those in PARTS
+	$(PYTHON) scripts/gpu.py $(PARTS)
 
 offline-deps: ## Copy Debian's nlohmann_json and protozero into .deps, to take to a machine with no network
 	sh scripts/install-system-packages.sh
@@ -85,11 +96,22 @@ offline-deps: ## Copy Debian's nlohmann_json and protozero into .deps, to take t
 	cp -r /usr/share/cmake/nlohmann_json .deps/share/cmake
 
 clean: ## Remove what was built, and keep the environments
-	rm -rf build python/*.egg-info python/lowtide/bin python/lowtide/_C.*.so python/lowtide/_C.torch-version
+	rm -rf build python/*.egg-info python/lowtide/bin python/*.so python/lowtide/_C.*.so python/lowtide/_C.torch-version
 
 compile: $(BUILD)/build.ninja
 	$(BIN)/cmake --build $(BUILD) --parallel $(JOBS) --target lowtide_python
 	@$(BIN)/cmake --install $(BUILD) --component python --prefix python >/dev/null
+
+tools: build ## Build the simulated GPU and the tests' own extension
+	$(BIN)/cmake --build $(BUILD) --parallel $(JOBS) --target test_tools
+	@$(BIN)/cmake --install $(BUILD) --component testing --prefix python >/dev/null
+
+oldest: $(OLDEST_VENV)/.tools
+	rm -rf build/lib.*
+	LOWTIDE_BUILD_DIR=build/oldest CMAKE_ARGS=-DLOWTIDE_TEST_TOOLS=ON $(OLDEST_VENV)/bin/python $(PIP_INSTALL) \
+	  --no-build-isolation '.[test,integrations]' torch==$(OLDEST_TORCH)
+	$(OLDEST_VENV)/bin/cmake --build build/oldest --parallel $(JOBS) --target test_tools
+	$(OLDEST_VENV)/bin/cmake --install build/oldest --component testing --prefix $(OLDEST_VENV)/lib/python*/site-packages
 
 $(BUILD)/build.ninja: | $(VENV)/.tools
 	$(BIN)/cmake -S . -B $(BUILD) -G Ninja -DLOWTIDE_TESTS=ON \

@@ -23,6 +23,7 @@ from workloads import Workload
 
 POINTS = 5
 CAP = 1.05
+FLOOR_MARGIN = 1.02  # The smallest schedule of a shorter batch can be a little larger.
 CAPPED_STEPS, AUTO_STEPS = 20, 50
 SETTLING_STEPS = 3
 SHORTEST = 1 / 8  # Of the workload's length.
@@ -82,10 +83,25 @@ def shortened(workload: Workload, dice: random.Random) -> Workload:
     return dataclasses.replace(workload, batch=batch)
 
 
+def optimizer_bytes(workload: Workload) -> tuple[int, int]:
+    """What the allocator reserves beyond the weights for AdamW's state, and then for its step."""
+    with card(workload, 1 << 50) as resting:
+        optimizer = torch.optim.AdamW(workload.model.parameters())
+        for weight in workload.model.parameters():
+            optimizer.state[weight] = {
+                "step": torch.tensor(0.0),
+                **{name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")},
+            }
+        state = torch.cuda.memory_reserved()
+        for weight in workload.model.parameters():
+            weight.grad = torch.zeros_like(weight)
+        optimizer.step()
+        return state - resting, torch.cuda.max_memory_reserved() - state
+
+
 def run_auto(workload: Workload, budget: int, _: bool) -> tuple[list[str], bool]:
-    weights = sum(weight.nbytes for weight in workload.model.parameters())
-    # AdamW keeps two moments, and its step holds the gradients and one temporary for each.
-    room = 2 * weights + int(CAP * max(budget, 2 * weights))
+    state, passing = optimizer_bytes(workload)
+    room = state + int(FLOOR_MARGIN * max(budget, passing))
     dice = random.Random(0)
     with card(workload, room) as resting:
         failures = count("num_ooms")

@@ -14,7 +14,6 @@ add_subdirectory(profiler)
 lowtide_library(lowtide_arena SOURCES memory/arena.cc memory/cuda_pool.cc USES lowtide_profiler)
 lowtide_use_cuda_headers(lowtide_arena)
 
-set_source_files_properties(memory/steering.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON) # TEMP
 # Runs a graph and a schedule. It needs no optimizer and no Python.
 lowtide_library(lowtide_executor
   SOURCES aten_kernel.cc autograd_glue.cc call.cc content_sample.cc executable.cc frame.cc

@@ -189,12 +189,13 @@ void Session::refuse_card(Bytes available, const std::vector<c10::IValue>& input
   const std::scoped_lock lock(mutex_);
   std::string cause;
   try {
-    variants_.require_fit({known_sizes_, usage_, built_, &inputs},
-                          {limit_.bytes, std::min(available, choice_.peak - 1)});
+    variants_.require_fit({known_sizes_, usage_, built_, &inputs}, {.bytes = 1, .hard = 1});
   } catch (const BudgetError& error) {
     cause = error.what();
+    cause.erase(0, cause.find(": ") + 2);  // That part is about the budget of one byte.
   }
-  C10_THROW_ERROR(OutOfMemoryError, concat("CUDA out of memory. With what the GPU has free, ", cause));
+  C10_THROW_ERROR(OutOfMemoryError,
+                  concat("CUDA out of memory. The GPU has ", available, " bytes for it, and ", cause));
 }
 
 void Session::set_stepping(Stepping stepping) {
@@ -303,7 +304,8 @@ Pick Session::choose(Request request) {
                                choice.peak, " bytes, which is more than its budget"));
   }
   if (budget_->kind() == BudgetKind::kAuto && choice.peak > limit_.bytes) {
-    warnings_.emplace_back("even the smallest schedule may not fit the memory that is free");
+    warnings_.push_back(concat("even the smallest schedule may not fit the memory that is free: it takes ",
+                               choice.peak, " bytes, and ", limit_.bytes, " are safe to use"));
   }
   return pick;
 }

@@ -1,7 +1,6 @@
 #include "core/memory/arena_plan.h"
 
 #include <algorithm>
-#include <set>
 #include <utility>
 
 #include "core/memory/segment_map.h"
@@ -20,9 +19,9 @@ constexpr double kAccumulationSlack = 0.02;
 constexpr Bytes kTieBreak = 512;
 constexpr Bytes kLastRank = ((kArenaUnit - kLargestSmallBlock) / kTieBreak) - 1;
 constexpr OffsetOptions kSearch{.tolerance = 0.005, .effort = 100'000'000};
-// The smallest schedule has the fewest gaps to spare, and what its layout wastes raises the floor.
-constexpr int kEffortAtFloor = 4;
-constexpr int kEvictionRounds = 16;
+// For where the waste of a layout raises the floor, or would call for a slower schedule.
+constexpr int kEffortWhenTight = 4;
+constexpr int kEvictionRounds = 24;
 
 Bytes units_for(Bytes bytes) {
   return (bytes + kArenaUnit - 1) / kArenaUnit;
@@ -39,6 +38,21 @@ std::vector<Group> groups_of(std::span<const LargeBlock> blocks) {
   }
   return groups;
 }
+
+// A free block outside the arena, which blocks whose lives do not meet can share.
+struct SpareBlock {
+  Bytes bytes = 0;
+  std::vector<LargeBlock> tenants;
+
+  [[nodiscard]] bool has_room_for(const LargeBlock& block) const {
+    Bytes needed = block.bytes;
+    for (const LargeBlock& other : tenants) {
+      if (other.first <= block.last && block.first <= other.last) needed += other.bytes;
+    }
+    return needed <= bytes;
+  }
+};
+using Spare = std::vector<SpareBlock>;  // From the smallest up.
 
 class Packing {
  public:
@@ -59,8 +73,10 @@ class Packing {
     return placed_.bytes;
   }
 
+  [[nodiscard]] Bytes bound() const { return placed_.bound; }
+
   // Sends about `units` of what is live at the peak outside. False if nothing fits in `spare`.
-  bool evict(Bytes units, std::multiset<Bytes>& spare) {
+  bool evict(Bytes units, Spare& spare) {
     const std::int64_t peak = placed_.peak_time;
     std::vector<std::pair<int, std::size_t>> candidates;  // Shortest life, and group.
     for (std::size_t g = 0; g < groups_.size(); ++g) {
@@ -125,13 +141,13 @@ class Packing {
   }
 
   // A workspace needs no spare block, since an allocation that fails outside borrows from the arena.
-  bool move_outside(std::size_t group, std::multiset<Bytes>& spare) {
-    std::multiset<Bytes> left = spare;
+  bool move_outside(std::size_t group, Spare& spare) {
+    Spare left = spare;
     for (const int b : groups_[group]) {
       if (blocks_[b].slot == kNone && groups_[group].size() > 1) continue;
-      const auto fitting = left.lower_bound(blocks_[b].bytes);
+      const auto fitting = std::ranges::find_if(left, [&](const SpareBlock& s) { return s.has_room_for(blocks_[b]); });
       if (fitting == left.end()) return false;
-      left.insert(left.extract(fitting).value() - blocks_[b].bytes);
+      fitting->tenants.push_back(blocks_[b]);
     }
     spare = std::move(left);
     is_outside_[group] = true;
@@ -200,11 +216,18 @@ std::shared_ptr<const ArenaPlan> plan_arena(const Graph& graph, const Program& p
   if (kWorstFragmentation * peak <= static_cast<double>(budget)) return plan;
 
   OffsetOptions options = kSearch;
-  if (budget == 0 && goal == 0) options.effort *= kEffortAtFloor;
-  options.goal = ((goal - beside - kSegmentUnit) / kArenaUnit) - 1;
+  if (budget == 0 && goal == 0) options.effort *= kEffortWhenTight;
+  const auto units_within = [&](Bytes bytes) { return ((bytes - beside - kSegmentUnit) / kArenaUnit) - 1; };
+  options.goal = units_within(goal);
   Packing packing(plan->blocks);
   packing.pack(options);
   plan->layout = packing.layout();
+  if (goal == 0 && budget > 0 && plan->layout->bytes + beside > budget && packing.bound() < units_within(budget)) {
+    options.effort *= kEffortWhenTight;
+    options.goal = units_within(budget);
+    packing.pack(options);
+    plan->layout = packing.layout();
+  }
   plan->peak = std::max(plan->layout->bytes + beside, forecast.peak);
   return plan;
 }
@@ -213,10 +236,12 @@ std::optional<ArenaLayout> lay_out(std::span<const LargeBlock> blocks,
                                    std::span<const ByteRange> holes,
                                    const std::function<std::vector<Bytes>()>& spare) {
   std::vector<ByteRange> taken;
+  Bytes room = 0;  // In units, as all below.
   OffsetOptions options = kSearch;
   for (const ByteRange hole : holes) {
     const ByteRange usable = usable_units(hole);
     if (usable.begin >= usable.end) continue;
+    room += usable.size();
     taken.push_back({options.goal, usable.begin});
     options.goal = usable.end;
   }
@@ -224,13 +249,16 @@ std::optional<ArenaLayout> lay_out(std::span<const LargeBlock> blocks,
   options.tolerance = 0;
   options.effort /= 4;
   Packing packing(blocks);
-  std::optional<std::multiset<Bytes>> left;
+  std::optional<Spare> left;
   for (int round = 0; round <= kEvictionRounds; ++round) {
-    const Bytes excess = packing.pack(options) - options.goal;
-    if (excess <= 0) return packing.layout();
+    const Bytes height = packing.pack(options);
+    if (height <= options.goal) return packing.layout();
+    // What goes outside adds to the step's memory, so no more goes than has to.
+    const Bytes excess = packing.bound() > room ? packing.bound() - room : 1 + (room / 200);
     if (!left) {
-      const std::vector<Bytes> sizes = spare();
-      left.emplace(sizes.begin(), sizes.end());
+      left.emplace();
+      for (const Bytes bytes : spare()) left->push_back({bytes});
+      std::ranges::sort(*left, {}, &SpareBlock::bytes);
     }
     // Each round lowers only one peak, so the later ones take more than they must.
     if (!packing.evict(excess << std::max(round - (kEvictionRounds / 2), 0), *left)) break;

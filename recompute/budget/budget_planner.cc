@@ -17,7 +17,8 @@ namespace {
 constexpr std::size_t kTensorsNamed = 5;
 constexpr Bytes kDemandedOnly = TransferPlanner::kAnyPeak;
 constexpr Bytes kAllThatHelp = 0;
-// After a layout that does not fit, the next schedule aims lower by the excess and this share more.
+// After a layout that does not fit, the next schedule aims lower by half of the excess, since it
+// may well pack better, and by this share for each try so far.
 constexpr double kLayoutMargin = 0.003;
 
 std::string size_text(Bytes bytes) {
@@ -93,7 +94,7 @@ class BudgetPlanner::State {
       const Bytes allocated = found->peak;
       BudgetPlan plan = laid_out(std::move(*found), budget);
       if (plan.peak <= budget) return plan;
-      target = allocated - (plan.peak - budget) -
+      target = allocated - ((plan.peak - budget) / 2) -
                static_cast<Bytes>(kLayoutMargin * tries * static_cast<double>(budget));
     }
     const BudgetPlan& floor = smallest();

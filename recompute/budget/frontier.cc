@@ -110,7 +110,7 @@ bool Frontier::is_worthwhile(const Solution& from, const Solution& to) const {
     return static_cast<double>(model_.ticks_of(s.sequence));
   };
   const double shrink =
-      static_cast<double>(from.peak) / static_cast<double>(std::max<Bytes>(to.peak, 1));
+      static_cast<double>(from.peak - model_.fixed) / static_cast<double>(std::max<Bytes>(to.peak - model_.fixed, 1));
   return to.peak < from.peak && ticks(to) <= kMaxSlowdown * ticks(rungs_.front()) &&
          std::log(ticks(to) / ticks(from)) <= kMaxExchangeRate * std::log(shrink);
 }
@@ -129,7 +129,7 @@ void Frontier::add_rungs() {
     return;
   }
   const Solution& above = rungs_.back();
-  const Bytes target = lowered(above.peak, kRungStep);
+  const Bytes target = model_.fixed + lowered(above.peak - model_.fixed, kRungStep);
   Solution next = solve({target, model_.ticks_of(above.sequence), above.steps}, above);
   if (next.peak <= target && next.steps < ladder_steps(model_) && next.seconds >= above.seconds &&
       is_worthwhile(above, next)) {
@@ -178,7 +178,7 @@ void Frontier::add_last_rungs(Solution first) {
   admit(std::move(first));
   for (double step = kRungStep / 3; step >= kLastStep && steps < ladder_steps(model_);) {
     const Solution& lowest = found.empty() ? above : found.back();
-    const Bytes target = lowered(lowest.peak, step);
+    const Bytes target = model_.fixed + lowered(lowest.peak - model_.fixed, step);
     Solution next = solve({target, min_ticks, steps}, lowest);
     steps = next.steps;
     if (next.peak >= lowest.peak) break;

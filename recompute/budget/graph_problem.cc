@@ -1,6 +1,7 @@
 #include "recompute/budget/graph_problem.h"
 
 #include <algorithm>
+#include <optional>
 #include <utility>
 
 #include "core/dataflow.h"
@@ -59,9 +60,20 @@ class GraphProblem::Builder {
     sort_unique(problem_.tasks[problem_.turn].reads);
     sort_unique(end_.reads);
     add_task(std::move(end_), kNone);
+    problem_.fixed = product_workspace();
   }
 
  private:
+  // PyTorch may give every product the same 32 MiB for cuBLAS, which can dwarf a small step.
+  [[nodiscard]] Bytes product_workspace() const {
+    std::optional<Bytes> least;
+    for (std::size_t n = 0; n < costs_.scratch.size(); ++n) {
+      if (!running_[n] || graph_.nodes[n].op != "aten.mm.default") continue;
+      least = std::min(least.value_or(INT64_MAX), costs_.scratch[n]);
+    }
+    return planned_device(graph_) == "cpu" ? 0 : least.value_or(0);
+  }
+
   [[nodiscard]] bool is_demanded(ValueId storage) const {
     return buffer_of_[storage] != kAbsent && problem_.buffers[buffer_of_[storage]].recomputed;
   }

@@ -50,6 +50,8 @@ struct Problem {
   std::vector<Buffer> buffers;
   std::vector<Task> tasks;
   TaskId turn = kAbsent;
+  // Every order peaks above this. Savings are judged as shares of the rest.
+  Bytes fixed = 0;
 };
 
 // The order in which tasks run, markers included. A task that appears again is a repeat.
@@ -70,6 +72,7 @@ struct Model {
   const std::vector<Task>& tasks;
   TaskId turn;
   TaskId end;
+  Bytes fixed;
   std::vector<Ticks> ticks;                // By task; at least 1.
   std::vector<std::vector<TaskId>> needs;  // By task: the writers of its reads, and its `after`.
   std::vector<TaskId> writer;              // By buffer.

@@ -41,7 +41,7 @@ Repair::Repair(Timeline& timeline, Bytes target)
     : timeline_(timeline),
       target_(target),
       max_price_(kMaxExchangeRate * static_cast<double>(timeline.ticks()) /
-                 static_cast<double>(std::max<Bytes>(target, 1))),
+                 static_cast<double>(std::max<Bytes>(target - timeline.model().fixed, 1))),
       rebuilder_(timeline) {}
 
 bool Repair::run(Ticks max_ticks, std::int64_t max_steps) {

@@ -14,7 +14,6 @@ from lowtide import ORTModule
 pytestmark = pytest.mark.slow
 
 MODEL = "distilbert/distilgpt2"
-STEPS, ROWS, LENGTH = 50, 2, 32
 
 
 @pytest.fixture(scope="module")
@@ -34,29 +33,34 @@ def model_folder():
         pytest.skip(f"{MODEL} is not cached, and the hub cannot be reached: {error}")
 
 
-def fine_tune(model, batches):
+def pretrained(folder, device, steps, rows, length):
+    """The model, and batches of windows into a page of Python's own documentation."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    text = " ".join(topics["assignment"].split())
+    windows = torch.tensor(tokenizer(text, verbose=False).input_ids).unfold(0, length, 1)
+    torch.manual_seed(0)
+    batches = windows[torch.randint(len(windows), (steps, rows))].to(device)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder).to(device).train()
+    assert min(model.config.attn_pdrop, model.config.resid_pdrop) > 0
+    return model, batches
+
+
+def fine_tune(model, batches, autocast=False):
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True)
     torch.manual_seed(0)
     losses = []
     for tokens in batches:
-        loss = model(input_ids=tokens, labels=tokens).loss
+        with torch.autocast(tokens.device.type, torch.bfloat16, enabled=autocast):
+            loss = model(input_ids=tokens, labels=tokens).loss
         loss.backward()
         optimizer.step()
-        optimizer.zero_grad()
+        optimizer.zero_grad(set_to_none=not autocast)
         losses.append(loss.item())
     return losses
 
 
-def test_distilgpt2_at_level_1_has_eagers_losses(device, model_folder):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(model_folder)
-    text = " ".join(topics["assignment"].split())
-    tokens = torch.tensor(tokenizer(text, verbose=False).input_ids, device=device)
-    windows = tokens.unfold(0, LENGTH, 1)
-    torch.manual_seed(0)
-    batches = windows[torch.randint(len(windows), (STEPS, ROWS))]
-    model = transformers.AutoModelForCausalLM.from_pretrained(model_folder).to(device).train()
-    assert min(model.config.attn_pdrop, model.config.resid_pdrop) > 0
-
+def test_distilgpt2_at_level_1_has_eagers_losses(model_folder):
+    model, batches = pretrained(model_folder, "cpu", steps=50, rows=2, length=32)
     expected = fine_tune(copy.deepcopy(model), batches)
     wrapper = ORTModule(model, memory_opt_level=1)
     losses = fine_tune(wrapper, batches)
@@ -64,5 +68,23 @@ def test_distilgpt2_at_level_1_has_eagers_losses(device, model_folder):
     assert losses == pytest.approx(expected, abs=1e-4, rel=0)
     assert statistics.mean(losses[-10:]) < statistics.mean(losses[:10]) - 0.2
     report = wrapper.memory_report()
-    assert (report.native_calls, report.captures, report.fallbacks) == (STEPS, 1, [])
+    assert (report.native_calls, report.captures, report.fallbacks) == (len(batches), 1, [])
     assert report.recomputed_ops > 0
+
+
+@pytest.mark.cuda
+def test_distilgpt2_in_bf16_under_a_tight_budget_has_eagers_losses(model_folder):
+    """The gradients stay allocated, so that activations set the peak even in a small batch."""
+    model, batches = pretrained(model_folder, "cuda", steps=20, rows=4, length=96)
+    expected = fine_tune(copy.deepcopy(model), batches, autocast=True)
+    for weight in model.parameters():
+        weight.grad = torch.zeros_like(weight)
+    wrapper = ORTModule(model, memory_budget="min")
+    losses = fine_tune(wrapper, batches, autocast=True)
+
+    assert losses == pytest.approx(expected, rel=2**-8)  # One rounding in bfloat16.
+    assert statistics.mean(losses[-5:]) < statistics.mean(losses[:5]) - 0.2
+    report = wrapper.memory_report()
+    assert (report.native_calls, report.fallbacks) == (len(batches), [])
+    assert report.fused_kernels and report.chunked_regions
+    assert report.recomputed_ops and report.offloaded_bytes

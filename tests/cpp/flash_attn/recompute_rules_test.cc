@@ -5,11 +5,16 @@
 namespace lowtide {
 namespace {
 
-TEST(FlashAttnRules, KnowsTheFourFunctionsByTheirFullNames) {
+TEST(FlashAttnRules, KnowsTheFunctionsByTheirFullNames) {
   EXPECT_TRUE(is_flash_attn_function("flash_attn.bert_padding.IndexFirstAxis"));
   EXPECT_TRUE(is_flash_attn_function("flash_attn.bert_padding.IndexPutFirstAxis"));
   EXPECT_TRUE(is_flash_attn_function("flash_attn.flash_attn_interface.FlashAttnFunc"));
   EXPECT_TRUE(is_flash_attn_function("flash_attn.flash_attn_interface.FlashAttnVarlenFunc"));
+  EXPECT_TRUE(is_flash_attn_function("flash_attn.flash_attn_interface.FlashAttnQKVPackedFunc"));
+  EXPECT_TRUE(is_flash_attn_function("flash_attn.flash_attn_interface.FlashAttnVarlenKVPackedFunc"));
+  EXPECT_TRUE(is_flash_attn_function("flash_attn_interface.FlashAttnFunc"));
+  EXPECT_TRUE(is_flash_attn_function("flash_attn_3.flash_attn_interface.FlashAttnVarlenFunc"));
+  EXPECT_FALSE(is_flash_attn_function("FlashAttnFunc"));
   EXPECT_FALSE(is_flash_attn_function("my_model.FlashAttnFunc"));
   EXPECT_FALSE(is_flash_attn_function("flash_attn.bert_padding.IndexFirstAxisResidual"));
 }

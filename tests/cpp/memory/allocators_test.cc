@@ -134,6 +134,14 @@ TEST_F(Pool, ABlockShrinksToASteadySizeButDoesNotThrash) {
   EXPECT_EQ(pool->statistics().source_allocations, 3);
 }
 
+TEST_F(Pool, ABlockThatKeepsGrowingIsPinnedFewTimes) {
+  const auto cache = std::make_shared<BlockCache>(pool);
+  for (Bytes bytes = 100'000; bytes < 400'000; bytes += 1000) cache->borrow(bytes);
+  EXPECT_LE(pool->statistics().source_allocations, 8);
+  source->limit = 500'000;
+  EXPECT_EQ(cache->borrow(500'000).bytes, 500'000);
+}
+
 std::vector<BufferRequest> random_buffers(int count, int seed) {
   budget::test::Dice dice(seed);
   std::vector<BufferRequest> buffers;

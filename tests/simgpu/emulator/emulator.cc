@@ -22,6 +22,12 @@ using lowtide::concat;
 // No power of two, so that the tops of the stacks do not compete for one set of the cache.
 constexpr std::size_t kStackBytes = (32 << 10) + 320;
 
+// Each library must keep its own shared memory, which has the same names in all of them.
+constexpr const char* kFlags =
+    "-std=c++20 -w -Og -shared -fPIC -Wl,-Bsymbolic -fno-gnu-unique -ffp-contract=off "
+    "-fno-strict-aliasing -fsanitize=alignment -fsanitize-undefined-trap-on-error "
+    "-I '" SIMGPU_INCLUDE_ROOT "'";
+
 // swapcontext() makes a system call, so it only starts a fiber. Later switches use these.
 using JumpBuffer = std::array<void*, 5>;
 
@@ -110,18 +116,15 @@ std::string translation_unit(std::span<const std::string> sources) {
 std::vector<HostKernel> compile_for_host(std::span<const std::string> sources,
                                          const std::filesystem::path& cache) {
   const std::string text = translation_unit(sources);
-  const std::filesystem::path path = cache / concat(std::hash<std::string>()(text), ".so");
+  const std::filesystem::path path = cache / concat(std::hash<std::string>()(kFlags + text), ".so");
   if (!std::filesystem::exists(path)) {
     std::filesystem::create_directories(cache);
     // Other processes share the cache, and must not load a library that is half written.
     const std::filesystem::path output = concat(path.string(), '.', getpid());
     const std::filesystem::path input = output.string() + ".cc";
     std::ofstream(input) << text;
-    const std::string command = concat(
-        "LD_PRELOAD= " SIMGPU_COMPILER
-        " -std=c++20 -w -Og -shared -fPIC -Wl,-Bsymbolic -ffp-contract=off -fno-strict-aliasing"
-        " -fsanitize=alignment -fsanitize-undefined-trap-on-error -I '" SIMGPU_INCLUDE_ROOT "' ",
-        input, " -o ", output);
+    const std::string command =
+        concat("LD_PRELOAD= " SIMGPU_COMPILER " ", kFlags, ' ', input, " -o ", output);
     if (std::system(command.c_str()) != 0) {  // NOLINT(bugprone-command-processor)
       throw std::runtime_error(concat(input, " does not compile for the host"));
     }
