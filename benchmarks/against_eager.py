@@ -77,7 +77,7 @@ def run(name: str, device: str, full: bool, rounds: int, verdicts: reporting.Ver
         if report and error is not None:
             verdicts.add(
                 error <= ALLOWED_ROUNDINGS * noise,
-                f"{name}, {budget}: the gradients are eager's; a rounding moves those by {noise:.1e}",
+                f"{name}, {budget}: gradients are eager's; a rounding moves those by {noise:.1e}",
             )
         del module
     reporting.print_table(table)

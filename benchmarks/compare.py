@@ -51,7 +51,9 @@ def measure_run(name: str, options: argparse.Namespace) -> Run:
         field.prepare(second)
         field.time(options.rounds)
     machine, seconds = reporting.machine(options), time.perf_counter() - start
-    return Run(name, options.device, options.full, machine, options.jobs, seconds, field.rows, modelled)
+    return Run(
+        name, options.device, options.full, machine, options.jobs, seconds, field.rows, modelled
+    )
 
 
 def curve_of(field: Field, points: int) -> dict[str, Lowtide]:

@@ -158,7 +158,9 @@ class _Worker:
 class Field:
     """The contenders of one workload. One that fails gets a row that says why."""
 
-    def __init__(self, setting: Setting, jobs: int, patience: float, modelled: bool = False) -> None:
+    def __init__(
+        self, setting: Setting, jobs: int, patience: float, modelled: bool = False
+    ) -> None:
         self._modelled = modelled
         self.rows: dict[str, Row] = {}
         self._setting, self._jobs, self._patience = setting, jobs, patience

@@ -171,7 +171,7 @@ def time_ratio(seconds: list[float], baseline: list[float]) -> float:
 
 
 def timed(device: torch.device, work: Callable[[], object]) -> float:
-    """Seconds from an idle device to the end of the work. A GPU's own clock is what is simulated."""
+    """Seconds from an idle device to the end of the work. Only a GPU's own clock is simulated."""
     if device.type != "cuda":
         start = time.perf_counter()
         work()

@@ -11,9 +11,10 @@ import sys
 import time
 from pathlib import Path
 
+from _lowtide_testing import plan_offsets
+
 import reporting
 from lowtide import LowtideError
-from _lowtide_testing import plan_offsets
 
 Buffer = tuple[int, int, int]
 

@@ -11,8 +11,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from lowtide._errors import LowtideError
 from _lowtide_testing import plan_trace
+
+from lowtide._errors import LowtideError
 
 Trace = dict[str, Any]
 

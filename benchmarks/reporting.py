@@ -22,7 +22,7 @@ MS = "modelled ms" if simulator.IS_ACTIVE else "ms"
 
 @dataclasses.dataclass
 class _Transcript:
-    """All that a benchmark has printed. It is saved after each entry, in case the run is cut off."""
+    """All that a benchmark has printed. It is saved after each entry, as a run may be cut off."""
 
     path: Path | None = None
     machine: str = ""

@@ -69,7 +69,8 @@ class Simulation {
   }
 
   // Comes after run(), whose counts it uses up.
-  BlockForecast large_blocks(const Bindings& sizes, const std::vector<Bytes>& scratch, Bytes least) {
+  BlockForecast large_blocks(const Bindings& sizes, const std::vector<Bytes>& scratch,
+                             Bytes least) {
     const int end = static_cast<int>(change_.size()) - 2;
     BlockForecast forecast;
     std::vector<int> block_of(program_.slots.size(), kNone);

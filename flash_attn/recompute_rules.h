@@ -6,9 +6,9 @@
 namespace lowtide {
 
 // True for the autograd.Functions of flash-attn 2 and FlashAttention-3, named with their module:
-// "flash_attn.flash_attn_interface.FlashAttnFunc". They change no input, and draw their dropout from
-// PyTorch's generator, so a second run from the saved state gives the same results. A trial cannot
-// show that, since without dropout they save a random state that they never wrote.
+// "flash_attn.flash_attn_interface.FlashAttnFunc". They change no input, and draw their dropout
+// from PyTorch's generator, so a second run from the saved state gives the same results. A trial
+// cannot show that, since without dropout they save a random state that they never wrote.
 bool is_flash_attn_function(std::string_view qualified_name);
 
 // True for the forward op of PyTorch's flash, memory-efficient, cuDNN and CPU attention kernels.

@@ -123,7 +123,8 @@ class Junction {
       if (!run) run = start(running);
       action(*run);
       if (--run->visits_left > 0) return;
-      observer_({false, std::move(run->seeded), std::move(run->held), call_->take_measurements(), call_->spilled()});
+      observer_({false, std::move(run->seeded), std::move(run->held), call_->take_measurements(),
+                 call_->spilled()});
       runs_.erase(task);
       release_if_spent();
     } catch (const Error& error) {

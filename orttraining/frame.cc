@@ -89,7 +89,8 @@ bool Frame::make_room(int failures) {
   constexpr std::array kShares{0.25, 1.0, 1.0};
   steering_.pause();
   if (failures > 0) {
-    if (!is_backward_ || !state_.offloader || std::cmp_greater(failures, kShares.size())) return false;
+    if (!is_backward_ || !state_.offloader || std::cmp_greater(failures, kShares.size()))
+      return false;
     steering_.abandon();
     const Bytes host_bytes = state_.offloader->free_host_bytes() / 2;
     const std::size_t slots = slots_.size();
@@ -166,7 +167,8 @@ void Frame::run(const Step& step) {
     with_room([&](bool is_first_try) {
       if (is_first_try) steering_.before_step(index);
       if (!spill_.is_empty()) std::ranges::for_each(operands_, [&](auto& v) { spill_.restore(v); });
-      is_skipped = executable_.graph.nodes[step.node].phase == Phase::kBackward && skip_if_absent(step);
+      is_skipped =
+          executable_.graph.nodes[step.node].phase == Phase::kBackward && skip_if_absent(step);
       if (is_skipped) return;
       prepare_operands(step);
       try {
@@ -319,7 +321,8 @@ void Frame::dispatch_and_measure(const Step& step) {
   for (std::size_t i = 0; i < std::min(results_.size(), step.fills.size()); ++i) {
     if (step.fills[i] == kNone || !results_[i].isTensor() || is_absent(results_[i])) continue;
     const at::Tensor& result = results_[i].toTensor();
-    if (result.device() == executable_.planned) declared.push_back(static_cast<Bytes>(result.nbytes()));
+    if (result.device() == executable_.planned)
+      declared.push_back(static_cast<Bytes>(result.nbytes()));
   }
   state_.measurements[step.node] = {seconds, meter.bytes(declared)};
 }

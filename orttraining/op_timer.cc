@@ -95,7 +95,8 @@ class PlainOps {
     }
   }
 
-  [[nodiscard]] std::optional<Measurement> scaled(const std::string& family, Work work, bool may_grow) const {
+  [[nodiscard]] std::optional<Measurement> scaled(const std::string& family, Work work,
+                                                  bool may_grow) const {
     const auto found = timed_.find(family);
     if (found == timed_.end()) return {};
     const auto& [then, seconds] = found->second;
@@ -164,7 +165,8 @@ std::vector<c10::IValue> invent_operands(const Executable& executable, const Nod
 }
 
 // What the runtime allocates beyond the results that the graph declares.
-Bytes workspace(const Executable& executable, const Node& node, Bindings sizes, const WorkspaceMeter& meter, const at::Tensor& out,
+Bytes workspace(const Executable& executable, const Node& node, Bindings sizes,
+                const WorkspaceMeter& meter, const at::Tensor& out,
                 const std::vector<c10::IValue>& results) {
   std::vector<Bytes> allocated;
   Bytes copy = 0;
@@ -200,13 +202,15 @@ Measurement measure(const Executable& executable, NodeId n, const Bindings& size
     executable.ops[n].kernel->run(arguments, sizes, out, results);
     const double seconds = watch.seconds();
     spent += seconds;
-    best = {std::min(best.seconds, seconds), workspace(executable, node, sizes, meter, out, results)};
+    best = {std::min(best.seconds, seconds),
+            workspace(executable, node, sizes, meter, out, results)};
   }
   return best;
 }
 
 // Nothing if it rejects the invented data, or memory is short. The roofline then stands in.
-std::optional<Measurement> try_measure(const Executable& executable, NodeId n, const Bindings& sizes,
+std::optional<Measurement> try_measure(const Executable& executable, NodeId n,
+                                       const Bindings& sizes,
                                        const std::vector<c10::IValue>& inputs) {
   const KernelScope scope;
   // A dispatch mode of the user's must not count these runs.

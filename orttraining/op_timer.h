@@ -19,8 +19,8 @@ namespace lowtide {
 Measurements measure_ops(const Executable& executable, const Bindings& sizes,
                          const std::vector<c10::IValue>& inputs, const std::function<void()>& poll);
 
-// With torch.backends.cudnn.benchmark, cuDNN tries its algorithms once for each convolution, size and
-// thread, in whatever memory is free. In a step that would happen at its peak.
+// With torch.backends.cudnn.benchmark, cuDNN tries its algorithms once for each convolution, size
+// and thread, in whatever memory is free. In a step that would happen at its peak.
 bool searches_convolutions(const Executable& executable);
 // Has those searches made now, on this thread and on autograd's, and remembers what they chose for
 // measure_ops(). False if there was none to make. It waits for autograd's thread, so hold no lock

@@ -130,11 +130,12 @@ Choice PlanCache::choose(const Bindings& sizes, const Usage& usage, Limit limit)
   }
   // The link is left alone unless the plan asks for it or the budget binds.
   CostTable costs = asks_offload_ ? costs_at(sizes) : costs_.at(sizes);
-  Choice asked = keeps_all ? Choice{captured_, call.unoptimized} : as_preferred(sizes, usage, costs);
+  Choice asked =
+      keeps_all ? Choice{captured_, call.unoptimized} : as_preferred(sizes, usage, costs);
   if (asked.peak <= limit.bytes) {
     // The first sizes get a dense layout. Where sizes vary, any that fits will do.
-    const bool has_other_sizes =
-        std::ranges::any_of(calls_, [&](const KnownCall& other) { return other.sizes != call.sizes; });
+    const bool has_other_sizes = std::ranges::any_of(
+        calls_, [&](const KnownCall& other) { return other.sizes != call.sizes; });
     asked = laid_out(std::move(asked), call, sizes, costs, has_other_sizes ? limit.bytes : 0);
     if (asked.peak <= limit.bytes) return call.choice = std::move(asked);
   }
@@ -188,7 +189,8 @@ Choice PlanCache::plan(const KnownCall& call, const Bindings& sizes, const CostT
   BudgetPlan found;
   if (std::optional<BudgetPlan> known = stored.find()) {
     found = std::move(*known);
-    const Choice restored = laid_out({lowered(graph_, found.schedule), found.peak}, call, sizes, costs, 0);
+    const Choice restored =
+        laid_out({lowered(graph_, found.schedule), found.peak}, call, sizes, costs, 0);
     found.peak = restored.peak;
     found.arena = restored.arena;
     if (budget > 0) budget = std::max(budget, found.peak);

@@ -101,7 +101,7 @@ class PlanCache {
   std::vector<Demand> demands_;
   std::function<void()> poll_;
   LinkSource link_;
-  bool asks_offload_;                      // The demands or the preferred schedule do.
+  bool asks_offload_;  // The demands or the preferred schedule do.
   bool has_arena_ = false;
   std::vector<std::string> size_symbols_;  // Those that the size of some value depends on.
   std::shared_ptr<const LoweredPlan> captured_, preferred_;

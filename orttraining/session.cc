@@ -194,8 +194,8 @@ void Session::refuse_card(Bytes available, const std::vector<c10::IValue>& input
     cause = error.what();
     cause.erase(0, cause.find(": ") + 2);  // That part is about the budget of one byte.
   }
-  C10_THROW_ERROR(OutOfMemoryError,
-                  concat("CUDA out of memory. The GPU has ", available, " bytes for it, and ", cause));
+  C10_THROW_ERROR(OutOfMemoryError, concat("CUDA out of memory. The GPU has ", available,
+                                           " bytes for it, and ", cause));
 }
 
 void Session::set_stepping(Stepping stepping) {
@@ -203,7 +203,8 @@ void Session::set_stepping(Stepping stepping) {
   usage_.stepping = std::move(stepping);
 }
 
-Session::Prepared Session::prepare(const Bindings& given, const std::vector<c10::IValue>& inputs, bool has_new_kernels) {
+Session::Prepared Session::prepare(const Bindings& given, const std::vector<c10::IValue>& inputs,
+                                   bool has_new_kernels) {
   const std::scoped_lock lock(mutex_);
   const auto timer = c10::make_scope_exit([&, start = std::chrono::steady_clock::now()] {
     planning_seconds_ +=
@@ -304,8 +305,9 @@ Pick Session::choose(Request request) {
                                choice.peak, " bytes, which is more than its budget"));
   }
   if (budget_->kind() == BudgetKind::kAuto && choice.peak > limit_.bytes) {
-    warnings_.push_back(concat("even the smallest schedule may not fit the memory that is free: it takes ",
-                               choice.peak, " bytes, and ", limit_.bytes, " are safe to use"));
+    warnings_.push_back(
+        concat("even the smallest schedule may not fit the memory that is free: it takes ",
+               choice.peak, " bytes, and ", limit_.bytes, " are safe to use"));
   }
   return pick;
 }
@@ -373,8 +375,10 @@ void Session::after_backward(BackwardOutcome outcome, const Prepared& prepared,
 
 Bytes Session::predicted_peak(const Variant& variant, const Choice& choice,
                               const Bindings& sizes) const {
-  const Bytes allocated = simulate(variant.graph(), choice.plan->program, sizes,
-                                   variant.usage_for(usage_, false), variant.costs.at(sizes).scratch).peak;
+  const Bytes allocated =
+      simulate(variant.graph(), choice.plan->program, sizes, variant.usage_for(usage_, false),
+               variant.costs.at(sizes).scratch)
+          .peak;
   // While a layout is followed, PyTorch counts all of the arena as allocated.
   const Bytes laid_out = choice.arena && choice.arena->layout ? choice.arena->peak : 0;
   return std::max(allocated, laid_out) + variant.built_bytes(sizes, usage_, built_);

@@ -128,7 +128,7 @@ class Session : public std::enable_shared_from_this<Session> {
   std::vector<std::string> warnings_;
   mutable std::optional<Program> captured_program_;
   mutable std::optional<Baseline> baseline_;
-  Bindings largest_;  // Of each data-dependent symbol that has no bound, so far.
+  Bindings largest_;        // Of each data-dependent symbol that has no bound, so far.
   Bytes largest_peak_ = 0;  // Of the calls that could use the arena.
   bool has_seen_backward_ = false;
   double planning_seconds_ = 0;

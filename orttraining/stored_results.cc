@@ -85,7 +85,8 @@ std::optional<BudgetPlan> StoredPlan::find() const {
 
 void StoredPlan::keep(const BudgetPlan& plan) const {
   if (cache_ == nullptr) return;
-  Decisions decisions{.costs = {{"", {plan.seconds, plan.arena ? plan.arena->allocated_peak : plan.peak}}}};
+  Decisions decisions{
+      .costs = {{"", {plan.seconds, plan.arena ? plan.arena->allocated_peak : plan.peak}}}};
   set_schedule(decisions, graph_, plan.schedule);
   cache_->put(kPlan, key_, to_text(decisions));
 }

@@ -15,7 +15,8 @@ at::TensorOptions options_of(const Value& value);
 // Nothing but `operands` can reach the tensor's storage, so overwriting it harms nobody.
 bool only_held_by(std::span<const c10::IValue> operands, const at::Tensor& tensor);
 
-// Its bytes on that device and its layout are all there is to it. An opaque op may return any other.
+// Its bytes on that device and its layout are all there is to it. An opaque op may return any
+// other.
 bool is_plain(const at::Tensor& tensor, c10::Device device);
 
 // All of a storage, as a vector of bytes.

@@ -6,8 +6,9 @@ import os
 import shutil
 import sys
 import tarfile
-import tomllib
 from pathlib import Path
+
+import tomllib
 
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / "build" / "gpu"

@@ -112,7 +112,8 @@ class Packing {
         const Padding padding = padding_of(group, group[k]);
         const Bytes begin = (placed_.offsets[group[k]] + padding.before) * kArenaUnit;
         const Bytes rank = block.slot == kNone ? kLastRank : std::min<Bytes>(k, kLastRank);
-        const Bytes size = (units_for(block.bytes) * kArenaUnit) + (padding.after * rank * kTieBreak);
+        const Bytes size =
+            (units_for(block.bytes) * kArenaUnit) + (padding.after * rank * kTieBreak);
         site.windows.push_back({{begin, begin + size}, block.slot});
       }
     }
@@ -140,12 +141,14 @@ class Packing {
     return units;
   }
 
-  // A workspace needs no spare block, since an allocation that fails outside borrows from the arena.
+  // A workspace needs no spare block, since an allocation that fails outside borrows from the
+  // arena.
   bool move_outside(std::size_t group, Spare& spare) {
     Spare left = spare;
     for (const int b : groups_[group]) {
       if (blocks_[b].slot == kNone && groups_[group].size() > 1) continue;
-      const auto fitting = std::ranges::find_if(left, [&](const SpareBlock& s) { return s.has_room_for(blocks_[b]); });
+      const auto fitting = std::ranges::find_if(
+          left, [&](const SpareBlock& s) { return s.has_room_for(blocks_[b]); });
       if (fitting == left.end()) return false;
       fitting->tenants.push_back(blocks_[b]);
     }
@@ -173,7 +176,8 @@ bool best_fit_serves(std::span<const BlockEvent> events, std::span<const Bytes> 
   Bytes end = 0;
   const auto add_window = [&](Bytes bytes, Bytes rank) {
     if (bytes <= kLargestSmallBlock) return;
-    const Bytes begin = std::exchange(end, end + (units_for(bytes) * kArenaUnit) + (rank * kTieBreak));
+    const Bytes begin =
+        std::exchange(end, end + (units_for(bytes) * kArenaUnit) + (rank * kTieBreak));
     windows.add_segment({begin, end});
   };
   for (Bytes rank = 0; const Bytes bytes : results) add_window(bytes, std::min(rank++, kLastRank));
@@ -186,7 +190,8 @@ bool best_fit_serves(std::span<const BlockEvent> events, std::span<const Bytes> 
       std::vector<ByteRange> holes = windows.holes();
       std::erase_if(holes, [size = bytes](ByteRange hole) { return hole.size() < size; });
       if (holes.empty()) return false;
-      windows.allocate(placed[address] = std::ranges::min(holes, {}, &ByteRange::size).begin, bytes);
+      windows.allocate(placed[address] = std::ranges::min(holes, {}, &ByteRange::size).begin,
+                       bytes);
     }
   }
   return true;
@@ -204,25 +209,32 @@ std::shared_ptr<const ArenaPlan> plan_arena(const Graph& graph, const Program& p
                                             const Bindings& sizes, const Usage& usage,
                                             const std::vector<Bytes>& scratch, Bytes budget,
                                             Bytes goal) {
-  BlockForecast forecast = forecast_blocks(graph, program, sizes, usage, scratch, kLargestSmallBlock);
-  if (forecast.peak - forecast.rest < kSmallestArena || forecast.blocks.size() > kMaxPlacedBuffers) {
+  BlockForecast forecast =
+      forecast_blocks(graph, program, sizes, usage, scratch, kLargestSmallBlock);
+  if (forecast.peak - forecast.rest < kSmallestArena ||
+      forecast.blocks.size() > kMaxPlacedBuffers) {
     return nullptr;
   }
   const auto peak = static_cast<double>(forecast.peak);
   const Bytes beside = forecast.rest + kSmallSegments +
                        static_cast<Bytes>(usage.accumulating ? kAccumulationSlack * peak : 0);
   auto plan = std::make_shared<ArenaPlan>(ArenaPlan{.blocks = std::move(forecast.blocks),
-      .allocated_peak = forecast.peak, .beside = beside, .peak = forecast.peak});
+                                                    .allocated_peak = forecast.peak,
+                                                    .beside = beside,
+                                                    .peak = forecast.peak});
   if (kWorstFragmentation * peak <= static_cast<double>(budget)) return plan;
 
   OffsetOptions options = kSearch;
   if (budget == 0 && goal == 0) options.effort *= kEffortWhenTight;
-  const auto units_within = [&](Bytes bytes) { return ((bytes - beside - kSegmentUnit) / kArenaUnit) - 1; };
+  const auto units_within = [&](Bytes bytes) {
+    return ((bytes - beside - kSegmentUnit) / kArenaUnit) - 1;
+  };
   options.goal = units_within(goal);
   Packing packing(plan->blocks);
   packing.pack(options);
   plan->layout = packing.layout();
-  if (goal == 0 && budget > 0 && plan->layout->bytes + beside > budget && packing.bound() < units_within(budget)) {
+  if (goal == 0 && budget > 0 && plan->layout->bytes + beside > budget &&
+      packing.bound() < units_within(budget)) {
     options.effort *= kEffortWhenTight;
     options.goal = units_within(budget);
     packing.pack(options);

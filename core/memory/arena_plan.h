@@ -58,8 +58,9 @@ std::shared_ptr<const ArenaPlan> plan_arena(const Graph& graph, const Program& p
                                             const std::vector<Bytes>& scratch, Bytes budget,
                                             Bytes goal = 0);
 
-// A layout in the `holes` of an arena, which are sorted. Where they are too small, the longest-lived
-// blocks go outside, into free blocks of the sizes that `spare` gives. Nothing if that fails too.
+// A layout in the `holes` of an arena, which are sorted. Where they are too small, the
+// longest-lived blocks go outside, into free blocks of the sizes that `spare` gives. Nothing if
+// that fails too.
 std::optional<ArenaLayout> lay_out(std::span<const LargeBlock> blocks,
                                    std::span<const ByteRange> holes,
                                    const std::function<std::vector<Bytes>()>& spare);
@@ -69,8 +70,8 @@ struct BlockEvent {
   Bytes address = 0, bytes = 0;
 };
 
-// A size from `least` up for a kernel's workspace window, with which PyTorch's best fit serves all of
-// the kernel's events from that window and those of its results.
+// A size from `least` up for a kernel's workspace window, with which PyTorch's best fit serves all
+// of the kernel's events from that window and those of its results.
 Bytes workspace_window(std::span<const BlockEvent> events, std::span<const Bytes> results,
                        Bytes least);
 

@@ -51,7 +51,8 @@ Loads loads_of(const std::vector<BufferRequest>& buffers) {
     changes[end] -= bytes;
   }
   Loads loads;
-  for (Bytes live = 0; const auto& [time, change] : changes) loads.push_back({time, live += change});
+  for (Bytes live = 0; const auto& [time, change] : changes)
+    loads.push_back({time, live += change});
   return loads;
 }
 
@@ -122,14 +123,16 @@ class OrderSearch {
 
 // No one order suits every step. Gradients pile up to its end while activations die in reverse.
 std::vector<OrderSearch> first_orders(const std::vector<BufferRequest>& buffers, Bytes total) {
-  const auto first = static_cast<double>(std::ranges::min(buffers, {}, &BufferRequest::begin).begin);
+  const auto first =
+      static_cast<double>(std::ranges::min(buffers, {}, &BufferRequest::begin).begin);
   const auto last = static_cast<double>(std::ranges::max(buffers, {}, &BufferRequest::end).end);
   const auto size = [](const BufferRequest& b) { return static_cast<double>(b.bytes) + 1; };
   const auto life = [](const BufferRequest& b) {
     return static_cast<double>(b.end) - static_cast<double>(b.begin);
   };
   const auto lasting_then_size = [&](const BufferRequest& b) {
-    return static_cast<double>(b.end) < last ? size(b) : (1e3 * static_cast<double>(total)) + life(b);
+    return static_cast<double>(b.end) < last ? size(b)
+                                             : (1e3 * static_cast<double>(total)) + life(b);
   };
   const auto dying_last = [&](const BufferRequest& b) {
     return static_cast<double>(b.end) - first + (life(b) / (last - first + 1));

@@ -40,7 +40,8 @@ struct OffsetOptions {
   double tolerance = 0.001;
   std::int64_t effort = 300'000'000;
   Bytes goal = 0;  // It also ends at a block of this size.
-  std::span<const ByteRange> taken;  // No buffer lies there. Sorted, and multiples of the alignment.
+  std::span<const ByteRange>
+      taken;  // No buffer lies there. Sorted, and multiples of the alignment.
 };
 
 // One pass over the buffers is quadratic in their number.

@@ -143,7 +143,8 @@ std::vector<c10::IValue> ChunkedKernel::run_chunk(const std::vector<at::Tensor>&
   return body_->run(operands, symbols);
 }
 
-at::Tensor ChunkedKernel::empty_total(std::size_t i, const Bindings& symbols, bool skips_rows) const {
+at::Tensor ChunkedKernel::empty_total(std::size_t i, const Bindings& symbols,
+                                      bool skips_rows) const {
   const Piece& piece = pieces_[i];
   const at::DimVector sizes = evaluate_sizes(loop_.results[i].shape, symbols);
   if (piece.axis == kNone) return at::zeros(sizes, piece.options.dtype(piece.summed));
@@ -152,7 +153,8 @@ at::Tensor ChunkedKernel::empty_total(std::size_t i, const Bindings& symbols, bo
 
 // A GPU's allocator gives each request the smallest hole that fits. If the first chunk came first,
 // its temporaries would take the holes that are meant for the results, and split the rest.
-std::vector<at::Tensor> ChunkedKernel::first_totals(const Bindings& symbols, bool skips_rows) const {
+std::vector<at::Tensor> ChunkedKernel::first_totals(const Bindings& symbols,
+                                                    bool skips_rows) const {
   std::vector<at::Tensor> totals(pieces_.size());
   for (const bool wants_results : {true, false}) {
     for (std::size_t i = 0; i < pieces_.size(); ++i) {

@@ -57,8 +57,10 @@ class ChunkedKernel final : public Kernel {
     at::ScalarType summed = at::kFloat;  // The type in which its terms add up, if it has no axis.
   };
 
-  [[nodiscard]] at::Tensor empty_total(std::size_t i, const Bindings& symbols, bool skips_rows) const;
-  [[nodiscard]] std::vector<at::Tensor> first_totals(const Bindings& symbols, bool skips_rows) const;
+  [[nodiscard]] at::Tensor empty_total(std::size_t i, const Bindings& symbols,
+                                       bool skips_rows) const;
+  [[nodiscard]] std::vector<at::Tensor> first_totals(const Bindings& symbols,
+                                                     bool skips_rows) const;
 
   ChunkedNode loop_;
   std::vector<int> operand_axes_;

@@ -70,7 +70,8 @@ ArenaLease Arena::lease(const std::shared_ptr<const ArenaPlan>& plan, Bytes limi
   if (!pool_) {
     reserve(stream, needed, plan->beside);
   } else if (pool_->is_empty() && (wanted_ < needed || pool_->segment().size() > most)) {
-    reserve(stream, std::min(static_cast<Bytes>(kRoomToGrow * static_cast<double>(needed)), most), plan->beside);
+    reserve(stream, std::min(static_cast<Bytes>(kRoomToGrow * static_cast<double>(needed)), most),
+            plan->beside);
   }
   // Following a layout fills every hole, which PyTorch counts as allocated.
   if (!pool_ || total_bytes(holes()) > most) return {pool_};

@@ -24,7 +24,8 @@ struct ArenaLease {
 class CardTooSmall : public Error {
  public:
   explicit CardTooSmall(Bytes available)
-      : Error(concat("the GPU has only ", available, " bytes for the step")), available_(available) {}
+      : Error(concat("the GPU has only ", available, " bytes for the step")),
+        available_(available) {}
   [[nodiscard]] Bytes available() const { return available_; }
 
  private:

@@ -26,15 +26,18 @@ c10::cuda::CUDACachingAllocator::CUDAAllocator& caching_allocator() {
       c10::GetAllocator(c10::kCUDA));
 }
 
-// The driver needs some of the card for each kernel that it loads, and each library for its handles.
+// The driver needs some of the card for each kernel that it loads, and each library for its
+// handles.
 constexpr Bytes kLeftToDriver = Bytes{32} << 20;
 
 thread_local std::vector<BlockEvent>* recorded_events = nullptr;
 
 void record_event(const TraceEntry& entry) {
   const bool allocates = entry.action_ == TraceEntry::ALLOC;
-  if (recorded_events == nullptr || !(allocates || entry.action_ == TraceEntry::FREE_REQUESTED)) return;
-  recorded_events->push_back({static_cast<Bytes>(entry.addr_), allocates ? static_cast<Bytes>(entry.size_) : 0});
+  if (recorded_events == nullptr || !(allocates || entry.action_ == TraceEntry::FREE_REQUESTED))
+    return;
+  recorded_events->push_back(
+      {static_cast<Bytes>(entry.addr_), allocates ? static_cast<Bytes>(entry.size_) : 0});
 }
 
 class NativePool;
@@ -221,7 +224,8 @@ FreeDeviceMemory free_device_memory(c10::Stream stream) {
   auto& allocator = caching_allocator();
   const c10::DeviceIndex device = stream.device_index();
   const auto [free, total] = allocator.getMemoryInfo(device);
-  auto allowed = static_cast<Bytes>(allocator.getMemoryFraction(device) * static_cast<double>(total));
+  auto allowed =
+      static_cast<Bytes>(allocator.getMemoryFraction(device) * static_cast<double>(total));
   FreeDeviceMemory memory;
   for (const auto& segment : allocator.snapshot({0, 0}, /*include_traces=*/false).segments) {
     if (segment.device != device) continue;
@@ -234,7 +238,8 @@ FreeDeviceMemory free_device_memory(c10::Stream stream) {
       if (!block.active) memory.cached.push_back(static_cast<Bytes>(block.size));
     }
   }
-  memory.unreserved = std::max<Bytes>(std::min(allowed, static_cast<Bytes>(free) - kLeftToDriver), 0);
+  memory.unreserved =
+      std::max<Bytes>(std::min(allowed, static_cast<Bytes>(free) - kLeftToDriver), 0);
   return memory;
 }
 

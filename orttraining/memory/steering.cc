@@ -5,6 +5,7 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "orttraining/kernel_scope.h"
 #include "orttraining/tensors.h"
@@ -115,8 +116,8 @@ void Steering::after_step(int step, std::span<const SlotId> fills, std::span<c10
       }
       const KernelScope scope;
       at::Tensor moved = copy_with_storage(result);
-      has_moved = has_moved || moved.storage().data() == reinterpret_cast<const void*>(
-                                                             segment.begin + window->range.begin);
+      const auto address = reinterpret_cast<std::uintptr_t>(moved.storage().data());
+      has_moved = has_moved || std::cmp_equal(address, segment.begin + window->range.begin);
       slots[slot] = std::move(moved);
     }
   }

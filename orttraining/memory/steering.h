@@ -10,9 +10,10 @@
 
 namespace lowtide {
 
-// Makes the kernels of one pass allocate where the call's layout says. PyTorch's allocator takes the
-// smallest hole that fits, so all of the pool but a kernel's windows is filled with placeholders.
-// Every tensor stays an ordinary block: where the layout cannot be followed, only memory is at stake.
+// Makes the kernels of one pass allocate where the call's layout says. PyTorch's allocator takes
+// the smallest hole that fits, so all of the pool but a kernel's windows is filled with
+// placeholders. Every tensor stays an ordinary block: where the layout cannot be followed, only
+// memory is at stake.
 class Steering {
  public:
   explicit Steering(ArenaLease lease) : lease_(std::move(lease)) {}
@@ -25,7 +26,8 @@ class Steering {
   // Moves those of the step's results that a temporary has kept out of their windows.
   void after_step(int step, std::span<const SlotId> fills, std::span<c10::IValue> slots);
 
-  // Call before control leaves the runtime. It frees the placeholders, and lets others use the pool.
+  // Call before control leaves the runtime. It frees the placeholders, and lets others use the
+  // pool.
   void pause();
   // The rest of the pass allocates as PyTorch does, which borrows from the pool when it must.
   void abandon();

@@ -47,7 +47,8 @@ class CopyEngine final : public MemorySource {
   double seconds_to_copy(Direction direction, const c10::Storage& storage, void* host);
 
  private:
-  // Stores run in forward and fetches in backward, so one stream serves both, and keeps their order.
+  // Stores run in forward and fetches in backward, so one stream serves both, and keeps their
+  // order.
   c10::Stream copies_;
 };
 

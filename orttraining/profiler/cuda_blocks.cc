@@ -26,7 +26,8 @@ void pass_on(const TraceEntry& entry) {
   const auto* block = reinterpret_cast<const void*>(entry.addr_);
   const auto bytes = static_cast<Bytes>(entry.size_);
   switch (entry.action_) {
-    case TraceEntry::ALLOC:  // A large block may get up to 1 MiB more, which the event does not show.
+    case TraceEntry::ALLOC:  // A large block may get up to 1 MiB more, which the event does not
+                             // show.
       if (Placeholder::is_changing()) return;
       return tracing::allocate(device, block, cuda_block_bytes(bytes));
     case TraceEntry::FREE_REQUESTED:  // This, not its completion, lowers memory_allocated().

@@ -126,7 +126,8 @@ SavedModel::SavedModel(const std::filesystem::path& path, const ReplayOptions& o
   check_devices(graph);
   executable_ = std::make_shared<Executable>(graph, nullptr);
   // The file has decided how much host memory to use.
-  offloader_ = std::make_shared<Offloader>(Offloader::Settings{kAnyHostBytes, [] { return kAnyHostBytes; }});
+  offloader_ =
+      std::make_shared<Offloader>(Offloader::Settings{kAnyHostBytes, [] { return kAnyHostBytes; }});
   std::vector<Transfer>& transfers = restored_.schedule.transfers;
   if (!transfers.empty() &&
       offloader_->link(device(), kProbeBytes, /*demanded=*/true).capacity == 0) {

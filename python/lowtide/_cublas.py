@@ -35,7 +35,11 @@ def prepare_workspaces(tensors: Iterable[Any]) -> Workspaces:
     They would otherwise appear in the middle of the first step, and beyond its budget.
     """
     device = next((t.device for t in tensors if isinstance(t, torch.Tensor) and t.is_cuda), None)
-    if device is None or not torch.cuda.is_initialized() or torch.cuda.is_current_stream_capturing():
+    if (
+        device is None
+        or not torch.cuda.is_initialized()
+        or torch.cuda.is_current_stream_capturing()
+    ):
         return Workspaces()
     stream = torch.cuda.current_stream(device)
     if stream in _prepared.passing:

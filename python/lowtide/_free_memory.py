@@ -90,7 +90,9 @@ class FreeMemory:
         tensors = [item for item in inputs if isinstance(item, torch.Tensor)]
         device = next((t.device for t in tensors if not t.is_cpu), torch.device("cpu"))
         awaiting = sum(
-            getattr(tensor, "_local_tensor", tensor).nbytes  # A DTensor's own is that of all shards.
+            getattr(
+                tensor, "_local_tensor", tensor
+            ).nbytes  # A DTensor's own is that of all shards.
             for tensor in tensors
             if isinstance(tensor, torch.nn.Parameter)
             and tensor.requires_grad

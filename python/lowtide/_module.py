@@ -135,7 +135,7 @@ class ORTModule(torch.nn.Module):
         return self._lowtide_model.named_modules(*args, **kwargs)  # type: ignore[no-any-return]
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        moved = super()._apply(*args, **kwargs)
+        moved = super()._apply(*args, **kwargs)  # type: ignore[no-untyped-call]
         prepare_workspaces(self.parameters())
         return moved
 

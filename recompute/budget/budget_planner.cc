@@ -82,9 +82,10 @@ class BudgetPlanner::State {
   const BudgetPlan& smallest() {
     if (smallest_) return *smallest_;
     const budget::Solution& plain = frontier(kDemandedOnly).smallest();
-    BudgetPlan plan = transfers_.has_choices()
-                          ? *allocating(std::min(plain.peak, frontier(kAllThatHelp).smallest().peak))
-                          : to_plan(plain, kDemandedOnly);
+    BudgetPlan plan =
+        transfers_.has_choices()
+            ? *allocating(std::min(plain.peak, frontier(kAllThatHelp).smallest().peak))
+            : to_plan(plain, kDemandedOnly);
     return smallest_.emplace(laid_out(std::move(plan), 0));
   }
 
@@ -99,9 +100,10 @@ class BudgetPlanner::State {
     }
     const BudgetPlan& floor = smallest();
     if (floor.peak <= budget) return floor;
-    throw BudgetError(concat("a memory budget of ", size_text(budget), " is too small: this step needs at least ",
+    throw BudgetError(
+        concat("a memory budget of ", size_text(budget), " is too small: this step needs at least ",
                size_text(floor.peak), " (", floor.peak, " bytes).", describe_peak(floor.schedule)),
-                      floor.peak);
+        floor.peak);
   }
 
   [[nodiscard]] BudgetPlan laid_out(BudgetPlan plan, Bytes budget) const {

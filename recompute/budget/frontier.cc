@@ -109,8 +109,8 @@ bool Frontier::is_worthwhile(const Solution& from, const Solution& to) const {
   const auto ticks = [&](const Solution& s) {
     return static_cast<double>(model_.ticks_of(s.sequence));
   };
-  const double shrink =
-      static_cast<double>(from.peak - model_.fixed) / static_cast<double>(std::max<Bytes>(to.peak - model_.fixed, 1));
+  const double shrink = static_cast<double>(from.peak - model_.fixed) /
+                        static_cast<double>(std::max<Bytes>(to.peak - model_.fixed, 1));
   return to.peak < from.peak && ticks(to) <= kMaxSlowdown * ticks(rungs_.front()) &&
          std::log(ticks(to) / ticks(from)) <= kMaxExchangeRate * std::log(shrink);
 }

@@ -43,8 +43,9 @@ void try_drop(Timeline& timeline, RunId at, Rebuild rebuild, Bytes target) {
 PricedCuts::PricedCuts(Timeline& timeline)
     : model_(timeline.model()),
       effort_(timeline.effort()),
-      highest_price_(kMaxExchangeRate * static_cast<double>(timeline.ticks()) /
-                     static_cast<double>(std::max<Bytes>(timeline.peak() - timeline.model().fixed, 1))),
+      highest_price_(
+          kMaxExchangeRate * static_cast<double>(timeline.ticks()) /
+          static_cast<double>(std::max<Bytes>(timeline.peak() - timeline.model().fixed, 1))),
       task_vertex_(model_.tasks.size(), kAbsent) {
   const RunId at = timeline.peak_run();
   for (RunId run = at; timeline.previous(run) != kAbsent; run = timeline.previous(run)) ++position_;

@@ -23,7 +23,8 @@ Model::Model(const Problem& problem)
     : buffers(problem.buffers),
       tasks(problem.tasks),
       turn(problem.turn),
-      end(static_cast<TaskId>(tasks.size()) - 1), fixed(problem.fixed),
+      end(static_cast<TaskId>(tasks.size()) - 1),
+      fixed(problem.fixed),
       needs(tasks.size()),
       writer(buffers.size(), kAbsent),
       rebuildable(buffers.size()) {

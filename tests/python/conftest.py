@@ -7,6 +7,9 @@ import torch
 
 import simulator
 
+# On a GPU, Transformers would download kernels and replace layers of the models under test.
+os.environ["USE_HUB_KERNELS"] = "0"
+
 
 def pytest_collection_modifyitems(config, items):
     if torch.cuda.is_available() and not simulator.IS_ACTIVE:
@@ -37,13 +40,13 @@ def simulate():
 
 @pytest.fixture
 def card():
-    """`card(bytes)` leaves PyTorch's allocator that much beyond what is allocated now."""
+    """`card(bytes)` leaves PyTorch's allocator that much beyond what it has reserved now."""
 
     def limit(room):
         gc.collect()
         torch.cuda.empty_cache()
         total = torch.cuda.mem_get_info()[1]
-        torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_allocated() + room) / total)
+        torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + room) / total)
 
     yield limit
     torch.cuda.set_per_process_memory_fraction(1.0)

@@ -59,6 +59,13 @@ def floor_of(model, x):
     return probe.memory_report().budget_bytes
 
 
+@pytest.fixture(autouse=True)
+def _empty_cache():
+    """Weights that land in an earlier test's large segments would keep all of them reserved."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
 @pytest.fixture
 def large(simulate):
     """A model whose step takes gigabytes, and its input."""
@@ -135,7 +142,9 @@ def test_a_card_below_the_floor_is_refused_in_the_first_call(budget, large, card
     model, x = large
     card(0.8 * floor_of(model, x))
     wrapper, state = ORTModule(model, memory_budget=budget), torch.cuda.get_rng_state()
-    with pytest.raises(torch.OutOfMemoryError, match=r"(?s)CUDA out of memory.*blocks\.\d") as error:
+    with pytest.raises(
+        torch.OutOfMemoryError, match=r"(?s)CUDA out of memory.*blocks\.\d"
+    ) as error:
         wrapper(x)
     assert torch.equal(torch.cuda.get_rng_state(), state)
     needed = int(re.search(r"at least .*?\((\d+) bytes\)", str(error.value))[1])

@@ -10,7 +10,7 @@ from torch import nn
 
 import tiny_models
 from lowtide import BudgetError, LowtideError, ORTModule, _free_memory, profile_memory
-from twins import Net, Twins, mlp
+from twins import Net, Twins, mlp, product_bytes
 
 # Beside the runtime's own: the loss's gradient, and a generator's state while it is copied.
 ALLOWANCE = 8 << 10
@@ -63,7 +63,8 @@ def test_the_measured_peak_keeps_to_each_budget(name, device):
     batch = tiny_models.batch(name, device, rows=8, length=64)
     eager = peak_of_step(model, **batch)
     minimum = minimum_for(model, **batch)
-    assert minimum < 0.8 * eager
+    fixed = product_bytes(device)
+    assert minimum - fixed < 0.8 * (eager - fixed)
     peaks, recomputed = [], []
     for budget in (minimum, (2 * minimum + eager) // 3, 2 * eager):
         wrapped = ORTModule(model, memory_budget=budget)
@@ -87,8 +88,9 @@ def test_gradients_are_eagers_at_any_budget(budget, device):
     report = twins.report
     assert report.predicted_peak_bytes <= report.budget_bytes
     assert (report.recomputed_ops > 0) == (budget != "auto")
-    assert budget != "45%" or report.budget_bytes == pytest.approx(
-        0.45 * report.unoptimized_peak_bytes, rel=0.01
+    fixed = product_bytes(device)
+    assert budget != "45%" or report.budget_bytes - fixed == pytest.approx(
+        0.45 * (report.unoptimized_peak_bytes - fixed), rel=0.01
     )
 
 
@@ -136,7 +138,8 @@ def test_rules_bind_the_planner_and_a_saved_plan_repeats_its_schedule(tmp_path):
 
 def test_short_batches_recompute_less_and_all_keep_the_budget(device):
     model = scored(device=device)
-    budget = peak_of_step(model, torch.randn(1024, 64, device=device)) // 3
+    fixed = product_bytes(device)
+    budget = fixed + (peak_of_step(model, torch.randn(1024, 64, device=device)) - fixed) // 3
     wrapped = ORTModule(model, memory_budget=budget, exact=True)
     recomputed = {}
     for rows in (64, 700, 100, 500, 690, 710, 300, 1024):

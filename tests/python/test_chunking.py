@@ -20,7 +20,7 @@ from heads import (
     tokens,
 )
 from lowtide import BudgetError, ORTModule
-from twins import Net, Twins
+from twins import Net, Twins, product_bytes
 
 ALLOWANCE = 8 << 10
 
@@ -107,7 +107,8 @@ def test_28_every_part_of_the_head_is_in_the_chunks(name, device):
     check_step(twins, *batch)
     check_step(twins, *batch, loss=lambda out: out[0] + out[1].square().mean())
     twins.step(*batch, loss=first)
-    assert peak_of(twins.wrapped, step_of(*batch)) < logits_bytes(batch[0]) / 2
+    peak = peak_of(twins.wrapped, step_of(*batch))
+    assert peak - product_bytes(device) < logits_bytes(batch[0]) / 2
 
 
 def test_27_the_caller_weights_each_tokens_loss(device):

@@ -7,7 +7,7 @@ from torch import nn
 
 import tiny_models
 from lowtide import BudgetError, HierarchicalORTModule, LowtideError, ORTModule, profile_memory
-from twins import Net, Twins, assert_same, mlp
+from twins import Net, Twins, assert_same, mlp, product_bytes
 
 WIDTH = 32
 
@@ -84,12 +84,12 @@ def test_each_rung_keeps_the_budget_and_uses_it(kind, device):
     assert_same([*model.buffers(), torch.get_rng_state()], [*state, generator])
     assert all(weight.grad is None for weight in model.parameters())
 
-    minimum = refusal.value.minimum_bytes
-    assert minimum < 0.55 * eager
+    minimum, fixed = refusal.value.minimum_bytes, product_bytes(device)
+    assert minimum - fixed < 0.55 * (eager - fixed)
     for budget in (minimum, (minimum + eager) // 2):
         wrapped = ORTModule(model, memory_budget=budget)
         peaks = [peak_of_step(wrapped, x) for _ in range(3)]
-        assert 0.8 * budget < max(peaks) <= budget
+        assert 0.8 * (budget - fixed) < max(peaks) - fixed <= budget - fixed
         assert wrapped.memory_report().predicted_peak_bytes == pytest.approx(peaks[-1], rel=0.03)
 
 
@@ -153,7 +153,7 @@ def test_out_of_memory_makes_later_calls_keep_less(phase, device, caplog):
     roomy = [peak_of_step(wrapped, x) for _ in range(3)][-1]
 
     def exhaust(*_):
-        torch.empty(1 << 60, dtype=torch.uint8, device=device)
+        torch.empty(1 << 50, dtype=torch.uint8, device=device)
 
     if phase == "forward":
         hook = model.layers[-1].register_forward_hook(exhaust)
@@ -162,7 +162,8 @@ def test_out_of_memory_makes_later_calls_keep_less(phase, device, caplog):
     model.zero_grad()
     with hook, pytest.raises(RuntimeError, match="allocate"):
         wrapped(x).backward()
-    assert peak_of_step(wrapped, x) <= 0.8 * roomy
+    fixed = product_bytes(device)
+    assert peak_of_step(wrapped, x) - fixed <= 0.8 * (roomy - fixed)
     assert "memory ran out" in caplog.text
 
 

@@ -1,4 +1,4 @@
-"""Offload. Where the planner must choose it for a small model, the simulator's link is made fast."""
+"""Offload. Where the planner must choose it for a small model, the simulated link is made fast."""
 
 import copy
 import gc
@@ -315,11 +315,11 @@ def test_without_host_memory_it_plans_without_offload(
 @pytest.mark.simulated
 @pytest.mark.usefixtures("fast_link")
 def test_a_budget_that_needed_offload_fails_before_anything_changes(caplog, simulate):
-    probe = linked(with_loss(10), memory_budget="min")
+    probe = linked(with_loss(10), memory_budget="min", plan=KEEP_ALL)
     probe.step(batch())
     budget = probe.report.budget_bytes
     simulate(pinnable=1000)
-    twins = linked(with_loss(10), memory_budget=budget)
+    twins = linked(with_loss(10), memory_budget=budget, plan=KEEP_ALL)
     x, state = batch(), torch.get_rng_state()
     with pytest.raises(BudgetError):
         twins.wrapped(x)

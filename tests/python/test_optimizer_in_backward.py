@@ -7,7 +7,7 @@ import torch
 from torch import nn, optim
 
 from lowtide import BudgetError, HierarchicalORTModule, LowtideError, ORTModule, profile_memory
-from twins import EVERYTHING, Net, Twins, mlp, total_loss
+from twins import EVERYTHING, Net, Twins, mlp, product_bytes, total_loss
 
 OPTIMIZERS = {
     "sgd": partial(optim.SGD, lr=0.1, momentum=0.9, weight_decay=0.1),
@@ -72,7 +72,7 @@ def test_the_planner_knows_that_gradients_are_freed(device, name):
     layers = nn.Sequential(*(m for _ in range(12) for m in (nn.Linear(128, 128), nn.Tanh())))
     model = Net(lambda self, x: self.layers(x).sum(), layers=layers).to(device)
     x = torch.randn(32, 128, device=device)
-    budget = sum(weight.nbytes for weight in model.parameters()) // 2
+    budget = sum(weight.nbytes for weight in model.parameters()) // 2 + product_bytes(device)
     wrapper = ORTModule(model, memory_budget=budget)
     with pytest.raises(BudgetError):
         wrapper(x)

@@ -16,7 +16,7 @@ from lowtide._capture.away import Away
 from lowtide._capture.region import Region
 from lowtide._native import C
 from lowtide._placement_settings import read_placement
-from twins import EVERYTHING, Net, Twins, assert_same, mlp, graph_text
+from twins import EVERYTHING, Net, Twins, assert_same, graph_text, mlp
 
 GPU, CPU = C.CUDA_PROVIDER, C.CPU_PROVIDER
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from lowtide import LowtideError, ORTModule, profile_memory
-from twins import EVERYTHING, Net, Twins, mlp
+from twins import EVERYTHING, Net, Twins, mlp, product_bytes
 
 
 def in_place_on_views(self, x):
@@ -170,7 +170,8 @@ def test_each_gradient_is_handed_over_when_it_is_finished(device):
     with profile_memory() as profile:
         model(x).sum().backward()
     assert order == list(reversed(range(8)))
-    assert profile.peak_bytes < 2 * 512 * 512 * 4  # One new gradient at a time, of eight.
+    # One new gradient at a time, of eight.
+    assert profile.peak_bytes - product_bytes(device) < 2 * 512 * 512 * 4
 
 
 @pytest.mark.parametrize("plan", [None, EVERYTHING], ids=["kept", "recomputed"])

@@ -31,7 +31,9 @@ def test_the_first_step_on_a_stream_takes_no_new_workspace_of_cublas(moved_after
     budget = minimum_for(model().cuda(), torch.randn(256, 16, device="cuda"))
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream(priority=-1 - moved_after_wrapping)):
-        wrapper = ORTModule(model() if moved_after_wrapping else model().cuda(), memory_budget=budget)
+        wrapper = ORTModule(
+            model() if moved_after_wrapping else model().cuda(), memory_budget=budget
+        )
         if moved_after_wrapping:
             wrapper.cuda()
         assert peak_of_step(wrapper, torch.randn(256, 16, device="cuda")) <= budget

@@ -4,11 +4,12 @@ import copy
 import re
 
 import torch
+from _lowtide_testing import graph_text as _graph_text
 from torch.utils._pytree import tree_leaves
 
 import simulator
-from _lowtide_testing import graph_text as _graph_text
 from lowtide import ORTModule
+from lowtide._cublas import prepare_workspaces
 
 # Recomputes whatever can be recomputed.
 EVERYTHING = {"version": 1, "rules": [{"action": "recompute", "module": "*"}]}
@@ -24,6 +25,11 @@ _RELATIVE_16_BIT = 2e-2
 def graph_text(wrapper):
     """The graph that its latest call ran."""
     return _graph_text(wrapper._lowtide_engine._whole.latest)
+
+
+def product_bytes(device):
+    """The workspace that each matrix product takes, which dwarfs the tensors of a small test."""
+    return prepare_workspaces([torch.empty(0, device=device)]).passing
 
 
 def assert_same(actual, expected, what="", exact=True):

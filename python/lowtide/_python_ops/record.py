@@ -166,8 +166,12 @@ def record(
     if (check_repeat or may_have_tuned) and not made.written and not first.changed_state:
         second = _run(invocation, operands, buffers)
         made.workspace = second.workspace / max(operand_bytes(operands), 1)
-        made.repeats = check_repeat and _same(first.result, second.result) and _same(
-            list(held_tensors(context).values()), list(held_tensors(second.context).values())
+        made.repeats = (
+            check_repeat
+            and _same(first.result, second.result)
+            and _same(
+                list(held_tensors(context).values()), list(held_tensors(second.context).values())
+            )
         )
     return made
 

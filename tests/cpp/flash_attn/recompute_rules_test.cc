@@ -11,7 +11,8 @@ TEST(FlashAttnRules, KnowsTheFunctionsByTheirFullNames) {
   EXPECT_TRUE(is_flash_attn_function("flash_attn.flash_attn_interface.FlashAttnFunc"));
   EXPECT_TRUE(is_flash_attn_function("flash_attn.flash_attn_interface.FlashAttnVarlenFunc"));
   EXPECT_TRUE(is_flash_attn_function("flash_attn.flash_attn_interface.FlashAttnQKVPackedFunc"));
-  EXPECT_TRUE(is_flash_attn_function("flash_attn.flash_attn_interface.FlashAttnVarlenKVPackedFunc"));
+  EXPECT_TRUE(
+      is_flash_attn_function("flash_attn.flash_attn_interface.FlashAttnVarlenKVPackedFunc"));
   EXPECT_TRUE(is_flash_attn_function("flash_attn_interface.FlashAttnFunc"));
   EXPECT_TRUE(is_flash_attn_function("flash_attn_3.flash_attn_interface.FlashAttnVarlenFunc"));
   EXPECT_FALSE(is_flash_attn_function("FlashAttnFunc"));

@@ -157,7 +157,7 @@ TEST(Offsets, BuffersThatAreLiveTogetherNeverOverlap) {
     const std::vector<BufferRequest> buffers = random_buffers(seed, seed);
     const Bytes alignment = seed % 2 == 0 ? 1 : 48;
     const OffsetOptions options{.alignment = alignment, .effort = 200'000};
-    const auto [offsets, bytes, bound] = plan_offsets(buffers, options);
+    const auto [offsets, bytes, bound, peak_time] = plan_offsets(buffers, options);
     EXPECT_EQ(plan_offsets(buffers, options).offsets, offsets);
     EXPECT_LE(bound, bytes);
     for (std::size_t a = 0; a < buffers.size(); ++a) {

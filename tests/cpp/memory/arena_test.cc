@@ -46,7 +46,8 @@ Bytes check_layout(const std::vector<LargeBlock>& blocks, const std::vector<Byte
     const ByteRange range = own->range;
     EXPECT_GE(range.size(), block.bytes);
     EXPECT_TRUE(std::ranges::any_of(holes, [&](ByteRange hole) {
-      return hole.contains(range) && is_gap(range.begin - hole.begin) && is_gap(hole.end - range.end);
+      return hole.contains(range) && is_gap(range.begin - hole.begin) &&
+             is_gap(hole.end - range.end);
     }));
     for (auto later = std::next(own); later != site.windows.end(); ++later) {
       EXPECT_TRUE(later->range.size() < block.bytes || later->range.size() > range.size());
@@ -67,7 +68,8 @@ TEST(ArenaLayouts, WindowsAreApartAndEachIsItsBlocksBestFit) {
     budget::test::Dice dice(seed);
     const std::vector<LargeBlock> blocks = random_blocks(dice);
     const Bytes obstacle = 512 * Bytes{dice.below(200'000)};
-    const std::vector<ByteRange> holes{{0, obstacle}, {obstacle + (3 * kMebibyte), 2000 * kMebibyte}};
+    const std::vector<ByteRange> holes{{0, obstacle},
+                                       {obstacle + (3 * kMebibyte), 2000 * kMebibyte}};
     EXPECT_EQ(check_layout(blocks, holes, lay_out(blocks, holes, no_spare).value()), 0);
   }
 }

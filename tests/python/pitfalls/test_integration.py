@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tiny_models
 from lowtide import BudgetError, HierarchicalORTModule, ORTModule, profile_memory
-from twins import Net, Twins, assert_same
+from twins import Net, Twins, assert_same, product_bytes
 
 
 def test_31_a_copy_computes_with_its_own_weights(scenario):
@@ -134,7 +134,7 @@ def test_43_accumulation_holds_no_second_set_of_gradients(device):
     model(x).sum().backward()
     with profile_memory() as profile:
         model(x).sum().backward()
-    assert profile.peak_bytes < 2 * model[0].weight.nbytes
+    assert profile.peak_bytes - product_bytes(device) < 2 * model[0].weight.nbytes
     assert model.memory_report().predicted_peak_bytes == pytest.approx(profile.peak_bytes, rel=0.03)
 
 
@@ -142,7 +142,7 @@ def test_44_varying_shapes_need_few_captures(device):
     def body(m, x, offsets, longest):
         return (m.blocks(x) * offsets.diff().sum() / longest).square().mean()
 
-    budget = 10 * 512 * WIDTH * 4
+    budget = 10 * 512 * WIDTH * 4 + product_bytes(device)
     twins = Twins(Net(body, blocks=stack(6)).to(device), memory_budget=budget)
     draw = random.Random(0)
     for rows in [WIDTH, *(draw.randrange(2, 500) for _ in range(197)), 1]:
@@ -207,6 +207,9 @@ def test_45_memory_is_flat_over_a_thousand_mixed_steps(whole, device):
                 loss.backward()
         except KeyError:
             assert kind in ("forward", "backward")
+            if kind == "backward":
+                # Autograd's thread for a GPU drops a failed pass only after it has reported it.
+                x.new_zeros((), requires_grad=True).sin().backward()
         if kind == "kept":
             kept.append(loss)
         twins.wrapped.zero_grad()

@@ -14,7 +14,7 @@ from twins import Net, Twins, assert_same
 
 def noisy(m, h):
     heads = F.dropout(m.a(h) + torch.randn_like(h), 0.2).view(8, 2, -1, WIDTH)
-    return F.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.1).view_as(h)
+    return F.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.1).reshape_as(h)
 
 
 def test_01_recomputed_random_ops_repeat_their_numbers(device):

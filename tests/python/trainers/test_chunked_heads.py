@@ -8,6 +8,7 @@ import transformers
 from test_hugging_face import SETTINGS, rows, sentences, tokenizer
 
 from lowtide import ORTModule, profile_memory
+from twins import product_bytes
 
 pytestmark = pytest.mark.slow
 
@@ -47,11 +48,13 @@ def compare(model, make_trainer, share, keys):
     """The budget is a share of eager's peak. Returns the wrapper's report."""
     plain = copy.deepcopy(model)
     expected, eager = train(make_trainer(plain), keys)
-    wrapped = ORTModule(model, memory_budget=int(share * eager))
+    fixed = product_bytes(plain.device)
+    budget = fixed + int(share * (eager - fixed))
+    wrapped = ORTModule(model, memory_budget=budget)
     logged, peak = train(make_trainer(wrapped), keys)
     assert logged == pytest.approx(expected, rel=1e-3, abs=1e-4)
     torch.testing.assert_close(wrapped.state_dict(), plain.state_dict(), rtol=1e-3, atol=1e-4)
-    assert peak <= share * eager
+    assert peak <= budget
     report = wrapped.memory_report()
     assert (report.native_calls, report.fallbacks) == (4, [])
     return report
@@ -86,6 +89,7 @@ def test_trainer_with_token_accuracy(more, tmp_path, device):
 
 # TRL brings a tiled head of its own, which runs as a PythonOp. Whatever the vocabulary, its tile
 # has 32,768 columns, which is most of a step this small. Here it is narrowed, and below it is not.
+@pytest.mark.real_gpu("has no values for the Triton kernels of TRL's head")
 def test_trl_supervised_fine_tuning(tmp_path, device, monkeypatch):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
     monkeypatch.setattr("trl.trainer.utils._CHUNKED_LOGPROB_CHUNK_SIZE", 128)
@@ -98,6 +102,7 @@ def test_trl_supervised_fine_tuning(tmp_path, device, monkeypatch):
     compare(llama(97, 4), make, 0.6, ["loss", "grad_norm", "mean_token_accuracy", "entropy"])
 
 
+@pytest.mark.real_gpu("has no values for the Triton kernels of TRL's head")
 def test_trl_preference_tuning(tmp_path, device):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
     model = llama(97, 4)

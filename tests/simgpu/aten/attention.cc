@@ -95,7 +95,8 @@ Values attention_backward(const OpCall& call) {
   const Tensor to_output = call.tensor(0);
   const Tensor to_probabilities = to_output.matmul(attention.value.mT()) * factors;
   const Tensor to_scores =
-      probabilities * (to_probabilities - (to_output * call.tensor("out")).sum(3, /*keepdim=*/true));
+      probabilities *
+      (to_probabilities - (to_output * call.tensor("out")).sum(3, /*keepdim=*/true));
   return {to_scores.matmul(attention.key) * attention.scale,
           attention.sum_shared_heads(to_scores.mT().matmul(attention.query) * attention.scale),
           attention.sum_shared_heads((probabilities * factors).mT().matmul(to_output)),

@@ -19,8 +19,8 @@ class Unobserved {
 
 bool can_evaluate(const c10::OperatorHandle& op, const OpCall& call);
 
-// The call with CPU tensors at the addresses of its CUDA tensors. As with a real launch, they do not
-// keep that memory from being reused.
+// The call with CPU tensors at the addresses of its CUDA tensors. As with a real launch, they do
+// not keep that memory from being reused.
 OpCall as_launched(OpCall call);
 
 // Runs a launched call, in float32 where it is 16-bit. Writes its outputs and the arguments that it

@@ -19,7 +19,8 @@ Values values_of(const Tuple& results) {
 // The CPU's kernel would draw from the CPU's generator.
 Values dropout(const OpCall& call) {
   const Tensor input = call.tensor("input");
-  const double kept = call["train"].toOptional<bool>().value_or(true) ? 1 - call["p"].toDouble() : 1;
+  const double kept =
+      call["train"].toOptional<bool>().value_or(true) ? 1 - call["p"].toDouble() : 1;
   const Tensor mask = at::empty_like(input).bernoulli_(kept, call.random.generator());
   return {input * mask * (kept == 0 ? 0 : 1 / kept), mask};
 }
@@ -29,7 +30,8 @@ Values widening_product(const OpCall& call) {
   const bool adds = !call["beta"].isNone();
   Tensor result = call.tensor(adds ? 1 : 0).matmul(call.tensor(adds ? 2 : 1));
   if (adds) result *= call["alpha"].toScalar();
-  if (adds && !call["beta"].toScalar().equal(0)) result.add_(call.tensor(0), call["beta"].toScalar());
+  if (adds && !call["beta"].toScalar().equal(0))
+    result.add_(call.tensor(0), call["beta"].toScalar());
   if (const Tensor out = call.tensor("out"); out.defined()) out.copy_(result);
   return {result};
 }
@@ -41,7 +43,8 @@ Values convolution(const OpCall& call) {
   const Tensor result = at::convolution(
       input, call.tensor("weight"), call.tensor("bias"), stride, call["padding"].toIntVector(),
       call["dilation"].toIntVector(), is_transposed,
-      is_transposed ? call["output_padding"].toIntVector() : std::vector<std::int64_t>(stride.size()),
+      is_transposed ? call["output_padding"].toIntVector()
+                    : std::vector<std::int64_t>(stride.size()),
       call["groups"].toOptional<std::int64_t>().value_or(input.size(1)));  // Else it is depthwise.
   return {result};
 }

@@ -4,8 +4,8 @@
 
 namespace simgpu {
 
-// Computes an op's results from arguments on the CPU, none of them 16-bit. It may leave out the last
-// results, if they are private buffers of a kernel.
+// Computes an op's results from arguments on the CPU, none of them 16-bit. It may leave out the
+// last results, if they are private buffers of a kernel.
 using Formula = Values (*)(const OpCall& call);
 
 // For an op whose CPU kernel is missing or means something else. Null for any other.

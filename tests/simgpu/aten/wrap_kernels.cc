@@ -1,6 +1,6 @@
 // Loading this library wraps every CUDA kernel of ATen. The real one still runs on the host, so its
-// checks, layouts, allocations and use of the generator are PyTorch's own. Its launches are dropped,
-// and one launch that computes the same values takes their place.
+// checks, layouts, allocations and use of the generator are PyTorch's own. Its launches are
+// dropped, and one launch that computes the same values takes their place.
 #include <ATen/cuda/CUDAGeneratorImpl.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAStream.h>
@@ -181,12 +181,23 @@ class WrappedKernel final : public c10::OperatorKernel {
 
 // Its CUDA kernel computes no value of its own.
 bool needs_no_wrapping(std::string_view name) {
-  static const std::set<std::string_view> names{
-      "aten::_efficientzerotensor", "aten::_fused_sdp_choice", "aten::_grouped_mm",
-      "aten::_pin_memory", "aten::_reshape_alias", "aten::_use_cudnn_ctc_loss",
-      "aten::_use_miopen_ctc_loss", "aten::as_strided", "aten::is_pinned", "aten::is_set_to",
-      "aten::record_stream", "aten::resize_", "aten::set_", "aten::unfold", "aten::view",
-      "aten::view_as_complex", "aten::view_as_real"};
+  static const std::set<std::string_view> names{"aten::_efficientzerotensor",
+                                                "aten::_fused_sdp_choice",
+                                                "aten::_grouped_mm",
+                                                "aten::_pin_memory",
+                                                "aten::_reshape_alias",
+                                                "aten::_use_cudnn_ctc_loss",
+                                                "aten::_use_miopen_ctc_loss",
+                                                "aten::as_strided",
+                                                "aten::is_pinned",
+                                                "aten::is_set_to",
+                                                "aten::record_stream",
+                                                "aten::resize_",
+                                                "aten::set_",
+                                                "aten::unfold",
+                                                "aten::view",
+                                                "aten::view_as_complex",
+                                                "aten::view_as_real"};
   return name.starts_with("aten::empty") || names.contains(name);
 }
 
@@ -203,9 +214,10 @@ struct Silence final : c10::WarningHandler {
     const std::optional<c10::OperatorHandle> op = dispatcher.findSchema(name);
     if (!op || !name.name.starts_with("aten::") || needs_no_wrapping(name.name)) continue;
     // copy_ has one kernel for all devices, which launches CUDA's directly.
-    if (!op->hasKernelForDispatchKey(c10::DispatchKey::CUDA) && name.name != "aten::copy_") continue;
-    auto wrapped =
-        std::make_unique<WrappedKernel>(op->getComputedKernelForDispatchKey(c10::DispatchKey::CUDA));
+    if (!op->hasKernelForDispatchKey(c10::DispatchKey::CUDA) && name.name != "aten::copy_")
+      continue;
+    auto wrapped = std::make_unique<WrappedKernel>(
+        op->getComputedKernelForDispatchKey(c10::DispatchKey::CUDA));
     registrations->push_back(dispatcher.registerImpl(
         name, c10::DispatchKey::CUDA, c10::KernelFunction::makeFromBoxedFunctor(std::move(wrapped)),
         std::nullopt, nullptr, "simgpu"));

@@ -30,7 +30,8 @@ Settings* simgpu_settings() {
 }
 
 std::unique_lock<std::recursive_mutex> lock_device() {
-  static auto* const mutex = new std::recursive_mutex;  // PyTorch frees memory as the process exits.
+  static auto* const mutex =
+      new std::recursive_mutex;  // PyTorch frees memory as the process exits.
   return std::unique_lock(*mutex);
 }
 

@@ -17,7 +17,7 @@ inline constexpr double kKernelLatency = 2e-6;
 
 // Tests change these through ctypes, so tests/python/simulator.py repeats the layout.
 struct Settings {
-  std::int64_t capacity = 0;  // Bytes.
+  std::int64_t capacity = 0;          // Bytes.
   std::int64_t pinnable = INT64_MAX;  // A larger request for pinned memory fails.
   double link_bytes_per_second = kLinkBytesPerSecond;
   bool is_dry = false;             // Large tensors get no values, and so no pages.
@@ -41,8 +41,8 @@ const char* describe(int error);
 // The answer to a launch whose results nothing computes: an error, unless the run is dry.
 cudaError_t lack_values(const std::string& kernel);
 
-// While one lives, this thread's kernels and copies are dropped, and it reads zeros from the device.
-// That lets one of PyTorch's CUDA ops do all that it does on the host, and nothing else.
+// While one lives, this thread's kernels and copies are dropped, and it reads zeros from the
+// device. That lets one of PyTorch's CUDA ops do all that it does on the host, and nothing else.
 class HostOnly {
  public:
   HostOnly();

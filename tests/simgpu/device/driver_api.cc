@@ -103,7 +103,8 @@ CUresult cuMemAddressFree(CUdeviceptr address, std::size_t bytes) {
   return munmap(pointer(address), bytes) == 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
-// A handle is the size of its memory. Its contents do not outlast a mapping, which PyTorch never needs.
+// A handle is the size of its memory. Its contents do not outlast a mapping, which PyTorch never
+// needs.
 CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, std::size_t bytes,
                      const CUmemAllocationProp* /*kind*/, unsigned long long /*flags*/) {
   const auto lock = lock_device();

@@ -24,7 +24,8 @@ class Kernel {
 // The bytes of a module. A cubin knows its size, and the stand-in for NVRTC gives back source text.
 std::string_view module_image(const void* data);
 
-// Lowtide's generated source runs in the emulator. Any other kernel, such as Triton's, has no values.
+// Lowtide's generated source runs in the emulator. Any other kernel, such as Triton's, has no
+// values.
 std::unique_ptr<Kernel> load_kernel(const std::string& image, const std::string& name);
 
 }  // namespace simgpu

@@ -1,5 +1,5 @@
-// cuBLAS and cuDNN, as far as PyTorch reads their answers. Each offers one algorithm, which needs no
-// workspace beyond what PyTorch allocates unasked.
+// cuBLAS and cuDNN, as far as PyTorch reads their answers. Each offers one algorithm, which needs
+// no workspace beyond what PyTorch allocates unasked.
 #include <cublasLt.h>
 #include <cublas_v2.h>
 #include <cudnn.h>
@@ -32,7 +32,8 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDe
                                               cublasLtMatrixLayout_t, cublasLtMatrixLayout_t,
                                               cublasLtMatrixLayout_t, cublasLtMatrixLayout_t,
                                               cublasLtMatmulPreference_t, int,
-                                              cublasLtMatmulHeuristicResult_t* results, int* count) {
+                                              cublasLtMatmulHeuristicResult_t* results,
+                                              int* count) {
   results[0] = {};
   *count = 1;
   return CUBLAS_STATUS_SUCCESS;
@@ -55,7 +56,8 @@ cudnnStatus_t cudnnBackendCreateDescriptor(cudnnBackendDescriptorType_t,
   return CUDNN_STATUS_SUCCESS;
 }
 
-// A list of descriptors, such as that of the engines, has one. Other lists are empty, and numbers zero.
+// A list of descriptors, such as that of the engines, has one. Other lists are empty, and numbers
+// zero.
 cudnnStatus_t cudnnBackendGetAttribute(cudnnBackendDescriptor_t, cudnnBackendAttributeName_t,
                                        cudnnBackendAttributeType_t type, std::int64_t room,
                                        std::int64_t* count, void* values) {

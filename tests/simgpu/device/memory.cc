@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 
 #include <cstring>
+#include <cstdlib>
 #include <map>
 
 #include "tests/simgpu/device/stream.h"
@@ -79,7 +80,7 @@ void unmap_memory(void* address, std::size_t bytes) {
   Stream::run_all();
   Ranges& mapped = memory().mapped;
   mapped.erase(mapped.lower_bound(number(address)), mapped.lower_bound(number(address) + bytes));
-  mmap(address, bytes, PROT_NONE, kMapping | MAP_FIXED, -1, 0);
+  if (mmap(address, bytes, PROT_NONE, kMapping | MAP_FIXED, -1, 0) == MAP_FAILED) std::abort();
 }
 
 cudaError_t allocate_memory(void** address, std::size_t bytes, Place place) {

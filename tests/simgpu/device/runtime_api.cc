@@ -53,8 +53,9 @@ cudaError_t launch_compiled(const void* function) {
   if (HostOnly::active() != nullptr) return cudaSuccess;
   Dl_info info{};
   dladdr(function, &info);
-  return lack_values(lowtide::concat("a kernel of ", info.dli_fname != nullptr ? info.dli_fname : "?",
-                                     ' ', info.dli_sname != nullptr ? info.dli_sname : ""));
+  return lack_values(lowtide::concat("a kernel of ",
+                                     info.dli_fname != nullptr ? info.dli_fname : "?", ' ',
+                                     info.dli_sname != nullptr ? info.dli_sname : ""));
 }
 
 Event& event_of(cudaEvent_t handle) {
@@ -316,8 +317,8 @@ cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEve
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*mode*/) {
   const auto lock = lock_device();
   static unsigned long long captures = 0;
-  Stream::of(stream).capture = std::make_unique<Graph>(
-      Graph{.id = ++captures, .is_valid = !settings().refuses_capture});
+  Stream::of(stream).capture =
+      std::make_unique<Graph>(Graph{.id = ++captures, .is_valid = !settings().refuses_capture});
   return cudaSuccess;
 }
 
@@ -406,7 +407,8 @@ cudaError_t __cudaLaunchKernel(cudaKernel_t kernel) {
 }
 
 cudaError_t cudaLaunchKernel(const void* function, dim3 /*grid*/, dim3 /*block*/,
-                             void** /*parameters*/, std::size_t /*shared*/, cudaStream_t /*stream*/) {
+                             void** /*parameters*/, std::size_t /*shared*/,
+                             cudaStream_t /*stream*/) {
   return launch_compiled(function);
 }
 
@@ -429,7 +431,8 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, const voi
   return cudaSuccess;
 }
 
-cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, const void* function,
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks,
+                                                                   const void* function,
                                                                    int threads, std::size_t shared,
                                                                    unsigned /*flags*/) {
   return cudaOccupancyMaxActiveBlocksPerMultiprocessor(blocks, function, threads, shared);

@@ -73,7 +73,8 @@ Event Stream::record() {
 cudaError_t Stream::synchronize() {
   if (!capture) return synchronize(record());
   capture->is_valid = false;
-  return fail(cudaErrorStreamCaptureUnsupported, "operation not permitted when stream is capturing");
+  return fail(cudaErrorStreamCaptureUnsupported,
+              "operation not permitted when stream is capturing");
 }
 
 cudaError_t Stream::synchronize(const Event& event) {

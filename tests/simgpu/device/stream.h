@@ -30,9 +30,9 @@ struct Event {
   double time = 0;
 };
 
-// Work runs at an extreme of what CUDA's ordering allows, so that a missing wait gives wrong values.
-// The default stream runs only when something waits for it. Another stream, by a seeded coin, either
-// does the same or runs at once.
+// Work runs at an extreme of what CUDA's ordering allows, so that a missing wait gives wrong
+// values. The default stream runs only when something waits for it. Another stream, by a seeded
+// coin, either does the same or runs at once.
 class Stream {
  public:
   static Stream& of(cudaStream_t handle);
