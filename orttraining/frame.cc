@@ -189,17 +189,20 @@ void Frame::run(const Step& step) {
 }
 
 // A kernel that failed may have done part of its work. That is harmless unless it has changed an
-// operand, drawn new random numbers, or run the user's code with unknown effects.
+// operand, or run the user's code with unknown effects. A random kernel draws again, and a replay
+// repeats that draw.
 bool Frame::may_run_again(const Step& step) const {
   const Node& node = executable_.graph.nodes[step.node];
   if (!node.writes.empty()) return false;
-  return step.repeat || !(node.random || node.effect || executable_.ops[step.node].opaque);
+  return step.repeat || !(node.effect || executable_.ops[step.node].opaque);
 }
 
 void Frame::compute(const Step& step) {
   results_.clear();
   std::optional<RandomReplay> replay;
-  if (step.saves_random) state_.random.emplace(step.node, RandomState(executable_.devices));
+  if (step.saves_random) {
+    state_.random.insert_or_assign(step.node, RandomState(executable_.devices));
+  }
   if (step.repeat && executable_.graph.nodes[step.node].random) {
     replay.emplace(state_.random.at(step.node));
   }

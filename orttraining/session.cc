@@ -21,6 +21,9 @@ namespace {
 
 using BudgetKind = MemoryBudget::Kind;
 
+// A plan that finds no layout gives way to one that is smaller by this fraction.
+constexpr Bytes kShrinkingDivisor = 10;
+
 bool parameters_have_gradients(const Graph& graph, const std::vector<c10::IValue>& inputs) {
   for (const Node& node : graph.nodes) {
     if (node.op != ops::kGradient) continue;
@@ -118,6 +121,14 @@ std::vector<at::Tensor> Session::forward(const std::vector<c10::IValue>& inputs,
         budget_->note_available(error.available());
       }
       if (!plan_again()) refuse_card(error.available(), inputs);
+    } catch (const HolesTooScattered&) {
+      if (arena_->evict_gradients(inputs)) continue;
+      {
+        const std::scoped_lock lock(mutex_);
+        budget_->note_available(prepared.choice.peak - (prepared.choice.peak / kShrinkingDivisor));
+      }
+      // Best fit would make the pool grow, by segments that PyTorch's retry cannot free.
+      if (!plan_again()) prepared.choice.arena.reset();
     } catch (const std::exception& error) {
       if (!is_out_of_memory(error) || !tighten(prepared.choice.peak) ||
           has_outside_effects(captured_) || !plan_again()) {
@@ -180,8 +191,9 @@ ArenaLease Session::lease_arena(const Prepared& prepared) {
   const std::scoped_lock lock(mutex_);
   if (!arena_) arena_ = Arena::of(prepared.variant->executable->planned);
   largest_peak_ = std::max(largest_peak_, choice.peak);
-  const Bytes limit = budget_->kind() == BudgetKind::kMin ? largest_peak_ : limit_.bytes;
-  return arena_->lease(choice.arena, limit);
+  const bool is_min = budget_->kind() == BudgetKind::kMin;
+  const Limit limit = is_min ? Limit{largest_peak_, largest_peak_} : limit_;
+  return arena_->lease(choice.arena, limit.bytes, limit.hard);
 }
 
 // It is PyTorch's error, since trainers that look for a batch size expect that.
@@ -219,6 +231,7 @@ Session::Prepared Session::prepare(const Bindings& given, const std::vector<c10:
 
   Request request{known_sizes_, usage_, built_, &inputs};
   request.has_new_kernels = has_new_kernels;
+  request.workspace = budget_->passing_workspace();
   const Usage usage = variant_->usage_for(usage_);
   request.is_new = !variant_->plans.knows(planned_sizes_, usage);
   request.is_roomy =

@@ -123,8 +123,9 @@ void Variants::measure_whole(const Request& request, Bytes bytes) {
   if (!scored_ && options_.has_budget && !options_.exact) {
     scored_ = scored_share(whole().optimized.plain, sizes, *request.inputs);
   }
-  if (whole().plans.unoptimized_peak(sizes, whole().usage_for(request.usage)) <= bytes ||
-      ladder(request).size() == 1 || whole().largest_step(sizes) <= bytes) {
+  const Bytes room = bytes - request.workspace;
+  if (whole().plans.unoptimized_peak(sizes, whole().usage_for(request.usage)) <= room ||
+      ladder(request).size() == 1 || whole().largest_step(sizes) <= room) {
     refresh(whole(), request);
   }
 }
@@ -197,7 +198,8 @@ Pick Variants::repeat_decision(const Request& request, Bytes unoptimized, Bytes 
 Pick Variants::choose(const Request& request, Bytes bytes) {
   const Bindings sizes = complete_bindings(whole().graph(), request.sizes);
   const Bytes unoptimized = whole().plans.unoptimized_peak(sizes, whole().usage_for(request.usage));
-  if (unoptimized <= bytes && !skipping_pays(request)) {
+  const Bytes unmeasured = whole().costs.has_samples() ? 0 : request.workspace;
+  if (unoptimized <= bytes - unmeasured && !skipping_pays(request)) {
     if (Pick pick = plan(whole(), request, bytes); pick.choice.peak <= bytes) return pick;
   }
   if (regions().empty()) return plan(whole(), request, bytes);
@@ -221,7 +223,7 @@ Pick Variants::fastest(const Request& request, Bytes bytes) {
     Variant& variant = variant_for(chunks);
     const Bindings sizes = complete_bindings(variant.graph(), request.sizes);
     // Even measuring it would break the budget.
-    if (variant.largest_step(sizes) > bytes) continue;
+    if (variant.largest_step(sizes) > bytes - request.workspace) continue;
     if (best.variant == &whole() && leaves_work_to_caller(variant, request)) break;
     refresh(variant, request);
     const CostTable costs = variant.costs.at(sizes);

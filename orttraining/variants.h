@@ -20,6 +20,7 @@ struct Request {
   bool is_new = false;    // No such call has been planned lately.
   bool is_roomy = false;  // Far below the limit, a rough workspace at other sizes does no harm.
   bool has_new_kernels = false;  // What was measured at other sizes says nothing about these.
+  Bytes workspace = 0;           // What a product is known to take before it is measured.
 };
 
 struct Pick {

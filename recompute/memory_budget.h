@@ -54,6 +54,7 @@ class BudgetState {
     lasting_ = lasting;
     passing_ = passing;
   }
+  [[nodiscard]] Bytes passing_workspace() const { return passing_; }
 
  private:
   MemoryBudget budget_;

@@ -1,11 +1,15 @@
 #include "orttraining/memory/arena.h"
 
+#include <ATen/core/Tensor.h>
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <algorithm>
 #include <numeric>
 #include <unordered_map>
+
+#include "orttraining/kernel_scope.h"
+#include "orttraining/tensors.h"
 
 namespace lowtide {
 namespace {
@@ -50,7 +54,7 @@ Bytes Arena::fragment_bytes(c10::Device device) {
   return free == arena->pool_->segment().size() ? 0 : free;
 }
 
-ArenaLease Arena::lease(const std::shared_ptr<const ArenaPlan>& plan, Bytes limit) {
+ArenaLease Arena::lease(const std::shared_ptr<const ArenaPlan>& plan, Bytes limit, Bytes budget) {
   const std::scoped_lock lock(mutex_);
   if (!can_make_cuda_pool(device_)) pool_.reset();
   if (!can_make_cuda_pool(device_)) return {};
@@ -74,8 +78,34 @@ ArenaLease Arena::lease(const std::shared_ptr<const ArenaPlan>& plan, Bytes limi
             plan->beside);
   }
   // Following a layout fills every hole, which PyTorch counts as allocated.
-  if (!pool_ || total_bytes(holes()) > most) return {pool_};
-  return {pool_, layout_for(plan)};
+  if (!pool_ || total_bytes(holes()) > std::max(budget - plan->beside, needed)) return {pool_};
+  std::shared_ptr<const ArenaLayout> layout = layout_for(plan);
+  if (!layout) throw HolesTooScattered();
+  return {pool_, std::move(layout)};
+}
+
+bool Arena::evict_gradients(const std::vector<c10::IValue>& inputs) {
+  const std::scoped_lock lock(mutex_);
+  if (!pool_) return false;
+  const auto is_inside = [&](const at::Tensor& tensor) {
+    const auto address = reinterpret_cast<std::intptr_t>(tensor.storage().data());
+    return pool_->segment().contains({address, address + 1});
+  };
+  const KernelScope scope;
+  bool has_evicted = false;
+  for (const c10::IValue& input : inputs) {
+    if (!input.isTensor() || !input.toTensor().requires_grad() || !input.toTensor().is_leaf()) {
+      continue;
+    }
+    at::Tensor& gradient = input.toTensor().mutable_grad();
+    if (!gradient.defined() || !gradient.has_storage() || gradient.requires_grad() ||
+        gradient.use_count() > 1 || gradient.storage().use_count() > 1 || !is_inside(gradient)) {
+      continue;
+    }
+    gradient = copy_with_storage(gradient);
+    has_evicted = has_evicted || !is_inside(gradient);
+  }
+  return has_evicted;
 }
 
 void Arena::reserve(c10::Stream stream, Bytes bytes, Bytes beside) {
@@ -109,18 +139,21 @@ std::shared_ptr<const ArenaLayout> Arena::layout_for(const std::shared_ptr<const
   Bytes unreserved = 0;
   std::optional<ArenaLayout> layout = lay_out(plan->blocks, free, [&] {
     FreeDeviceMemory memory = free_device_memory(pool_->stream());
+    if (memory.unreserved < plan->peak && !pool_->is_empty()) {  // Whole free segments then merge.
+      c10::getDeviceAllocator(device_.type())->emptyCache();
+      memory = free_device_memory(pool_->stream());
+    }
     unreserved = memory.unreserved;
     memory.cached.push_back(std::max<Bytes>(unreserved - plan->beside, 0));
     return std::move(memory.cached);
   });
-  if (!layout) {
-    const Bytes available = total_bytes(free) + unreserved;
-    if (available >= plan->peak) return nullptr;  // The holes are too scattered, and nothing more.
+  if (const Bytes available = total_bytes(free) + unreserved; !layout && available < plan->peak) {
     if (pool_->is_empty()) pool_.reset();
     throw CardTooSmall(available);
   }
   if (layouts_.size() == kMaxLayouts) layouts_.pop_front();
-  layouts_.push_back({plan, std::move(free), std::make_shared<ArenaLayout>(std::move(*layout))});
+  layouts_.push_back({plan, std::move(free),
+                      layout ? std::make_shared<ArenaLayout>(std::move(*layout)) : nullptr});
   return layouts_.back().layout;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ATen/core/ivalue.h>
 #include <c10/core/Device.h>
 
 #include <deque>
@@ -32,6 +33,12 @@ class CardTooSmall : public Error {
   Bytes available_;
 };
 
+// The card has the bytes for a step, but in holes that do not fit its blocks. Nothing has run.
+class HolesTooScattered : public Error {
+ public:
+  HolesTooScattered() : Error("the GPU's free memory is too scattered for the step") {}
+};
+
 // The pool of one GPU, which is kept from step to step. All wrappers share it, so models that take
 // turns reserve only as much as the largest. It ends with the last of them. Thread-safe.
 class Arena {
@@ -42,9 +49,13 @@ class Arena {
 
   explicit Arena(c10::Device device) : device_(device) {}
 
-  // Makes room for a call on the current stream. The step may take up to `limit` bytes, and at
-  // least what the plan needs. Throws CardTooSmall.
-  ArenaLease lease(const std::shared_ptr<const ArenaPlan>& plan, Bytes limit);
+  // Makes room for a call on the current stream. The pool may be as large as `limit`, and at least
+  // what the plan needs. No more than `budget` may count as allocated. Throws CardTooSmall or
+  // HolesTooScattered.
+  ArenaLease lease(const std::shared_ptr<const ArenaPlan>& plan, Bytes limit, Bytes budget);
+  // Copies to PyTorch's own segments those accumulated gradients of the inputs that lie in the pool
+  // and that nothing else refers to. False if none has left it.
+  bool evict_gradients(const std::vector<c10::IValue>& inputs);
 
  private:
   struct KnownLayout {

@@ -124,7 +124,7 @@ def test_auto_shares_a_tight_card_with_the_optimizer_at_any_length(simulate, car
     simulate(is_dry=True)
     model, x = model_of(2048), torch.randn(1 << 14, 2048, device="cuda")
     weights = sum(weight.nbytes for weight in model.parameters())
-    card(2 * weights + 1.1 * max(floor_of(model, x), 2 * weights))
+    card(2 * weights + x.nbytes + 1.1 * max(floor_of(model, x), 2 * weights))
     before = torch.cuda.memory_stats()["num_ooms"]
     wrapper = ORTModule(model)
     optimizer = torch.optim.AdamW(wrapper.parameters())

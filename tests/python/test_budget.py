@@ -58,6 +58,7 @@ def test_an_unreadable_budget_lists_the_spellings(budget):
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "resnet"])
+@pytest.mark.cuda_slice
 def test_the_measured_peak_keeps_to_each_budget(name, device):
     model = tiny_models.build(name, device)
     batch = tiny_models.batch(name, device, rows=8, length=64)

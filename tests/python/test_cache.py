@@ -60,6 +60,7 @@ def test_a_second_process_plans_nothing_and_sees_a_new_backward_formula(tmp_path
 
 
 @pytest.mark.parametrize("exact", [True, False])
+@pytest.mark.cuda_slice
 def test_a_warm_cache_has_everything(tmp_path, device, exact):
     cold, warm = (trained(tmp_path, device=device, exact=exact) for _ in range(2))
     assert cold.cache_misses > 0 and warm.cache_misses == 0 < warm.cache_hits

@@ -111,6 +111,7 @@ def test_28_every_part_of_the_head_is_in_the_chunks(name, device):
     assert peak - product_bytes(device) < logits_bytes(batch[0]) / 2
 
 
+@pytest.mark.cuda_slice
 def test_27_the_caller_weights_each_tokens_loss(device):
     twins = chunked_twins(language_model(loss=with_options(reduction="none"), bias=True), device)
     for _ in range(2):
@@ -144,6 +145,7 @@ def test_27_a_changing_loss_scale_comes_before_any_underflow(dtype, device):
         )
 
 
+@pytest.mark.cuda_slice
 def test_29_sums_over_many_chunks_keep_eagers_precision(device):
     model = language_model(lambda m, h: m.head(h).float(), bias=True).to(device, torch.bfloat16)
     ids, labels = tokens(3, 1001, device=device)

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from lowtide import ORTModule
+from lowtide import BudgetError, ORTModule
 
 pytestmark = pytest.mark.slow
 
@@ -74,12 +74,15 @@ def test_distilgpt2_at_level_1_has_eagers_losses(model_folder):
 
 @pytest.mark.cuda
 def test_distilgpt2_in_bf16_under_a_tight_budget_has_eagers_losses(model_folder):
-    """The gradients stay allocated, so that activations set the peak even in a small batch."""
-    model, batches = pretrained(model_folder, "cuda", steps=20, rows=4, length=96)
+    """Activations set the peak of a small batch only with frozen embeddings and kept gradients."""
+    model, batches = pretrained(model_folder, "cuda", steps=20, rows=4, length=192)
+    model.lm_head.requires_grad_(False)
     expected = fine_tune(copy.deepcopy(model), batches, autocast=True)
     for weight in model.parameters():
-        weight.grad = torch.zeros_like(weight)
-    wrapper = ORTModule(model, memory_budget="min")
+        weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
+    with torch.autocast("cuda", torch.bfloat16), pytest.raises(BudgetError) as refusal:
+        ORTModule(model, memory_budget=1)(input_ids=batches[0], labels=batches[0])
+    wrapper = ORTModule(model, memory_budget=int(1.2 * refusal.value.minimum_bytes))
     losses = fine_tune(wrapper, batches, autocast=True)
 
     assert losses == pytest.approx(expected, rel=2**-8)  # One rounding in bfloat16.

@@ -83,6 +83,7 @@ def test_exact_fuses_nothing():
     assert twins.report.fused_kernels == 0
 
 
+@pytest.mark.cuda_slice
 def test_sizes_of_zero_and_one_and_changing_sizes(device):
     twins = fused(scaled(lambda x: functional.layer_norm(x.tanh(), [16]).softmax(-1)).to(device))
     for rows in (40, 33, 1, 0, 16, 2000):
@@ -115,6 +116,7 @@ def test_nan_and_infinity_come_out_as_in_eager(body, dtype, device):
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.cuda_slice
 def test_cross_entropy_with_ignored_labels(reduction, weighted, device):
     weight = torch.rand(50, device=device) if weighted else None
     twins = fused(

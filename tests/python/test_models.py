@@ -41,6 +41,7 @@ class AttentionCalls(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("name", ["llama", "vit"])
+@pytest.mark.cuda_slice
 def test_attention_is_called_as_eager_calls_it(name, device):
     model = tiny_models.build(name, device).to(torch.bfloat16)
     wrapped = ORTModule(model)
@@ -55,6 +56,7 @@ def test_attention_is_called_as_eager_calls_it(name, device):
     assert (report.native_calls, report.captures) == (4, 2 if name == "llama" else 1)
 
 
+@pytest.mark.cuda_slice
 def test_pytorchs_attention_kernel_is_recomputed(device):
     twins = Twins(tiny_models.build("llama", device).to(torch.bfloat16), memory_opt_level=1)
     twins.step(**tiny_models.batch("llama", device))
@@ -88,6 +90,7 @@ def test_the_cache_is_off_in_training_unless_asked_for(caplog):
 
 
 @pytest.mark.parametrize(("form", "per_layer"), [("dense", 1), ("padded", 5)])
+@pytest.mark.cuda_slice
 def test_flash_attention_functions_are_recomputed_in_one_graph(form, per_layer, device):
     twins = Twins(flash_llama.make_llama(form, layers=2, width=32).to(device), memory_opt_level=1)
     batches = flash_llama.text_batches(3, 24, device, padded=form == "padded")

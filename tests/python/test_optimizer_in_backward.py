@@ -68,6 +68,7 @@ def test_a_weight_is_not_stepped_before_its_last_read(device, plan):
 
 
 @pytest.mark.parametrize("name", ["adam", "fused adamw"])
+@pytest.mark.cuda_slice
 def test_the_planner_knows_that_gradients_are_freed(device, name):
     layers = nn.Sequential(*(m for _ in range(12) for m in (nn.Linear(128, 128), nn.Tanh())))
     model = Net(lambda self, x: self.layers(x).sum(), layers=layers).to(device)

@@ -126,6 +126,7 @@ def test_an_optimizer_from_before_wrapping_goes_on_with_its_state_and_gradients(
     assert_same([p.to(device) for p in model.parameters()], list(plain.parameters()))
 
 
+@pytest.mark.cuda_slice
 def test_a_model_whose_weights_exceed_the_limit_trains_across_both(device):
     model = mlp(layers=4, width=64)
     plain = copy.deepcopy(model).to(device)

@@ -121,6 +121,7 @@ def _forget_verdicts():
 
 
 @pytest.mark.parametrize(("plan", "recomputed"), [(None, 0), (EVERYTHING, 3)])
+@pytest.mark.cuda_slice
 def test_a_repeatable_function_replays_its_random_numbers(plan, recomputed, device):
     twins = Twins(stack_of(noisy, device), plan=plan)
     for rows in (8, 8, 5, 7):

@@ -61,6 +61,7 @@ MASKS = {
 
 
 @pytest.mark.parametrize("name", MASKS)
+@pytest.mark.cuda_slice
 def test_each_mask_gives_eagers_results_in_rows_that_see_nothing_too(name, device):
     twins = Twins(attention(MASKS[name]).to(device), exact=False)
     weights = torch.randn(8, device=device)

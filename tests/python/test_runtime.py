@@ -111,6 +111,7 @@ def test_matches_eager_as_sizes_change(body, plan, device):
 
 
 @pytest.mark.parametrize("level", [0, 1, 2])
+@pytest.mark.cuda_slice
 def test_batch_norm_moves_its_statistics_once(level, device):
     blocks = [
         nn.Sequential(nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU(inplace=True))
@@ -126,6 +127,7 @@ def test_batch_norm_moves_its_statistics_once(level, device):
 
 
 @pytest.mark.parametrize("level", [0, 1, 2])
+@pytest.mark.cuda_slice
 def test_autocast(level, device):
     twins = Twins(mlp().to(device), memory_opt_level=level)
     x = torch.randn(8, 16, device=device)
@@ -158,6 +160,7 @@ def test_runs_no_python_per_op():
     assert python_calls(2) == python_calls(6)
 
 
+@pytest.mark.cuda_slice
 def test_each_gradient_is_handed_over_when_it_is_finished(device):
     model = ORTModule(
         nn.Sequential(*[nn.Linear(512, 512, bias=False) for _ in range(8)]).to(device)

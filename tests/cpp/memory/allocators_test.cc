@@ -137,7 +137,7 @@ TEST_F(Pool, ABlockShrinksToASteadySizeButDoesNotThrash) {
 TEST_F(Pool, ABlockThatKeepsGrowingIsPinnedFewTimes) {
   const auto cache = std::make_shared<BlockCache>(pool);
   for (Bytes bytes = 100'000; bytes < 400'000; bytes += 1000) cache->borrow(bytes);
-  EXPECT_LE(pool->statistics().source_allocations, 8);
+  EXPECT_LE(pool->statistics().source_allocations, 9);  // Two exact, then 1.25^7 > 4.
   source->limit = 500'000;
   EXPECT_EQ(cache->borrow(500'000).bytes, 500'000);
 }

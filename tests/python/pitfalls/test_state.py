@@ -17,6 +17,7 @@ def noisy(m, h):
     return F.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.1).reshape_as(h)
 
 
+@pytest.mark.cuda_slice
 def test_01_recomputed_random_ops_repeat_their_numbers(device):
     x = torch.randn(256, WIDTH, device=device)
     probe = ORTModule(around(noisy, a=linear()).to(device), exact=True)

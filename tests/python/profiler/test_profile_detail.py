@@ -198,6 +198,7 @@ def test_a_wrapped_model_has_decisions_and_is_not_captured_again(device, wrapper
 
 
 @pytest.mark.cuda
+@pytest.mark.cuda_slice
 def test_an_offloaded_tensor_leaves_and_comes_back_as_an_activation(device="cuda"):
     rule = {"action": "offload", "module": "blocks.0.up"}
     model = ORTModule(Net().to(device), plan={"version": 1, "rules": [rule]}, exact=True)
@@ -293,6 +294,7 @@ class Greedy(nn.Module):
         return x.new_empty(TOO_MUCH, dtype=torch.uint8)
 
 
+@pytest.mark.cuda_slice
 def test_out_of_memory_names_the_tensors_and_a_budget_that_fits(device):
     model, x = nn.Sequential(Net(4), Greedy()).to(device), batch(device)
     with pytest.raises(RuntimeError) as raised, profile_memory() as outer, profile_memory():
@@ -303,8 +305,8 @@ def test_out_of_memory_names_the_tensors_and_a_budget_that_fits(device):
     assert outer.category_bytes["activations"] >= 4 * 2 * WIDE
 
     budget = int(message.partition("memory_budget=")[2].partition(")")[0])
-    budget += product_bytes(device)
     assert budget < outer.peak_bytes
+    budget += product_bytes(device)
     assert profiled_step(ORTModule(model[0], memory_budget=budget), x).peak_bytes <= budget
 
 

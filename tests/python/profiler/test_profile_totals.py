@@ -59,6 +59,7 @@ def test_empty_block():
     assert profile.device == torch.device("cpu")
 
 
+@pytest.mark.cuda_slice
 def test_each_phase_has_its_own_peak(device):
     weight = torch.ones((), device=device, requires_grad=True)
     optimizer = ScratchOptimizer(weight)
@@ -138,6 +139,7 @@ def test_failed_optimizer_step_ends_its_phase(device):
     assert in_blocks(outer) == in_blocks(inner) == {"forward": 9, "optimizer": 7}
 
 
+@pytest.mark.cuda_slice
 def test_other_threads_count(device):
     with profile_memory() as profile:
         thread = threading.Thread(target=blocks, args=(4, device))
