@@ -11,16 +11,16 @@ endif()
 add_subdirectory(kernels/simd)
 add_subdirectory(profiler)
 
-lowtide_library(lowtide_arena SOURCES memory/arena.cc memory/cuda_pool.cc USES lowtide_profiler)
-lowtide_use_cuda_headers(lowtide_arena)
+lowtide_library(lowtide_cuda_pool SOURCES memory/cuda_pool.cc USES lowtide_profiler)
+lowtide_use_cuda_headers(lowtide_cuda_pool)
 
 # Runs a graph and a schedule. It needs no optimizer and no Python.
 lowtide_library(lowtide_executor
   SOURCES aten_kernel.cc autograd_glue.cc call.cc content_sample.cc executable.cc frame.cc
     random_state.cc subprogram.cc tensors.cc
     graphs/graph_pass.cc graphs/recording.cc graphs/step_graphs.cc kernels/*.cc offload/*.cc
-    memory/spill.cc memory/steering.cc
-  USES lowtide_stretches lowtide_arena lowtide_tiles lowtide_torch ${CMAKE_DL_LIBS})
+    memory/arena.cc memory/spill.cc memory/steering.cc
+  USES lowtide_stretches lowtide_cuda_pool lowtide_tiles lowtide_torch ${CMAKE_DL_LIBS})
 
 lowtide_library(lowtide_session
   SOURCES attention_probe.cc graphs/graph_cache.cc lazy_output.cc op_timer.cc session.cc
