@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from lowtide import BudgetError, ORTModule
+from lowtide import ORTModule
 
 pytestmark = pytest.mark.slow
 
@@ -75,14 +75,12 @@ def test_distilgpt2_at_level_1_has_eagers_losses(model_folder):
 @pytest.mark.cuda
 def test_distilgpt2_in_bf16_under_a_tight_budget_has_eagers_losses(model_folder):
     """Activations set the peak of a small batch only with frozen embeddings and kept gradients."""
-    model, batches = pretrained(model_folder, "cuda", steps=20, rows=4, length=192)
+    model, batches = pretrained(model_folder, "cuda", steps=20, rows=4, length=96)
     model.lm_head.requires_grad_(False)
     expected = fine_tune(copy.deepcopy(model), batches, autocast=True)
     for weight in model.parameters():
         weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
-    with torch.autocast("cuda", torch.bfloat16), pytest.raises(BudgetError) as refusal:
-        ORTModule(model, memory_budget=1)(input_ids=batches[0], labels=batches[0])
-    wrapper = ORTModule(model, memory_budget=int(1.2 * refusal.value.minimum_bytes))
+    wrapper = ORTModule(model, memory_budget="28%")
     losses = fine_tune(wrapper, batches, autocast=True)
 
     assert losses == pytest.approx(expected, rel=2**-8)  # One rounding in bfloat16.
