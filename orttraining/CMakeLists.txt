@@ -11,7 +11,7 @@ endif()
 add_subdirectory(kernels/simd)
 add_subdirectory(profiler)
 
-lowtide_library(lowtide_cuda_pool SOURCES memory/cuda_pool.cc USES lowtide_profiler)
+lowtide_library(lowtide_cuda_pool SOURCES memory/cuda_pool.cc USES lowtide_profiler ${CMAKE_DL_LIBS})
 lowtide_use_cuda_headers(lowtide_cuda_pool)
 
 # Runs a graph and a schedule. It needs no optimizer and no Python.

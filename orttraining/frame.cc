@@ -171,6 +171,9 @@ void Frame::run(const Step& step) {
           executable_.graph.nodes[step.node].phase == Phase::kBackward && skip_if_absent(step);
       if (is_skipped) return;
       prepare_operands(step);
+      if (executable_.ops[step.node].opaque && !may_run_again(step)) {
+        steering_.secure_room(!state_.measures);
+      }
       try {
         compute(step);
       } catch (const std::exception&) {

@@ -126,6 +126,7 @@ std::vector<at::Tensor> Session::forward(const std::vector<c10::IValue>& inputs,
       {
         const std::scoped_lock lock(mutex_);
         budget_->note_available(prepared.choice.peak - (prepared.choice.peak / kShrinkingDivisor));
+        warnings_.emplace_back("the GPU's free memory is scattered, so later steps keep less");
       }
       // Best fit would make the pool grow, by segments that PyTorch's retry cannot free.
       if (!plan_again()) prepared.choice.arena.reset();

@@ -16,6 +16,8 @@ namespace {
 
 // In one hole, PyTorch's best fit was seen to need up to 1.27 times a step's peak.
 constexpr double kRoomForBestFit = 1.5;
+// In PyTorch's own segments, a step was seen to reserve up to 1.77 times its peak.
+constexpr Bytes kRoomWithoutPool = 2;
 // A pool that has been outgrown once is made this much larger than is needed.
 constexpr double kRoomToGrow = 1.25;
 constexpr Bytes kPoolUnit = Bytes{2} << 20;
@@ -59,6 +61,7 @@ ArenaLease Arena::lease(const std::shared_ptr<const ArenaPlan>& plan, Bytes limi
   if (!can_make_cuda_pool(device_)) pool_.reset();
   if (!can_make_cuda_pool(device_)) return {};
   const c10::Stream stream = c10::impl::VirtualGuardImpl(device_.type()).getStream(device_);
+  if (is_capturing(stream)) return {};
   if (pool_ && (pool_->is_released() || pool_->stream() != stream)) pool_.reset();
   if (!pool_ && !plan->layout) return {};
 
@@ -79,9 +82,9 @@ ArenaLease Arena::lease(const std::shared_ptr<const ArenaPlan>& plan, Bytes limi
   }
   // Following a layout fills every hole, which PyTorch counts as allocated.
   if (!pool_ || total_bytes(holes()) > std::max(budget - plan->beside, needed)) return {pool_};
-  std::shared_ptr<const ArenaLayout> layout = layout_for(plan);
-  if (!layout) throw HolesTooScattered();
-  return {pool_, std::move(layout)};
+  if (std::shared_ptr<const ArenaLayout> layout = layout_for(plan)) return {pool_, layout};
+  if (free_device_memory(stream).unreserved >= kRoomWithoutPool * plan->allocated_peak) return {};
+  throw HolesTooScattered();
 }
 
 bool Arena::evict_gradients(const std::vector<c10::IValue>& inputs) {
@@ -102,7 +105,11 @@ bool Arena::evict_gradients(const std::vector<c10::IValue>& inputs) {
         gradient.use_count() > 1 || gradient.storage().use_count() > 1 || !is_inside(gradient)) {
       continue;
     }
-    gradient = copy_with_storage(gradient);
+    try {
+      gradient = copy_with_storage(gradient);
+    } catch (const c10::OutOfMemoryError&) {
+      continue;
+    }
     has_evicted = has_evicted || !is_inside(gradient);
   }
   return has_evicted;

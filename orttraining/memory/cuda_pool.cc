@@ -6,6 +6,7 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/util/ScopeExit.h>
+#include <dlfcn.h>
 
 #include <algorithm>
 #include <atomic>
@@ -155,7 +156,11 @@ class NativePool final : public CudaPool {
       if (entry.mempool_ == id_ && is_large) map_.add_segment({address, address + bytes});
     } else if (entry.action_ == TraceEntry::SEGMENT_FREE && entry.stream_ == sentinel_handle_) {
       has_sentinel_ = false;
-      if (map_.is_empty() && change_from_idle(State::kReleased)) release();
+    }
+    // Without a sentinel nothing could free the pool, so it goes as soon as its last tensor has.
+    if (!has_sentinel_ && map_.is_empty() && segment_.size() > 0 &&
+        change_from_idle(State::kReleased)) {
+      release();
     }
   }
 
@@ -167,7 +172,8 @@ class NativePool final : public CudaPool {
     const c10::StreamGuard on_stream(sentinel_stream_);
     try {
       const profiler::Placeholder block(caching_allocator(), cuda_block_bytes(1));
-    } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): it is tried after the next one.
+    } catch (const c10::Error&) {
+      has_sentinel_ = false;
     }
   }
 
@@ -202,6 +208,14 @@ bool can_make_cuda_pool(c10::Device device) {
          caching_allocator().isEnabled() && !Config::use_expandable_segments() &&
          Config::max_split_size() == SIZE_MAX &&
          std::ranges::none_of(Config::roundup_power2_divisions(), is_set);
+}
+
+bool is_capturing(c10::Stream stream) {
+  // PyTorch has loaded the driver. The call returns 0 on success, and the status 0 means none.
+  static const auto ask = reinterpret_cast<int (*)(void* stream, int* status)>(
+      dlsym(dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD), "cuStreamIsCapturing"));
+  int status = 0;
+  return ask(stream.native_handle(), &status) == 0 && status != 0;
 }
 
 BlockRecorder::BlockRecorder(c10::Device device) : outer_(recorded_events) {
@@ -250,6 +264,10 @@ FreeDeviceMemory free_device_memory(c10::Stream stream) {
 namespace lowtide {
 
 bool can_make_cuda_pool(c10::Device /*device*/) {
+  return false;
+}
+
+bool is_capturing(c10::Stream /*stream*/) {
   return false;
 }
 

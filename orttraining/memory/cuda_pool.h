@@ -40,8 +40,10 @@ class CudaPool {
 // segments it does not fragment, and needs no pool.
 bool can_make_cuda_pool(c10::Device device);
 
-// Null if the user routes this thread's allocations to a pool of their own. Throws if out of
-// memory.
+// The stream is being recorded as a CUDA graph, whose blocks must come from the graph's own pool.
+bool is_capturing(c10::Stream stream);
+
+// Null if the segment has gone to another pool. Throws if out of memory.
 std::shared_ptr<CudaPool> make_cuda_pool(c10::Stream stream, Bytes bytes);
 
 // While it lives, lists what this thread allocates and frees, unless the device can have no pool.

@@ -1,6 +1,7 @@
 #include "orttraining/memory/steering.h"
 
 #include <ATen/core/Tensor.h>
+#include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
@@ -31,9 +32,23 @@ void Steering::before_fetch(SlotId slot) {
 void Steering::enter(const ArenaSite* site) {
   if (!lease_.layout) {
     if (claim()) lease_.pool->route(true);
-  } else if (site != nullptr && (site->is_outside || !claim() || !open(site->windows))) {
+  } else if (site == nullptr) {
+    // A small result, such as a loss that is kept, would pin a segment that only this pool can use.
+    if (has_claim_) lease_.pool->route(false);
+  } else if (site->is_outside || !claim() || !open(site->windows)) {
     pause();
   }
+}
+
+// While a pool is routed, PyTorch does not free its cache to make a failed allocation succeed.
+void Steering::secure_room(bool is_workspace_known) {
+  if (!has_claim_) return;
+  const c10::Device device = lease_.pool->stream().device();
+  if (!is_workspace_known && !std::exchange(has_emptied_cache_, true)) {
+    c10::getDeviceAllocator(device.type())->emptyCache();
+  }
+  const c10::DeviceGuard on_device(device);
+  const profiler::Placeholder small(*c10::GetAllocator(c10::kCUDA), kLargestSmallBlock / 2);
 }
 
 bool Steering::claim() {

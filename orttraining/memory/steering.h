@@ -23,6 +23,8 @@ class Steering {
 
   void before_step(int step);
   void before_fetch(SlotId slot);
+  // For a kernel that cannot be tried again. Throws if even a small block finds no room.
+  void secure_room(bool is_workspace_known);
   // Moves those of the step's results that a temporary has kept out of their windows.
   void after_step(int step, std::span<const SlotId> fills, std::span<c10::IValue> slots);
 
@@ -42,6 +44,7 @@ class Steering {
 
   ArenaLease lease_;
   bool has_claim_ = false;
+  bool has_emptied_cache_ = false;
   std::map<Bytes, profiler::Placeholder> placeholders_;  // By address.
 };
 

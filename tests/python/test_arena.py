@@ -32,7 +32,7 @@ class Block(nn.Module):
         self.up, self.down = nn.Linear(width, hidden), nn.Linear(hidden, width)
 
     def forward(self, x):
-        return x + self.down(nn.functional.dropout(self.up(x).tanh(), 0.1))
+        return x + self.down(nn.functional.dropout(self.up(x).tanh(), 0.1, self.training))
 
 
 def model_of(width=WIDTH, layers=8):
@@ -173,6 +173,8 @@ def test_emptying_the_cache_and_dropping_the_wrapper_each_give_the_arena_back(la
         wrapper(x).backward()
         torch.cuda.empty_cache()  # The gradients keep it.
         wrapper.zero_grad()
+        torch.cuda.empty_cache()
+        assert torch.cuda.memory_reserved() < resting + 32 * MIB
         wrapper(x).backward()
         wrapper.zero_grad()
         assert torch.cuda.memory_reserved() > resting + 256 * MIB
@@ -184,6 +186,36 @@ def test_emptying_the_cache_and_dropping_the_wrapper_each_give_the_arena_back(la
     gc.collect()
     torch.cuda.empty_cache()
     assert torch.cuda.memory_reserved() < resting + 32 * MIB
+
+
+def test_losses_that_outlive_their_arenas_pin_no_segments(large):
+    model, x = large
+    wrapper, losses, reserved = ORTModule(model, memory_budget="min"), [], []
+    for _ in range(6):
+        loss = wrapper(x)
+        loss.backward()
+        losses.append(loss.detach())
+        wrapper.zero_grad()
+        torch.cuda.empty_cache()
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] == reserved[1]
+
+
+def test_a_step_in_the_users_cuda_graph_takes_no_arena(large):
+    model, x = large
+    model.eval()  # Replaying dropout reads the generator, which PyTorch refuses in a capture.
+    wrapper, side = ORTModule(model, memory_budget="80%"), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        for _ in range(2):
+            wrapper(x).backward()
+            wrapper.zero_grad()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=side):
+        wrapper(x).backward()
+    address = model.blocks[0].up.weight.grad.data_ptr()
+    segments = [s for s in torch.cuda.memory_snapshot() if s["address"] <= address]
+    assert max(segments, key=lambda s: s["address"])["segment_pool_id"] == graph.pool()
 
 
 def test_a_profile_shows_tensors_and_no_placeholders(large):
