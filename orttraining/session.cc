@@ -277,7 +277,8 @@ Bytes Session::unoptimized_peak(const Bindings& sizes) const {
   Variant& whole = variants_.whole();
   const Bindings all = complete_bindings(whole.graph(), sizes);
   const Bytes optimized = whole.plans.unoptimized_peak(all, whole.usage_for(usage_));
-  if (whole.optimized.records.empty()) return optimized;
+  const Bytes unmeasured = whole.costs.has_samples() ? 0 : budget_->passing_workspace();
+  if (whole.optimized.records.empty()) return optimized + unmeasured;
   if (baseline_ && baseline_->optimized == optimized && baseline_->usage == usage_)
     return baseline_->peak;
   if (!captured_program_) captured_program_ = lower(captured_, captured_schedule(captured_));
@@ -289,7 +290,8 @@ Bytes Session::unoptimized_peak(const Bindings& sizes) const {
     scratch.push_back(same == kNone ? overhead : known[same]);
   const Bytes peak =
       simulate(captured_, *captured_program_, complete_bindings(captured_, sizes), usage_, scratch)
-          .peak;
+          .peak +
+      unmeasured;
   baseline_ = {optimized, usage_, peak};
   return peak;
 }

@@ -207,10 +207,17 @@ void ChunkBody::copy_node(NodeId n) {
     if (const int at = size_argument(node); at != kNone) node.arguments[at] = arg::numbers(shape);
   }
 
+  // A share of a sum over all rows, such as a bias's gradient, must not be rounded on its own.
+  const std::string& own = outer_.values[first].dtype;
+  const std::string wide = summing_dtype(own);
+  const bool widens = node.op == "aten.sum.dim_IntList" && use.result == kSummed && wide != own;
+  if (widens) node.arguments.at(3) = {wide};
+
   const auto producer = static_cast<NodeId>(graph_.nodes.size());
   for (ValueId& result : node.results) {
     if (result == kNone) continue;
     Value type = chunk_type(outer_.values[result], use.result);
+    if (widens) type.dtype = wide;
     type.producer = producer;
     result = copies_[result] = add_value(std::move(type));
   }

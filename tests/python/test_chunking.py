@@ -225,20 +225,24 @@ def test_budgets_are_kept_and_a_lower_one_never_takes_more(device):
     with pytest.raises(BudgetError) as refusal:
         ORTModule(model, memory_budget=1)(*batch)
     minimum, eager = refusal.value.minimum_bytes, peak_of(model, step_of(*batch))
-    assert minimum < eager / 10
+    fixed = product_bytes(device)
+    least, most = minimum - fixed, eager - fixed
+    assert least < most / 10
     with pytest.raises(BudgetError):
         ORTModule(model, memory_budget=minimum - 1)(*batch)
     reports = []
-    for budget in (minimum, 2 * minimum, eager // 4, eager // 2, 2 * eager):
+    for room in (least, 2 * least, most // 4, most // 2, 2 * eager):
+        budget = fixed + room
         wrapped = ORTModule(model, memory_budget=budget)
         for _ in range(2):
             peak = peak_of(wrapped, step_of(*batch))
             assert peak <= budget + ALLOWANCE
         reports.append(wrapped.memory_report())
         assert reports[-1].predicted_peak_bytes == pytest.approx(peak, rel=0.05)
-        assert reports[-1].chunked_regions == (budget < logits_bytes(batch[0]))
+        assert reports[-1].chunked_regions == (room < logits_bytes(batch[0]))
+        # Until the unchunked step is measured, a product's workspace is taken to be at its peak.
         assert reports[-1].unoptimized_peak_bytes == pytest.approx(
-            reports[0].unoptimized_peak_bytes, rel=0.01
+            reports[0].unoptimized_peak_bytes, rel=0.01, abs=fixed
         )
     peaks = [report.predicted_peak_bytes for report in reports]
     assert peaks == sorted(peaks)
@@ -327,7 +331,8 @@ def test_an_mlp_at_long_context(kind, device):
     x = torch.randn(2, 1001, 16, device=device, requires_grad=True)
     check_step(twins, x)
     assert "aten.addmm.default" in {op for _, op, _ in twins.report.recomputed}
-    assert peak_of(twins.wrapped, step_of(x)) < peak_of(twins.plain, step_of(x)) / 4
+    ours, eagers = (peak_of(model, step_of(x)) for model in (twins.wrapped, twins.plain))
+    assert ours - product_bytes(device) < (eagers - product_bytes(device)) / 4
 
 
 @pytest.mark.slow

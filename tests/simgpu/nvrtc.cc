@@ -3,6 +3,7 @@
 #include <nvrtc.h>
 
 #include <string>
+#include <vector>
 
 #include "tests/simgpu/device/device.h"
 
@@ -23,7 +24,9 @@ void* real_library() {
 nvrtcResult compile_for_the_gpu(nvrtcProgram program, int count, const char* const* options) {
   nvrtcProgram real = nullptr;
   REAL(nvrtcCreateProgram)(&real, program->source.c_str(), "kernel.cu", 0, nullptr, nullptr);
-  const nvrtcResult status = REAL(nvrtcCompileProgram)(real, count, options);
+  std::vector<const char*> all(options, options + count);
+  all.push_back("--no-cache");  // Its cache is in a private part of the real driver.
+  const nvrtcResult status = REAL(nvrtcCompileProgram)(real, count + 1, all.data());
   std::size_t size = 0;
   REAL(nvrtcGetProgramLogSize)(real, &size);
   program->log.resize(size);

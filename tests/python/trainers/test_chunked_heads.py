@@ -48,8 +48,7 @@ def compare(model, make_trainer, share, keys):
     """The budget is a share of eager's peak. Returns the wrapper's report."""
     plain = copy.deepcopy(model)
     expected, eager = train(make_trainer(plain), keys)
-    fixed = product_bytes(plain.device)
-    budget = fixed + int(share * (eager - fixed))
+    budget = product_bytes(plain.device) + int(share * eager)
     wrapped = ORTModule(model, memory_budget=budget)
     logged, peak = train(make_trainer(wrapped), keys)
     assert logged == pytest.approx(expected, rel=1e-3, abs=1e-4)

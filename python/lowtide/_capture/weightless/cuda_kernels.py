@@ -18,6 +18,8 @@ from torch.nn.functional import scaled_dot_product_attention as _unfused_attenti
 
 aten = torch.ops.aten
 
+_EFFICIENT_GQA = torch.__version__ >= "2.16"  # In 2.11 that kernel refuses shared keys.
+_PRODUCT_WORKSPACE = 32 << 20 if torch.__version__ >= "2.16" else 0  # 2.11 keeps one for good.
 _LARGEST_FUSED_HEAD = 256
 _HEAD_ALIGNMENT = 8
 # A reduction over rows stages partial sums, in an amount that the GPU's thread count bounds.
@@ -63,7 +65,7 @@ def attention(
     is_half = dtype in (torch.float16, torch.bfloat16)
     if fits and is_half and width <= _LARGEST_FUSED_HEAD:
         kernel = aten._scaled_dot_product_cudnn_attention
-    elif fits and dtype != torch.float64 and query.size(1) == key.size(1):
+    elif fits and dtype != torch.float64 and (_EFFICIENT_GQA or query.size(1) == key.size(1)):
         kernel = aten._scaled_dot_product_efficient_attention
     else:
         with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
@@ -134,4 +136,5 @@ _WORKSPACES: dict[Any, Callable[[dict[str, Any], Any], Any]] = {
     aten.convolution_backward: _convolution,
     aten.embedding_dense_backward: _embedding_backward,
     aten.sum: _sum,
+    **dict.fromkeys((aten.mm, aten.addmm, aten.bmm, aten.baddbmm), lambda *_: _PRODUCT_WORKSPACE),
 }
