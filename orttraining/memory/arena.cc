@@ -72,6 +72,13 @@ ArenaLease Arena::lease(const std::shared_ptr<const ArenaPlan>& plan, Bytes limi
     });
   };
   if (pool_ && is_roomy()) return {pool_};
+  // A step with room to spare must not grow, or fill, a pool that a tighter one has left.
+  if (const Bytes room = kRoomWithoutPool * plan->allocated_peak;
+      !plan->layout && pool_->segment().size() + room <= limit) {
+    const FreeDeviceMemory memory = free_device_memory(stream);
+    if (std::reduce(memory.cached.begin(), memory.cached.end(), memory.unreserved) >= room)
+      return {};
+  }
   const Bytes needed = plan->layout ? plan->layout->bytes : plan->peak;
   const Bytes most = std::max(limit - plan->beside, needed);
   if (!pool_) {

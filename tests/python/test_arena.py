@@ -218,6 +218,15 @@ def test_a_step_in_the_users_cuda_graph_takes_no_arena(large):
     assert max(segments, key=lambda s: s["address"])["segment_pool_id"] == graph.pool()
 
 
+def test_a_roomy_step_leaves_the_arena_of_a_tight_one_alone(large):
+    model, x = large
+    tight, roomy = ORTModule(model, memory_budget="min"), ORTModule(model)
+    for wrapper in (tight, roomy, roomy):
+        wrapper.zero_grad()
+        peak = peak_of_step(wrapper, x)
+    assert peak == pytest.approx(roomy.memory_report().predicted_peak_bytes, rel=0.03)
+
+
 def test_a_profile_shows_tensors_and_no_placeholders(large):
     model, x = large
     wrapper = ORTModule(model, memory_budget="min")
