@@ -9,6 +9,9 @@ import simulator
 
 # On a GPU, Transformers would download kernels and replace layers of the models under test.
 os.environ["USE_HUB_KERNELS"] = "0"
+# The scripts that tests start import the same helpers as the tests do.
+_PATHS = [os.environ.get("PYTHONPATH"), os.path.dirname(simulator.__file__)]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _PATHS))
 
 
 def pytest_collection_modifyitems(config, items):
