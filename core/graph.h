@@ -121,6 +121,9 @@ struct Node {
   bool effect = false;     // Runs even if nothing reads its results, and exactly once.
   std::string annotation;  // ONNX Runtime's `layer_ann`. If empty, the module path stands for it.
   std::string provider;    // The one that claimed it. If empty, the default one of its device.
+  // Of an attention kernel that a rewrite has brought in: what the model's own code computed.
+  // See core/actions/attention_formula.h.
+  std::string formula;
   std::shared_ptr<const Body> body;  // Of a fused or chunked node.
 };
 

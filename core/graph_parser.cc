@@ -35,6 +35,7 @@ std::string read_name(LineReader& in) {
 std::string* text_attribute(Node& node, std::string_view name) {
   if (name == "origin") return &node.origin;
   if (name == "at") return &node.location;
+  if (name == "formula") return &node.formula;
   if (name == "annotation") return &node.annotation;
   return name == "provider" ? &node.provider : nullptr;
 }

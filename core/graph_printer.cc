@@ -62,6 +62,7 @@ std::string attributes_text(const Node& node, bool with_annotation) {
     attributes.push_back("annotation=" + quote(node.annotation));
   }
   if (!node.provider.empty()) attributes.push_back("provider=" + quote(node.provider));
+  if (!node.formula.empty()) attributes.push_back("formula=" + quote(node.formula));
   if (node.scratch != 0) attributes.push_back("scratch=" + node.scratch.text());
   if (node.random) attributes.emplace_back("random");
   if (node.pointwise) attributes.emplace_back("pointwise");

@@ -63,27 +63,12 @@ std::string_view overwriting_overload(std::string_view op) {
 }
 
 bool accepts_zero_indices(std::string_view op) {
-  static constexpr auto kPrefixes =
-      std::to_array<std::string_view>({"aten.embedding.",
-                                       "aten.embedding_dense_backward.",
-                                       "aten.nll_loss",
-                                       "aten.gather.",
-                                       "aten.scatter",
-                                       "aten.index",
-                                       "aten._unsafe_index",
-                                       "aten.max_pool",
-                                       "aten.adaptive_max_pool",
-                                       "aten._scaled_dot_product",
-                                       "aten.cudnn_batch_norm",
-                                       "aten._cudnn_rnn",
-                                       "aten.mkldnn_rnn",
-                                       "aten._to_copy.",
-                                       "aten.cumsum.",
-                                       "aten.sum.",
-                                       "aten.sort.",
-                                       "aten.mul.",
-                                       "aten.add.",
-                                       "lowtide.chunked"});
+  static constexpr auto kPrefixes = std::to_array<std::string_view>(
+      {"aten.embedding.", "aten.embedding_dense_backward.", "aten.nll_loss", "aten.gather.",
+       "aten.scatter", "aten.index", "aten._unsafe_index", "aten.max_pool",
+       "aten.adaptive_max_pool", "aten._scaled_dot_product", "aten.cudnn_batch_norm",
+       "aten._to_copy.", "aten.cumsum.", "aten.sum.", "aten.sort.", "aten.mul.", "aten.add.",
+       "lowtide.chunked"});
   return std::ranges::any_of(kPrefixes, [&](auto prefix) { return op.starts_with(prefix); });
 }
 

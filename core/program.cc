@@ -34,6 +34,7 @@ class Lowering {
       emit(schedule.runs[at]);
     }
     find_exposed();
+    find_read_ahead();
     shield_python_backwards();
     program_.transfers = lower_transfers(graph_, schedule, program_);
     return std::move(program_);
@@ -92,9 +93,10 @@ class Lowering {
       for (int i = 0; std::cmp_less(i, step.reads.size()); ++i) {
         read[step.reads[i]] = true;
         const SlotId storage = program_.slots[step.reads[i]].storage;
-        if (step.repeat || (node.body && std::ranges::count(node.body->recomputed_from, i) > 0)) {
-          reread[storage] = true;
-        } else if (!graph_.is_view(step.node)) {
+        const bool only_repeats =
+            step.repeat || (node.body && std::ranges::count(node.body->recomputed_from, i) > 0);
+        if (only_repeats || node.op == ops::kChunked) reread[storage] = true;
+        if (!only_repeats && !graph_.is_view(step.node)) {
           saved_by_eager[program_.slots[storage].value] = true;
         }
       }
@@ -110,6 +112,25 @@ class Lowering {
       const bool copied = kind == InputKind::kBuffer || (kind == InputKind::kArgument && !saved);
       program_.exposed.push_back({slot, saved, copied, reread[slot]});
     }
+  }
+
+  // Arguments are left out: labels, for one, may be changed once their gradient is known.
+  void find_read_ahead() {
+    std::set<SlotId> weights;
+    for (std::size_t s = 0; s < program_.backward_begin; ++s) {
+      if (graph_.nodes[program_.steps[s].node].op != ops::kChunked) continue;
+      for (const SlotId read : program_.steps[s].reads) {
+        const SlotId slot = program_.slots[read].storage;
+        if (std::cmp_less(slot, graph_.inputs.size()) &&
+            graph_.inputs[slot].kind == InputKind::kParameter) {
+          weights.insert(slot);
+        }
+      }
+    }
+    for (const Exposed& exposed : program_.exposed) {
+      if (exposed.feeds_recomputation) weights.erase(exposed.slot);
+    }
+    program_.read_ahead.assign(weights.begin(), weights.end());
   }
 
   void shield_python_backwards() {

@@ -58,11 +58,14 @@ struct Program {
   std::size_t backward_begin = 0;
   std::vector<SlotId> outputs;
   std::vector<Exposed> exposed;
+  // Weights that chunked nodes read in forward. Gradients may be computed from them there, or
+  // rows of a lazy output later, so they must be the same in backward.
+  std::vector<SlotId> read_ahead;
   std::vector<SlotTransfer> transfers;
 };
 
 // Up to this size, a storage is copied after the forward pass, so that the caller may change it as
-// eager allows. A change to any other exposed storage is detected and refused.
+// eager allows. orttraining/exposure.h says what happens to the others.
 inline constexpr Bytes kSnapshotLimit = Bytes{256} << 10;
 
 // The positions among a node's operands whose storage its result may take over, once dead.

@@ -111,6 +111,7 @@ class Matcher {
     const auto choice = read_choice(n);
     if (!choice || choice->fill > kHiding) return false;
     at = choice->kept;
+    match_.formula = {AttentionFormula::Hiding::kFill, choice->fill};
     const std::optional<Triangle> triangle = as_triangle(graph_, choice->condition);
     if (triangle && (triangle->upper != 0) == choice->hides && triangle->lower != triangle->upper) {
       match_.mask = Mask::kCausal;
@@ -120,8 +121,9 @@ class Matcher {
   }
 
   bool read_addend(ValueId addend) {
-    if (is_causal(as_triangle(graph_, addend))) {
+    if (const auto triangle = as_triangle(graph_, addend); triangle && is_causal(triangle)) {
       match_.mask = Mask::kCausal;
+      match_.formula = {AttentionFormula::Hiding::kAdd, triangle->upper};
       return true;
     }
     if (graph_.is_input(addend) || graph_.root(addend) != addend) return false;
@@ -135,6 +137,7 @@ class Matcher {
         graph_.nodes[n].provider != graph_.nodes[match_.softmax].provider) {
       return false;
     }
+    match_.formula = {AttentionFormula::Hiding::kAdd, choice->fill};
     return take_condition(Mask::kAdded, *choice);
   }
 

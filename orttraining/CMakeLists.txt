@@ -16,7 +16,7 @@ lowtide_use_cuda_headers(lowtide_cuda_pool)
 
 # Runs a graph and a schedule. It needs no optimizer and no Python.
 lowtide_library(lowtide_executor
-  SOURCES aten_kernel.cc autograd_glue.cc call.cc content_sample.cc executable.cc frame.cc
+  SOURCES aten_kernel.cc autograd_glue.cc call.cc checksums.cc executable.cc exposure.cc frame.cc
     random_state.cc subprogram.cc tensors.cc
     graphs/graph_pass.cc graphs/recording.cc graphs/step_graphs.cc kernels/*.cc offload/*.cc
     memory/arena.cc memory/spill.cc memory/steering.cc

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "orttraining/call.h"
+#include "orttraining/eager_replay.h"
 
 namespace lowtide {
 
@@ -28,10 +29,25 @@ using BackwardObserver = std::function<void(BackwardOutcome)>;
 // has finished it, and never visits a weight that the loss does not depend on.
 std::vector<at::Tensor> attach_to_autograd(std::unique_ptr<Call> call,
                                            const std::vector<c10::IValue>& inputs,
-                                           BackwardObserver observer);
+                                           BackwardObserver observer,
+                                           std::shared_ptr<EagerReplay> replay = nullptr);
+
+// A placeholder through which a replay gets the whole gradient of a lazy output. The runtime's own
+// backward gets its parts through `ports`, which attach_to_autograd() has returned.
+at::Tensor make_anchor(int output, const at::Tensor& placeholder,
+                       const std::vector<at::Tensor>& ports);
+// Inside backward: this one goes through the replay of the anchor's call.
+bool is_replayed(const at::Tensor& anchor);
+// `values` with the history of the anchor, which from now on also gets the gradient that comes from
+// the outputs `users`. So hooks see what they would in eager. Each later backward is replayed.
+at::Tensor watch_gradient(const at::Tensor& anchor, const at::Tensor& values,
+                          const std::vector<int>& users);
 
 // `output` with its own history, but known to autograd as a view of `base`, whose memory it shares.
 // Changing either in place then changes the history of both, as in eager.
 at::Tensor as_view_of(const at::Tensor& output, const at::Tensor& base);
+
+// An alias of `tensor` whose history stays what it is now, even if `tensor` is later written to.
+at::Tensor with_same_history(const at::Tensor& tensor);
 
 }  // namespace lowtide

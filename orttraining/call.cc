@@ -15,8 +15,7 @@ namespace {
 using Kind = Executable::Kind;
 
 std::string input_name(const Graph& graph, std::size_t index) {
-  const Input& input = graph.inputs[index];
-  return input.label.empty() ? "%" + graph.values[input.value].name : input.label;
+  return storage_name(graph, graph.inputs[index].value);
 }
 
 // The graph changes a private copy of an updated input, which no alias of it would see.
@@ -66,8 +65,15 @@ Call::Call(std::shared_ptr<const Executable> executable, std::shared_ptr<const P
     : executable_(std::move(executable)), program_(std::move(program)), state_(std::move(state)) {
   const RandomState before(executable_->devices);
   try {
+    std::vector<at::Tensor> read_ahead;
+    for (const SlotId slot : program_->read_ahead) read_ahead.push_back(inputs[slot].toTensor());
     run_forward(std::move(inputs));
-    protect_exposed();
+    // PyTorch does not let a CUDA graph read a storage that became copy-on-write outside it.
+    exposure_.emplace(executable_, *program_, state_.symbols, read_ahead, !state_.graphs, stash_,
+                      outputs_);
+    for (const at::Tensor& output : outputs_) {
+      output_storages_.push_back(output.storage().getWeakStorageImpl());
+    }
   } catch (...) {
     before.restore();
     throw;
@@ -113,49 +119,13 @@ void Call::run_forward(std::vector<c10::IValue> inputs) {
       output.unsafeGetTensorImpl()->set_version_counter(
           root.unsafeGetTensorImpl()->version_counter());
     }
-    output_storages_.push_back(output.storage().getWeakStorageImpl());
     outputs_.push_back(std::move(output));
   }
 }
 
-void Call::protect_exposed() {
-  const c10::AutoGradMode no_grad(false);
-  std::vector<at::Tensor> sources;
-  for (const auto& [slot, saved_by_eager, copied_if_small, feeds_recomputation] :
-       program_->exposed) {
-    c10::IValue& stashed = stash_.at(slot);
-    const at::Tensor tensor = stashed.toTensor();
-    const Value& value = executable_->graph.values[program_->slots[slot].value];
-    if (copied_if_small && value.bytes.evaluate_integer(state_.symbols) <= kSnapshotLimit) {
-      stashed = tensor.storage().nbytes() <= kSnapshotLimit
-                    ? copy_with_storage(tensor)
-                    : copy_with_strides(tensor, value, state_.symbols);
-    } else if (!tensor.is_inference()) {
-      const c10::VariableVersion& counter = tensor.unsafeGetTensorImpl()->version_counter();
-      watches_.emplace(slot, Watch{counter, counter.current_version(), saved_by_eager});
-      if (feeds_recomputation) sources.push_back(tensor);
-    }
-  }
-  if (!sources.empty()) sources_.emplace(std::move(sources));
-}
-
-void Call::check_unchanged(SlotId storage) const {
-  const auto found = watches_.find(storage);
-  if (found == watches_.end()) return;
-  const Watch& watch = found->second;
-  if (watch.counter.current_version() == watch.version) return;
-  const Graph& graph = executable_->graph;
-  const Slot& slot = program_->slots[storage];
-  const std::string name =
-      slot.step == kNone ? input_name(graph, storage)
-                         : "the output of " + graph.describe(graph.values[slot.value].producer);
-  throw Error(concat(
-      "one of the variables needed for gradient computation has been modified by an inplace "
-      "operation: ",
-      name, " is at version ", watch.counter.current_version(), "; expected version ",
-      watch.version, " instead.",
-      watch.saved_by_eager ? ""
-                           : " Recomputation reads it: change it after backward, or a clone."));
+void Call::release_stash() {
+  stash_.clear();
+  exposure_->release();
 }
 
 std::vector<bool> Call::held_outputs() const {
@@ -173,6 +143,7 @@ std::vector<bool> Call::held_outputs() const {
 BackwardPass::BackwardPass(Call& call, BackwardSelection selection, bool retain)
     : call_(call),
       selection_(std::move(selection)),
+      shared_(call.exposure_->shared(call.stash_)),
       frame_(call.executable(), call.program(), call.state_),
       graphs_(call.state_.graphs.get(), frame_, &selection_.runs),
       next_(static_cast<int>(call.program().backward_begin)),
@@ -185,26 +156,21 @@ BackwardPass::BackwardPass(Call& call, BackwardSelection selection, bool retain)
     for (const SlotId slot : program.steps[s].reads) {
       frame_.expect_read(slot);
       if (program.slots[slot].step >= next_) continue;
-      if (!call.stash_.contains(slot)) {
-        throw Error(
-            "Trying to backward through the graph a second time (or directly access saved tensors "
-            "after they have already been freed). Specify retain_graph=True if you need to.");
-      }
-      call.check_unchanged(slot);
+      if (!call.stash_.contains(slot)) throw Error(std::string(kSecondBackward));
+      call.exposure_->check_version(slot);
     }
   }
-  if (call.sources_ && call.sources_->differs()) {
-    throw Error(
-        "one of the variables needed for gradient computation has been modified by an inplace "
-        "operation: a weight or input that recomputation reads has changed since the forward pass, "
-        "as by a fused optimizer or through .data. Change it after backward.");
+  // An optimizer that steps in backward must not get a wrong gradient.
+  call.exposure_->check_contents(!call.state_.is_one_of_many ||
+                                 !call.state_.stepping.inputs.empty());
+  for (const auto& [slot, value] : call.stash_) {
+    frame_.fill(slot, call.exposure_->current(slot, value));
   }
-  for (const auto& [slot, value] : call.stash_) frame_.fill(slot, value);
   if (!program.transfers.empty()) arrivals_ = std::make_unique<Arrivals>(program);
   if (!call.state_.stepping.inputs.empty()) last_reads_ = last_reads(program, selection_);
   if (!retain) {
-    call.sources_.reset();
     std::erase_if(call.stash_, [&](const auto& entry) { return !selection_.spared[entry.first]; });
+    if (call.stash_.empty()) call.exposure_->release();
   }
 }
 
@@ -258,7 +224,7 @@ bool BackwardPass::try_step(int index) {
     const Slot& read = program.slots[slot];
     if (read.step != kNone && !done_[read.step]) return false;
     // A gradient hook may change a weight while backward is under way.
-    call_.check_unchanged(read.storage);
+    call_.exposure_->check_version(read.storage);
   }
   if (arrivals_) {
     for (const SlotId slot : step.reads) arrivals_->await(slot);

@@ -9,14 +9,18 @@
 #include <vector>
 
 #include "core/program.h"
-#include "orttraining/content_sample.h"
 #include "orttraining/executable.h"
+#include "orttraining/exposure.h"
 #include "orttraining/frame.h"
 #include "orttraining/graphs/graph_pass.h"
 
 namespace lowtide {
 
 class Arrivals;
+
+inline constexpr std::string_view kSecondBackward =
+    "Trying to backward through the graph a second time (or directly access saved tensors after "
+    "they have already been freed). Specify retain_graph=True if you need to.";
 
 // One forward pass and what it stashed for backward.
 class Call {
@@ -29,7 +33,7 @@ class Call {
   // Tensors without history that nothing in the runtime refers to. Can be taken once.
   std::vector<at::Tensor> take_outputs() { return std::move(outputs_); }
   // Frees what an earlier backward spared. A later one then fails as a second backward does.
-  void release_stash() { stash_.clear(); }
+  void release_stash();
   // By output: the caller still holds its storage.
   [[nodiscard]] std::vector<bool> held_outputs() const;
 
@@ -42,23 +46,13 @@ class Call {
  private:
   friend class BackwardPass;
 
-  // Notices a change to a stashed storage that the caller can reach.
-  struct Watch {
-    c10::VariableVersion counter;
-    std::uint32_t version = 0;
-    bool saved_by_eager = false;
-  };
-
   void run_forward(std::vector<c10::IValue> inputs);
-  void protect_exposed();
-  void check_unchanged(SlotId storage) const;
 
   std::shared_ptr<const Executable> executable_;
   std::shared_ptr<const Program> program_;
   CallState state_;
-  std::unordered_map<SlotId, c10::IValue> stash_;
-  std::unordered_map<SlotId, Watch> watches_;
-  std::optional<ContentSample> sources_;  // Of the watched storages that recomputation reads.
+  Stash stash_;
+  std::optional<Exposure> exposure_;  // Set when the forward pass ends.
   std::vector<at::Tensor> outputs_;
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> output_storages_;
 };
@@ -84,6 +78,7 @@ class BackwardPass {
 
   Call& call_;
   BackwardSelection selection_;
+  std::vector<c10::Storage> shared_;  // See Exposure::shared().
   Frame frame_;
   GraphPass graphs_;
   std::unique_ptr<Arrivals> arrivals_;  // Null without transfers.

@@ -11,6 +11,7 @@
 #include "orttraining/aten_kernel.h"
 #include "orttraining/kernels/chunked_kernel.h"
 #include "orttraining/kernels/fused_kernel.h"
+#include "orttraining/kernels/guarded_attention.h"
 
 namespace lowtide {
 namespace {
@@ -31,6 +32,7 @@ std::unique_ptr<const Kernel> make_kernel(const Node& node,
                                           const std::shared_ptr<const DiskCache>& cache) {
   if (node.op == ops::kFused) return make_fused_kernel(node, cache);
   if (node.op == ops::kChunked) return std::make_unique<ChunkedKernel>(node, cache);
+  if (!node.formula.empty()) return make_guarded_attention(node);
   return std::make_unique<AtenKernel>(node);
 }
 
@@ -64,7 +66,9 @@ std::vector<bool> find_strays(const Graph& graph) {
   return strays;
 }
 
-void trace_tangents(const Graph& graph, std::vector<Executable::Op>& ops) {
+// By node: see Op::fed_by.
+std::vector<std::vector<int>> trace_tangents(const Graph& graph) {
+  std::vector<std::vector<int>> fed_by(graph.nodes.size());
   std::vector<std::vector<int>> sources(graph.values.size());  // Sorted.
   std::vector<int> earlier;
   for (std::size_t n = 0; n < graph.nodes.size(); ++n) {
@@ -75,10 +79,10 @@ void trace_tangents(const Graph& graph, std::vector<Executable::Op>& ops) {
       std::ranges::set_union(reaching, sources[value], std::back_inserter(merged));
       reaching = std::move(merged);
     }
-    const bool tangent = ops[n].kind == Executable::Kind::kTangent;
-    if (ops[n].hands_over) {
+    const bool tangent = node.op == ops::kTangent;
+    if (hands_over(node)) {
       // A constant gradient shows no source, yet some output must lead to it.
-      ops[n].fed_by = reaching.empty() && !operands(node).empty() ? earlier : reaching;
+      fed_by[n] = reaching.empty() && !operands(node).empty() ? earlier : reaching;
       reaching.clear();
     }
     if (tangent) {
@@ -87,9 +91,21 @@ void trace_tangents(const Graph& graph, std::vector<Executable::Op>& ops) {
     }
     for (const ValueId value : defined_values(node)) sources[value] = reaching;
   }
+  return fed_by;
 }
 
 }  // namespace
+
+std::vector<int> outputs_feeding(const Graph& graph, int output) {
+  const std::vector<std::vector<int>> fed_by = trace_tangents(graph);
+  std::set<int> found;
+  for (std::size_t n = 0; n < graph.nodes.size(); ++n) {
+    const Node& node = graph.nodes[n];
+    if (!hands_over(node) || node.op == ops::kGradient || index_argument(node) != output) continue;
+    found.insert(fed_by[n].begin(), fed_by[n].end());
+  }
+  return {found.begin(), found.end()};
+}
 
 Executable::Executable(Graph graph_to_run, std::shared_ptr<Host> embedding_host,
                        std::shared_ptr<const DiskCache> disk_cache)
@@ -99,10 +115,12 @@ Executable::Executable(Graph graph_to_run, std::shared_ptr<Host> embedding_host,
       devices{c10::kCPU},
       planned(planned_device(graph)) {
   const std::vector<std::vector<std::string>> bound = bound_symbols(graph);
+  std::vector<std::vector<int>> fed_by = trace_tangents(graph);
   for (NodeId n = 0; std::cmp_less(n, graph.nodes.size()); ++n) {
     const Node& node = graph.nodes[n];
     Op op{.kind = kind_of(node.op), .view = graph.is_view(n), .hands_over = hands_over(node)};
     op.accumulates = node.phase == Phase::kBackward && is_plain_sum(graph, node);
+    op.fed_by = std::move(fed_by[n]);
     op.any_strides = accepts_any_strides(node.op);
     const bool is_aten = node.op.starts_with("aten.") || node.body;
     op.opaque =
@@ -118,7 +136,6 @@ Executable::Executable(Graph graph_to_run, std::shared_ptr<Host> embedding_host,
     }
     ops.push_back(std::move(op));
   }
-  trace_tangents(graph, ops);
   may_stray = find_strays(graph);
   std::set<std::string> names;
   for (const Value& value : graph.values) names.insert(value.device);

@@ -33,6 +33,7 @@ struct CallState {
   ArenaLease arena;
   Bytes spilled = 0;  // What backward had to move to the host, for want of memory.
   Stepping stepping;
+  bool is_one_of_many = false;  // It runs one layer, so its backward should not wait for a GPU.
   std::shared_ptr<StepGraphs> graphs;  // Null unless launches are recorded.
 };
 

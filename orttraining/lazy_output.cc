@@ -1,49 +1,29 @@
 #include "orttraining/lazy_output.h"
 
-#include <ATen/ops/cat.h>
+#include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
 #include <utility>
 
+#include "orttraining/autograd_glue.h"
 #include "orttraining/executable.h"
+#include "orttraining/exposure.h"
 #include "orttraining/kernel_scope.h"
 #include "orttraining/kernels/chunked_kernel.h"
 
 namespace lowtide {
 namespace {
 
-// A prime, so that moving rows or columns moves words to other lanes.
-constexpr std::int64_t kLanes = 127;
-constexpr std::int64_t kWord = 8;
+// The rows, their gradient, and what a loss makes of each.
+constexpr Bytes kRoomyCopies = 4;
 
-// Every bit counts: the words are summed lane by lane, and what is left at the ends is kept.
-at::Tensor checksum_of(const at::Tensor& tensor) {
-  const at::Tensor dense = tensor.is_non_overlapping_and_dense() ? tensor : tensor.contiguous();
-  const at::Tensor bytes = dense.as_strided({dense.numel()}, {1}).view(at::kByte);
-  const std::int64_t begin =
-      std::min((kWord - (bytes.storage_offset() % kWord)) % kWord, bytes.numel());
-  const std::int64_t length = (bytes.numel() - begin) / (kLanes * kWord) * (kLanes * kWord);
-  if (length == 0) return bytes.clone();
-  const at::Tensor lanes = bytes.narrow(0, begin, length).view(at::kLong).view({-1, kLanes}).sum(0);
-  return at::cat(
-      {bytes.narrow(0, 0, begin), lanes.view(at::kByte), bytes.slice(0, begin + length)});
-}
-
-// The copy has the same checksum, since its words begin at the same bytes.
-at::Tensor copy_keeping_alignment(const at::Tensor& tensor) {
-  if (!tensor.is_non_overlapping_and_dense()) return tensor.contiguous();
-  const std::int64_t offset = tensor.storage_offset() % kWord;
-  return tensor.new_empty({offset + tensor.numel()})
-      .as_strided(tensor.sizes(), tensor.strides(), offset)
-      .copy_(tensor);
-}
-
-std::string name_of(const Graph& graph, ValueId value) {
-  const auto input = std::ranges::find(graph.inputs, graph.root(value), &Input::value);
-  if (input != graph.inputs.end() && !input->label.empty()) return input->label;
-  return input != graph.inputs.end()
-             ? "an input"
-             : "the result of " + graph.describe(graph.values[graph.root(value)].producer);
+std::string complaint(const Graph& graph, ValueId source) {
+  return concat(
+      "this output was left out of the forward pass to keep the memory budget, and can no longer "
+      "be computed: ",
+      storage_name(graph, source),
+      " has been modified by an inplace operation since. Read the output before that change, or "
+      "make the change in the step of a torch.optim.Optimizer.");
 }
 
 }  // namespace
@@ -51,15 +31,18 @@ std::string name_of(const Graph& graph, ValueId value) {
 LazyOutput::LazyOutput(std::shared_ptr<const Executable> executable, const LazyOutputSpec& spec,
                        const std::vector<c10::IValue>& inputs,
                        const std::vector<at::Tensor>& outputs, Bindings symbols,
-                       std::shared_ptr<std::atomic<bool>> built)
+                       std::shared_ptr<std::atomic<bool>> built, std::vector<int> users,
+                       Bytes spare)
     : executable_(std::move(executable)),
       values_(spec.values),
       pullback_(spec.pullback),
       symbols_(std::move(symbols)),
       built_(std::move(built)),
+      users_(std::move(users)),
       placeholder_(outputs[spec.output]) {
   const Graph& graph = executable_->graph;
   for (const int port : spec.ports) ports_.push_back(outputs[port]);
+  if (!ports_.empty()) anchor_ = make_anchor(spec.output, placeholder_, ports_);
   std::vector<ValueId> read = operands(graph.nodes[values_]);
   if (pullback_ != kNone) {
     const std::vector<ValueId> more = operands(graph.nodes[pullback_]);
@@ -73,8 +56,28 @@ LazyOutput::LazyOutput(std::shared_ptr<const Executable> executable, const LazyO
         graph.is_input(value) ? inputs[input].toTensor() : outputs[output_index(graph, value)];
     Source& source = sources_.emplace_back(Source{value, tensor.tensor_data()});
     if (!tensor.is_inference()) source.version = tensor._version();
-    if (graph.is_input(graph.root(value))) source.checksum = checksum_of(source.tensor);
+    spare -= static_cast<Bytes>(tensor.nbytes());
   }
+
+  is_roomy_ = spare >= kRoomyCopies * static_cast<Bytes>(placeholder_.nbytes());
+  std::vector<at::Tensor> summed;
+  std::vector<ValueId> values;
+  for (Source& source : sources_) {
+    if (is_roomy_) {
+      source = {source.value, source.tensor.clone()};
+    } else if (graph.is_input(graph.root(source.value))) {
+      source.checksum = static_cast<int>(summed.size());
+      summed.push_back(source.tensor);
+      values.push_back(source.value);
+    }
+  }
+  checksums_.emplace(std::move(summed), [executable = executable_, values](std::size_t i) {
+    return complaint(executable->graph, values[i]);
+  });
+}
+
+at::Tensor LazyOutput::watch(const at::Tensor& values) const {
+  return watch_gradient(anchor_, values, users_);
 }
 
 const ChunkedKernel& LazyOutput::kernel(NodeId node) const {
@@ -90,21 +93,15 @@ bool LazyOutput::has_inner_gradient() const {
 }
 
 void LazyOutput::check() const {
-  const KernelScope scope;
   for (const Source& source : sources_) {
     const at::Tensor& tensor = source.tensor;
     const bool is_freed = tensor.numel() > 0 && tensor.storage().nbytes() == 0;
-    if (!source.changed && !is_freed && (!source.version || *source.version == tensor._version()) &&
-        (!source.checksum.defined() || checksum_of(tensor).equal(source.checksum))) {
-      continue;
+    if (source.changed || is_freed || (source.version && *source.version != tensor._version())) {
+      throw Error(complaint(executable_->graph, source.value));
     }
-    throw Error(concat(
-        "this output was left out of the forward pass to keep the memory budget, and can no longer "
-        "be computed: ",
-        name_of(executable_->graph, source.value),
-        " has been modified by an inplace operation since. Read the output before that change, or "
-        "make the change in the step of a torch.optim.Optimizer."));
   }
+  // In backward the call compares the weights itself, before any of them gets its gradient.
+  if (torch::autograd::get_current_graph_task_id() < 0) checksums_->verify();
 }
 
 void LazyOutput::protect_from(const std::vector<at::Tensor>& changing) {
@@ -113,10 +110,13 @@ void LazyOutput::protect_from(const std::vector<at::Tensor>& changing) {
     const auto is_it = [&](const at::Tensor& other) {
       return other.has_storage() && other.is_alias_of(source.tensor);
     };
-    if (!source.checksum.defined() || std::ranges::none_of(changing, is_it)) continue;
+    if (source.checksum == kNone || std::ranges::none_of(changing, is_it)) continue;
     // An earlier change without a version still shows in the checksum of the copy.
     source.changed = source.version && *source.version != source.tensor._version();
-    source.tensor = copy_keeping_alignment(source.tensor);
+    source.tensor = source.tensor.clone(source.tensor.is_non_overlapping_and_dense()
+                                            ? at::MemoryFormat::Preserve
+                                            : at::MemoryFormat::Contiguous);
+    checksums_->replace(source.checksum, source.tensor);
     source.version.reset();
   }
 }

@@ -9,33 +9,40 @@
 #include <vector>
 
 #include "core/actions/chunk_node.h"
+#include "orttraining/checksums.h"
 
 namespace lowtide {
 
 struct Executable;
 class ChunkedKernel;
 
-// What a lazy output holds on the device for each input that it is computed from, at most.
-inline constexpr Bytes kChecksumBytes = 2560;
-
 // One call's output that chunking has removed. It computes any of its rows, as the forward pass
 // would have, from tensors that it holds, and turns their gradients into those of its ports.
 class LazyOutput {
  public:
-  // `outputs` are all of the graph's. `built` is set by note_built().
+  // `outputs` are all of the graph's, and `users` those that are computed from this one. `built` is
+  // set by note_built(). The call's budget has `spare` bytes left.
   LazyOutput(std::shared_ptr<const Executable> executable, const LazyOutputSpec& spec,
              const std::vector<c10::IValue>& inputs, const std::vector<at::Tensor>& outputs,
-             Bindings symbols, std::shared_ptr<std::atomic<bool>> built);
+             Bindings symbols, std::shared_ptr<std::atomic<bool>> built, std::vector<int> users,
+             Bytes spare);
 
   // Has the output's sizes, dtype and device.
   [[nodiscard]] const at::Tensor& placeholder() const { return placeholder_; }
   // Placeholders with autograd history. Empty if the output has no gradient.
   [[nodiscard]] const std::vector<at::Tensor>& ports() const { return ports_; }
+  // See make_anchor(). Undefined if there are no ports.
+  [[nodiscard]] const at::Tensor& anchor() const { return anchor_; }
+  // See watch_gradient().
+  [[nodiscard]] at::Tensor watch(const at::Tensor& values) const;
   [[nodiscard]] std::int64_t chunk_rows() const;
+  // The budget has room for all rows and their gradient. It then has copies of all that it reads.
+  [[nodiscard]] bool is_roomy() const { return is_roomy_; }
   // The model's own loss gives the output a gradient that does not pass through the caller's hands.
   [[nodiscard]] bool has_inner_gradient() const;
 
-  // Throws Error if something that the rows are computed from has changed. Waits for the device.
+  // Throws Error if something that the rows are computed from has changed. Outside backward,
+  // it waits for the device.
   void check() const;
   // Copies those sources that share memory with tensors which are about to change.
   void protect_from(const std::vector<at::Tensor>& changing);
@@ -53,7 +60,7 @@ class LazyOutput {
     ValueId value = kNone;
     at::Tensor tensor;
     std::optional<std::int64_t> version;
-    at::Tensor checksum;  // Of an input's, since it can change without a new version.
+    int checksum = kNone;  // An input has one, since it can change without a new version.
     bool changed = false;
   };
 
@@ -64,9 +71,12 @@ class LazyOutput {
   NodeId values_, pullback_;
   Bindings symbols_;
   std::shared_ptr<std::atomic<bool>> built_;
-  at::Tensor placeholder_;
+  std::vector<int> users_;
+  at::Tensor placeholder_, anchor_;
   std::vector<at::Tensor> ports_;
   std::vector<Source> sources_;
+  bool is_roomy_ = false;
+  std::optional<Checksums> checksums_;
 };
 
 }  // namespace lowtide

@@ -40,10 +40,22 @@ bool is_searched(const Node& node) {
   return at::globalContext().benchmarkCuDNN() && node.op.starts_with("aten.convolution");
 }
 
+// The switches by which PyTorch chooses among kernels.
+std::string switches() {
+  const at::Context& context = at::globalContext();
+  const auto precision = [&](at::Float32Op op) {
+    return static_cast<int>(context.float32Precision(at::Float32Backend::CUDA, op));
+  };
+  return concat(at::get_num_threads(), '/', precision(at::Float32Op::MATMUL),
+                precision(at::Float32Op::CONV), context.deterministicAlgorithms(),
+                context.deterministicCuDNN(), context.userEnabledCuDNN(),
+                context.userEnabledMkldnn());
+}
+
 // Everything that an op's cost depends on.
 std::string signature(const Graph& graph, const Node& node, const Bindings& sizes) {
   std::ostringstream text;
-  text << node.op << '/' << at::get_num_threads();
+  text << node.op << '/' << switches();
   if (is_searched(node)) text << "/searched";
   for_each_leaf(node.arguments, [&](const Argument& argument) {
     text << ';';
@@ -70,8 +82,8 @@ std::string signature(const Graph& graph, const Node& node, const Bindings& size
 std::string family(const Graph& graph, NodeId n, const Bindings& sizes) {
   const Node& node = graph.nodes[n];
   std::ostringstream text;
-  text << node.op << '/' << at::get_num_threads() << '/' << graph.module_path(n) << '/'
-       << node.location << '/' << (node.body ? node.body->graph.nodes.size() : 0);
+  text << node.op << '/' << switches() << '/' << graph.module_path(n) << '/' << node.location << '/'
+       << (node.body ? node.body->graph.nodes.size() : 0);
   for (const ValueId id : operands(node)) {
     const Value& value = graph.values[id];
     text << ';' << value.dtype << value.device;

@@ -46,7 +46,8 @@ bool has_outside_effects(const Graph& graph) {
 void separate_lazy_outputs(const Variant& variant, const std::vector<c10::IValue>& inputs,
                            const Bindings& symbols,
                            const std::map<int, std::shared_ptr<std::atomic<bool>>>& built,
-                           std::vector<at::Tensor>& returned, Session::LazyOutputs* lazy) {
+                           Bytes spare, std::vector<at::Tensor>& returned,
+                           Session::LazyOutputs* lazy) {
   const std::vector<Output>& outputs = variant.graph().outputs;
   std::vector<at::Tensor> by_output;
   std::vector<std::size_t> positions;
@@ -60,7 +61,8 @@ void separate_lazy_outputs(const Variant& variant, const std::vector<c10::IValue
     returned[positions[spec.output]].reset();
     if (lazy == nullptr) continue;
     (*lazy)[positions[spec.output]] = std::make_shared<LazyOutput>(
-        variant.executable, spec, inputs, by_output, symbols, built.at(spec.output));
+        variant.executable, spec, inputs, by_output, symbols, built.at(spec.output),
+        variant.users.at(spec.output), spare / std::ssize(variant.lazy));
   }
 }
 
@@ -95,8 +97,8 @@ Session::Session(Graph graph, const PipelineOptions& options, std::shared_ptr<Bu
       built_(captured_.outputs.size()),
       variant_(&variants_.whole()) {}
 
-std::vector<at::Tensor> Session::forward(const std::vector<c10::IValue>& inputs,
-                                         LazyOutputs* lazy) {
+std::vector<at::Tensor> Session::forward(const std::vector<c10::IValue>& inputs, LazyOutputs* lazy,
+                                         std::shared_ptr<EagerReplay> replay) {
   const Bindings given = bind_inputs(captured_, inputs);
   if (graphs_) {
     const std::scoped_lock lock(mutex_);
@@ -138,7 +140,7 @@ std::vector<at::Tensor> Session::forward(const std::vector<c10::IValue>& inputs,
     }
   }
 
-  const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
   const Variant& variant = *prepared.variant;
   actual_sizes_ = complete_bindings(variant.graph(), call->symbols());
   for (const Symbol& symbol : variant.graph().symbols) {
@@ -155,8 +157,15 @@ std::vector<at::Tensor> Session::forward(const std::vector<c10::IValue>& inputs,
     if (const auto session = weak.lock())
       session->after_backward(std::move(outcome), prepared, sizes, built);
   };
-  std::vector<at::Tensor> outputs = attach_to_autograd(std::move(call), inputs, std::move(observe));
-  if (!built.empty()) separate_lazy_outputs(variant, inputs, actual_sizes_, built, outputs, lazy);
+  const Bytes spare = is_layer_ ? 0 : std::max<Bytes>(limit_.bytes - prepared.choice.peak, 0) / 2;
+  lock.unlock();  // The replay takes the host's lock, whose holder may be waiting for this one.
+  const auto updates = [](const Output& output) { return output.updates != kNone; };
+  if (replay && std::ranges::any_of(captured_.outputs, updates)) replay->before_updates(spare);
+  std::vector<at::Tensor> outputs =
+      attach_to_autograd(std::move(call), inputs, std::move(observe), std::move(replay));
+  if (!built.empty()) {
+    separate_lazy_outputs(variant, inputs, actual_sizes_, built, spare, outputs, lazy);
+  }
   return outputs;
 }
 
@@ -177,7 +186,8 @@ std::unique_ptr<Call> Session::start(const Prepared& prepared, const Bindings& g
                   .measures = prepared.measure_opaque_ops,
                   .offloader = offloader_,
                   .arena = lease_arena(prepared),
-                  .stepping = usage_.stepping};
+                  .stepping = usage_.stepping,
+                  .is_one_of_many = is_layer_};
   // A recording allocates from a pool of its own.
   if (!state.arena.pool) state.graphs = graphs_for(prepared, given);
   const std::shared_ptr<const LoweredPlan>& plan = prepared.choice.plan;

@@ -21,6 +21,7 @@ namespace lowtide {
 class Arena;
 struct ArenaLease;
 class Call;
+class EagerReplay;
 class LazyOutput;
 class Offloader;
 struct BackwardOutcome;
@@ -58,10 +59,15 @@ class Session : public std::enable_shared_from_this<Session> {
   // before anything has run. If memory runs out, it plans tighter and tries again where it can.
   // An output that chunking has removed is undefined, and `lazy` gets what computes it.
   std::vector<at::Tensor> forward(const std::vector<c10::IValue>& inputs,
-                                  LazyOutputs* lazy = nullptr);
+                                  LazyOutputs* lazy = nullptr,
+                                  std::shared_ptr<EagerReplay> replay = nullptr);
 
   // For later calls.
   void set_stepping(Stepping stepping);
+
+  // Its calls are a few of many in each step, and share a budget that it does not know.
+  // It comes before the first one.
+  void serve_as_layer() { is_layer_ = true; }
 
   // Lets calls replay recorded launches. It comes before the first one.
   void use_graphs(std::shared_ptr<GraphCache> graphs) { graphs_ = std::move(graphs); }
@@ -121,7 +127,8 @@ class Session : public std::enable_shared_from_this<Session> {
   std::shared_ptr<BudgetState> budget_;
   std::shared_ptr<GraphCache> graphs_;
   std::shared_ptr<Offloader> offloader_;  // May be null.
-  std::shared_ptr<Arena> arena_;          // Null until a call can use it.
+  bool is_layer_ = false;
+  std::shared_ptr<Arena> arena_;  // Null until a call can use it.
 
   mutable std::mutex mutex_;  // Backward reports from the engine's threads.
   Variants variants_;

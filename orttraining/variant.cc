@@ -7,7 +7,6 @@
 #include "core/dataflow.h"
 #include "orttraining/executable.h"
 #include "orttraining/kernels/chunked_kernel.h"
-#include "orttraining/lazy_output.h"
 #include "orttraining/memory/cuda_pool.h"
 #include "orttraining/offload/offloader.h"
 #include "orttraining/op_timer.h"
@@ -17,25 +16,21 @@ namespace {
 
 // The second chunk is the first that runs beside the sums.
 constexpr std::int64_t kChunksToMeasure = 2;
-// An allowance for the partial sums that a GPU stages while it takes the checksum of a weight.
-constexpr Bytes kMostStagedSums = Bytes{16} << 20;
+// Two of the smallest blocks that a GPU's allocator gives.
+constexpr Bytes kChecksumBytes = 1024;
 
 // The few small tensors of a step that are not in its graph: the gradient that starts backward, the
-// content sample and its second reading, and on a CPU the kernels' scalar arguments.
+// checksums, the old values that a replay would need, and on a CPU the kernels' scalar arguments.
 Bytes overhead_of(const Executable& executable, const std::vector<LazyOutputSpec>& lazy) {
   const Graph& graph = executable.graph;
-  Bytes bytes = 32 * std::ssize(graph.inputs);
-  for (const LazyOutputSpec& spec : lazy) {
-    for (const ValueId source : operands(graph.nodes[spec.values])) {
-      if (!graph.is_input(graph.root(source))) continue;
-      bytes += kChecksumBytes;
-      if (executable.planned.is_cpu()) continue;
-      const Bytes weight =
-          graph.values[graph.root(source)].bytes.evaluate_integer(complete_bindings(graph));
-      bytes += std::min(weight / 8, kMostStagedSums);
-    }
+  Bytes bytes = (32 * std::ssize(graph.inputs)) + (kChecksumBytes * std::ssize(lazy));
+  const Bindings sizes = complete_bindings(graph);
+  for (const Output& output : graph.outputs) {
+    if (output.updates == kNone) continue;
+    const Bytes old = graph.values[graph.root(output.value)].bytes.evaluate_integer(sizes);
+    if (old <= kSnapshotLimit) bytes += old;
   }
-  return bytes + (executable.planned.is_cpu() ? 64 + (2 * std::ssize(executable.ops)) : 2048);
+  return bytes + (executable.planned.is_cpu() ? 64 + (2 * std::ssize(executable.ops)) : 4096);
 }
 
 LinkSource link_source(const std::shared_ptr<Offloader>& offloader, c10::Device device) {
@@ -56,6 +51,8 @@ Variant::Variant(const Graph& captured, const PipelineOptions& options, std::sha
       costs(graph(), overhead_of(*executable, lazy)),
       plans(graph(), costs, optimized.preferred, optimized.demands, poller(),
             link_source(offloader, executable->planned)) {
+  for (const LazyOutputSpec& spec : lazy)
+    users[spec.output] = outputs_feeding(captured, spec.output);
   plans.store_in(options.cache);
   if (options.has_budget && can_make_cuda_pool(executable->planned)) plans.use_arena();
 }

@@ -3,6 +3,7 @@
 #include <ATen/core/ivalue.h>
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -47,6 +48,7 @@ struct Variant {
   const std::vector<LazyOutputSpec> lazy;
   const std::size_t captured_outputs;          // The graph's first ones.
   const std::vector<NodeId> same_as_captured;  // See same_nodes().
+  std::map<int, std::vector<int>> users;       // By lazy output: see outputs_feeding().
   CostModel costs;
   PlanCache plans;
   int opaque_measurements_due = 0;  // So many of the next steps should measure the opaque ops.

@@ -104,6 +104,9 @@ CostTable CostModel::at(const Bindings& sizes) const {
     table.scratch.back() =
         std::max<Bytes>(std::llround(static_cast<double>(measured.scratch) * growth),
                         on_cpu_ ? 0 : std::min(measured.scratch, kFixedWorkspace));
+    if (!node.formula.empty()) {  // Measuring does not reach it.
+      table.scratch.back() = std::max(table.scratch.back(), node.scratch.evaluate_integer(sizes));
+    }
   }
   for (Bytes& scratch : table.scratch) scratch += overhead_;
   return table;

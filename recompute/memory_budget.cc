@@ -50,6 +50,7 @@ std::optional<MemoryBudget> parse_budget(std::string_view text) {
 }
 
 void BudgetState::set_free_memory(Bytes bytes) {
+  const std::scoped_lock lock(mutex_);
   bytes = std::max<Bytes>(bytes, 0);
   if (bytes < scaled(free_, 1 - (kFreeMargin / 2)) || bytes > scaled(free_, kGrowth)) free_ = bytes;
   if (free_ > scaled(free_at_failure_, kGrowth) && free_at_failure_ != Limit::kUnlimited) {
@@ -58,6 +59,7 @@ void BudgetState::set_free_memory(Bytes bytes) {
 }
 
 Limit BudgetState::limit(Bytes unoptimized_peak) {
+  const std::scoped_lock lock(mutex_);
   largest_peak_ = std::max(largest_peak_, unoptimized_peak);
   const auto strict = [&](Bytes bytes) { return Limit{std::min(bytes, cap_), bytes}; };
   switch (budget_.kind) {
@@ -80,12 +82,25 @@ Limit BudgetState::limit(Bytes unoptimized_peak) {
 }
 
 void BudgetState::note_out_of_memory(Bytes predicted_peak) {
+  const std::scoped_lock lock(mutex_);
   note_available(scaled(std::min(cap_, predicted_peak), kAfterFailure));
 }
 
 void BudgetState::note_available(Bytes bytes) {
+  const std::scoped_lock lock(mutex_);
   cap_ = std::min(cap_, bytes);
   free_at_failure_ = free_;
+}
+
+void BudgetState::set_workspaces(Bytes lasting, Bytes passing) {
+  const std::scoped_lock lock(mutex_);
+  lasting_ = lasting;
+  passing_ = passing;
+}
+
+Bytes BudgetState::passing_workspace() const {
+  const std::scoped_lock lock(mutex_);
+  return passing_;
 }
 
 }  // namespace lowtide

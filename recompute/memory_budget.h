@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <mutex>
 #include <optional>
 #include <string_view>
 
@@ -34,7 +35,8 @@ struct Limit {
   bool operator==(const Limit&) const = default;
 };
 
-// Turns a budget into each call's limit. All the graphs of one wrapper share it.
+// Turns a budget into each call's limit. All the graphs of one wrapper share it, and their
+// backward passes report from autograd's threads.
 class BudgetState {
  public:
   explicit BudgetState(MemoryBudget budget) : budget_(budget) {}
@@ -50,14 +52,12 @@ class BudgetState {
   void note_available(Bytes bytes);
   // The workspaces of libraries, which no schedule changes. What a call has just allocated for good
   // comes out of a budget in bytes. What each product takes for a while comes on top of a share.
-  void set_workspaces(Bytes lasting, Bytes passing) {
-    lasting_ = lasting;
-    passing_ = passing;
-  }
-  [[nodiscard]] Bytes passing_workspace() const { return passing_; }
+  void set_workspaces(Bytes lasting, Bytes passing);
+  [[nodiscard]] Bytes passing_workspace() const;
 
  private:
   MemoryBudget budget_;
+  mutable std::recursive_mutex mutex_;
   Bytes largest_peak_ = 0;
   Bytes lasting_ = 0, passing_ = 0;
   Bytes free_ = Limit::kUnlimited;

@@ -1,5 +1,8 @@
 #include "core/actions/attention_kernels.h"
 
+#include <algorithm>
+#include <utility>
+
 namespace lowtide {
 namespace {
 
@@ -12,6 +15,22 @@ ValueId declare_like(NodeBuilder& build, ValueId model) {
   const Value type = build.type(model);
   return type.strides[1] == type.shape[3] ? build.declare_interleaved(type.dtype, type.shape)
                                           : build.declare(type.dtype, type.shape);
+}
+
+void add_kernel(NodeBuilder& build, const AttentionCall& call, std::string op,
+                std::vector<Argument> arguments, std::vector<ValueId> results) {
+  const Value query = build.type(call.query);
+  const Value value = build.type(call.value);
+  const Expr per_key = Expr(kFormulaScoreCopies * kFewestFormulaRows) +
+                       (query.shape[3] + value.shape[3]) * kFormulaOperandCopies;
+  const Bytes bytes = element_bytes(query.dtype);
+  const Expr fewest = value.shape[2] * per_key * std::max<Bytes>(bytes, sizeof(float));
+  build.add({.op = std::move(op),
+             .arguments = std::move(arguments),
+             .results = std::move(results),
+             .scratch = Expr::call(
+                 "max", {product(query.shape) * (kFormulaWorkspaceShare * bytes), fewest}),
+             .formula = call.formula.text()});
 }
 
 }  // namespace
@@ -37,14 +56,15 @@ std::vector<ValueId> add_attention(NodeBuilder& build, const AttentionCall& call
       saved = {declare_like(build, call.query),
                build.declare_interleaved(query.dtype == "float64" ? "float64" : "float32", rows)};
       arguments.insert(arguments.end(), {no_dropout, flag(call.causal), value(call.bias), scale});
-      build.add("aten._scaled_dot_product_flash_attention_for_cpu.default", arguments, saved);
+      add_kernel(build, call, "aten._scaled_dot_product_flash_attention_for_cpu.default", arguments,
+                 saved);
       break;
     case AttentionKernel::kCudaFlash:
       saved = {declare_like(build, call.query), build.declare("float32", rows),
                build.declare("uint64", {2}), build.declare("uint64", {})};
       arguments.insert(arguments.end(), {no_dropout, flag(call.causal), flag(false), scale});
-      build.add("aten._scaled_dot_product_flash_attention.default", arguments,
-                {saved[0], saved[1], kNone, kNone, kNone, kNone, saved[2], saved[3], kNone});
+      add_kernel(build, call, "aten._scaled_dot_product_flash_attention.default", arguments,
+                 {saved[0], saved[1], kNone, kNone, kNone, kNone, saved[2], saved[3], kNone});
       break;
     case AttentionKernel::kCudaEfficient:
       saved = {build.declare_interleaved(
@@ -53,7 +73,8 @@ std::vector<ValueId> add_attention(NodeBuilder& build, const AttentionCall& call
                build.declare("int64", {}), build.declare("int64", {})};
       arguments.insert(arguments.end(),
                        {value(call.bias), flag(true), no_dropout, flag(call.causal), scale});
-      build.add("aten._scaled_dot_product_efficient_attention.default", arguments, saved);
+      add_kernel(build, call, "aten._scaled_dot_product_efficient_attention.default", arguments,
+                 saved);
       break;
   }
   return saved;
@@ -76,8 +97,8 @@ std::array<ValueId, 3> add_attention_backward(NodeBuilder& build, const Attentio
     case AttentionKernel::kCpuFlash:
       arguments.insert(arguments.end(), {value(saved[0]), value(saved[1]), no_dropout,
                                          flag(call.causal), value(call.bias), scale});
-      build.add("aten._scaled_dot_product_flash_attention_for_cpu_backward.default", arguments,
-                results);
+      add_kernel(build, call, "aten._scaled_dot_product_flash_attention_for_cpu_backward.default",
+                 arguments, results);
       break;
     case AttentionKernel::kCudaFlash:
       arguments.insert(
@@ -85,15 +106,16 @@ std::array<ValueId, 3> add_attention_backward(NodeBuilder& build, const Attentio
           {value(saved[0]), value(saved[1]), value(kNone), value(kNone),
            number(build.type(call.query).shape[2]), number(build.type(call.key).shape[2]),
            no_dropout, flag(call.causal), value(saved[2]), value(saved[3]), scale});
-      build.add("aten._scaled_dot_product_flash_attention_backward.default", arguments, results);
+      add_kernel(build, call, "aten._scaled_dot_product_flash_attention_backward.default",
+                 arguments, results);
       break;
     case AttentionKernel::kCudaEfficient: {
       const Argument wanted{Argument::List{flag(true), flag(true), flag(true), flag(false)}};
       arguments.insert(arguments.end(),
                        {value(call.bias), value(saved[0]), value(saved[1]), value(saved[2]),
                         value(saved[3]), no_dropout, wanted, flag(call.causal), scale});
-      build.add("aten._scaled_dot_product_efficient_attention_backward.default", arguments,
-                {results[0], results[1], results[2], kNone});
+      add_kernel(build, call, "aten._scaled_dot_product_efficient_attention_backward.default",
+                 arguments, {results[0], results[1], results[2], kNone});
       break;
     }
   }

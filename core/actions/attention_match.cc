@@ -83,6 +83,7 @@ Record to_record(const Graph& graph, const AttentionMatch& match) {
   record.parameters["kernel"] = kKernels[static_cast<int>(match.kernel)];
   record.parameters["scale"] = real_text(match.scale);
   record.parameters["mask"] = kMasks[static_cast<int>(match.mask)];
+  record.parameters["formula"] = match.formula.text();
   if (match.condition != kNone) {
     record.parameters[match.hides ? "hidden" : "visible"] = graph.values[match.condition].name;
     record.parameters["fill"] = match.infinite ? "infinite" : "finite";
@@ -111,6 +112,10 @@ std::optional<AttentionMatch> from_record(const Record& record, const std::vecto
   }
   match.kernel = static_cast<AttentionKernel>(kernel - kKernels.begin());
   match.mask = static_cast<Mask>(mask - kMasks.begin());
+  using enum AttentionFormula::Hiding;
+  const AttentionFormula implied{match.mask == Mask::kAdded ? kAdd : kFill};  // It may be left out.
+  match.formula = AttentionFormula::parse(given["formula"]).value_or(implied);
+  if (match.mask == Mask::kNone) match.formula = {};
   if (match.mask <= Mask::kCausal) return match;
   const auto condition = values.find(given[match.hides ? "hidden" : "visible"]);
   if (condition == values.end()) return std::nullopt;

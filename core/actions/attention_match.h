@@ -6,6 +6,7 @@
 #include <string_view>
 #include <unordered_map>
 
+#include "core/actions/attention_formula.h"
 #include "core/graph.h"
 #include "core/record.h"
 
@@ -31,6 +32,7 @@ struct AttentionMatch {
   AttentionKernel kernel = AttentionKernel::kCpuFlash;
   double scale = 1;
   Mask mask = Mask::kNone;
+  AttentionFormula formula;
   // For kAdded and kFilled.
   ValueId condition = kNone;
   bool hides = false;     // The condition is true where a score is hidden.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "core/actions/attention_formula.h"
 #include "core/op_traits.h"
 #include "core/simplify.h"
 
@@ -65,6 +66,7 @@ void causal_flag(Graph& graph, std::span<const Record> records,
       const Signature& signature = *signature_of(node);
       node.arguments[signature.mask] = {};
       node.arguments[signature.causal] = {true};
+      node.formula = AttentionFormula{AttentionFormula::Hiding::kAddInKernel}.text();
     }
   }
   remove_dead_nodes(graph);

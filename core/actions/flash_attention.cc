@@ -39,7 +39,8 @@ class Rewriter {
              .key = readable(build_.transpose(with_heads(first[1]), 2, 3)),
              .value = readable(with_heads(operands(graph_.nodes[match.output])[1])),
              .causal = match.mask == Mask::kCausal,
-             .scale = match.scale};
+             .scale = match.scale,
+             .formula = match.formula};
     mask_ = match.condition == kNone ? KernelMask{} : kernel_mask(scores);
 
     const std::vector<ValueId> saved = add_attention(build_, masked_call());

@@ -41,6 +41,7 @@ class NodeBuilder {
   // The same, with dimensions 1 and 2 exchanged in memory.
   ValueId declare_interleaved(std::string dtype, const std::vector<Expr>& shape);
   void add(std::string op, std::vector<Argument> arguments, std::vector<ValueId> results);
+  void add(Node node) { editor_.add_node(std::move(node), anchor_); }
 
   // These give a contiguous result.
   ValueId compute(std::string op, std::vector<Argument> arguments, std::string dtype,

@@ -40,7 +40,8 @@ bool only_launches(const Graph& graph, const Node& node) {
     return graph.values[id].dtype == "bool" || graph.values[id].dtype == "uint8";
   };
   const std::vector<ValueId> read = operands(node);
-  const bool waits = op.starts_with("aten.index_put") || node.op == "aten.pow.Scalar" ||
+  const bool waits = !node.formula.empty() || op.starts_with("aten.index_put") ||
+                     node.op == "aten.pow.Scalar" ||
                      (op.starts_with("aten.masked_fill") && read.size() > 2) ||
                      (op == "aten.index" && std::any_of(read.begin() + 1, read.end(), is_mask));
   // Its result may leave the stretch unwritten, and could not be compared with a replay's.

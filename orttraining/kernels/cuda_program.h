@@ -7,10 +7,11 @@
 
 #include "core/disk_cache.h"
 #include "core/fusion/cuda_source.h"
+#include "orttraining/kernels/cuda_function.h"
 
 namespace lowtide::fusion {
 
-// A loop program, compiled and loaded for one GPU. Programs with the same source share a kernel.
+// A loop program, compiled and loaded for one GPU.
 class CudaProgram {
  public:
   // The device must be the current one. `cache` may be null. Throws Error if NVRTC or the driver
@@ -24,10 +25,8 @@ class CudaProgram {
   void run(std::span<void* const> buffers) const;
 
  private:
-  c10::Device device_;
-  void* context_;
   CudaPlan plan_;
-  std::vector<void*> functions_;  // By launch.
+  std::vector<cuda::Function> functions_;  // By launch.
 };
 
 }  // namespace lowtide::fusion

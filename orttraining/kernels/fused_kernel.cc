@@ -102,7 +102,8 @@ class FusedKernel final : public Kernel {
     try {
       if (!has_empty_value(symbols)) made = make(operands, symbols);
     } catch (const Error& error) {
-      failure_ = concat("the fused kernel", place_, " runs op by op: ", error.what());
+      failure_ =
+          concat("a kernel failed: the fused kernel", place_, " runs op by op: ", error.what());
     }
     return made;
   }

@@ -10,10 +10,11 @@
 #include "core/op_traits.h"
 #include "orttraining/attention_probe.h"
 #include "orttraining/autograd_glue.h"
-#include "orttraining/content_sample.h"
+#include "orttraining/checksums.h"
 #include "orttraining/lazy_output.h"
 #include "orttraining/offload/offloader.h"
 #include "python/bindings/bindings.h"
+#include "python/bindings/python_replay.h"
 #include "python/bindings/values.h"
 
 namespace py = pybind11;
@@ -90,10 +91,11 @@ std::shared_ptr<BudgetState> make_budget(const std::optional<std::string>& text)
   return std::make_shared<BudgetState>(*budget);
 }
 
-py::list forward(Session& session, const py::sequence& arguments) {
+py::list forward(Session& session, const py::sequence& arguments, py::object replay) {
   const std::vector<IValue> inputs = inputs_from(arguments);
+  const std::shared_ptr<EagerReplay> eager = make_replay(std::move(replay));
   Session::LazyOutputs lazy;
-  py::list results = list_of(running([&] { return session.forward(inputs, &lazy); }));
+  py::list results = list_of(running([&] { return session.forward(inputs, &lazy, eager); }));
   for (const auto& [position, output] : lazy) results[position] = py::cast(output);
   return results;
 }
@@ -113,12 +115,25 @@ void bind_session(py::module_& module) {
         return std::pair(limit.bytes, limit.hard);
       });
 
-  py::class_<ContentSample>(module, "ContentSample")
-      .def(py::init(
-          [](const py::sequence& tensors) { return ContentSample(tensors_from(tensors)); }))
-      .def("differs", &ContentSample::differs);
+  py::class_<Checksums>(module, "Checksums")
+      .def(py::init([](const py::sequence& given, py::object complaint) {
+        std::vector<at::Tensor> tensors = tensors_from(given);
+        auto held = std::make_shared<Held>(std::move(complaint));
+        return running([&] {
+          return Checksums(std::move(tensors), [held](std::size_t position) {
+            const py::gil_scoped_acquire gil;
+            return held->get()(position).cast<std::string>();
+          });
+        });
+      }))
+      .def("verify", [](const Checksums& self, bool may_wait) {
+        running([&] { may_wait ? self.verify() : self.verify_without_waiting(); });
+      });
   module.def("as_view_of", [](py::handle output, py::handle base) {
     return to_python(as_view_of(from_python(output).toTensor(), from_python(base).toTensor()));
+  });
+  module.def("with_same_history", [](py::handle tensor) {
+    return to_python(with_same_history(from_python(tensor).toTensor()));
   });
   module.def("is_discrete_choice", &is_discrete_choice, py::arg("op"));
   module.attr("SNAPSHOT_LIMIT") = kSnapshotLimit;
@@ -149,6 +164,7 @@ void bind_session(py::module_& module) {
            py::arg("placement") = py::none(), py::arg("offloader") = py::none(),
            py::arg("cache") = py::none())
       .def("forward", &forward)
+      .def("serve_as_layer", &Session::serve_as_layer)
       .def("stash_bytes",
            [](const Session& session, const py::sequence& arguments) {
              return session.stash_bytes(inputs_from(arguments));

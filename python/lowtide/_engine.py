@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from lowtide._errors import CaptureError, LowtideError
+from lowtide._capture.hooks import active_transform
+from lowtide._capture.sources import definition_of
+from lowtide._errors import CaptureError, LowtideError, PassingRefusal
 from lowtide._export import export
-from lowtide._kv_cache import CACHE_NOTICE, could_hold_cache, returns_unwanted_cache
 from lowtide._ladder.layered import LayeredModel
 from lowtide._ladder.layers import is_sharded
 from lowtide._ladder.whole import WholeModel
@@ -35,34 +38,47 @@ class Engine:
         self._native_calls = 0
         # Each method that has replaced the model's forward calls the wrapper's for the one before.
         self.replaced_forwards: list[Callable[..., Any]] = []
-        self._depth = 0
+        self._thread = threading.local()
+        self._turn = (
+            threading.RLock()
+        )  # Held by the one call that may plan, capture or move weights.
         if ignored := ignored_variables():
             self._sessions.log.say(LogLevel.INFO, f"no effect in Lowtide: {', '.join(ignored)}")
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def call(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.replaced_forwards:
             return self._place(module, args, kwargs)
-        self._depth += 1
+        depth = getattr(self._thread, "depth", 0)
+        self._thread.depth = depth + 1
         try:
-            if self._depth > 1:
-                return self.replaced_forwards[1 - self._depth](*args, **kwargs)
+            if depth > 0:
+                return self.replaced_forwards[-depth](*args, **kwargs)
             return self._place(module, args, kwargs)
         finally:
-            self._depth -= 1
+            self._thread.depth = depth
 
     def _place(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with self._sessions.placement.around(module, (args, kwargs)):
+        takes_turns = torch.is_grad_enabled() or self.options.placement is not None
+        with (
+            self._turn if takes_turns else contextlib.nullcontext(),
+            self._sessions.placement.around(module, (args, kwargs)),
+        ):
             return self._call(module, args, kwargs)
 
     def _call(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not torch.is_grad_enabled():  # Nothing is stashed, so there is nothing to plan.
             return module.forward(*args, **kwargs)
-        if not returns_unwanted_cache(module, args, kwargs):
-            return self._train(module, args, kwargs)
-        result = self._train(module, args, {**kwargs, "use_cache": False})
-        if could_hold_cache(result):
-            self._sessions.log.say(LogLevel.WARNING, CACHE_NOTICE)
-        return result
+        if transform := active_transform():
+            refusal = CaptureError(f"it is called under {transform} ({definition_of(module)})")
+            reason = str(self._sessions.excuse(refusal))
+            self._sessions.note_fallback("a call ran in eager PyTorch, outside the budget", reason)
+            return module.forward(*args, **kwargs)
+        cache = self._sessions.unused_cache
+        cache.begin_call(module, args, kwargs)
+        if cache.is_unasked and not self._sessions.captures:
+            self._sessions.read_free_memory([*module.parameters()])
+        return self._train(module, args, kwargs)
 
     def use_stepper(self, stepper: BackwardStepper) -> None:
         if self._sessions.stepper is not None:
@@ -120,19 +136,19 @@ class Engine:
             try:
                 result = self._whole.call(module, args, kwargs)
             except CaptureError as error:
-                if not self.options.allows_fallback(error):
-                    raise
-                refusal = type(error)(str(error))  # Without its frames and their tensors.
+                refusal = self._sessions.excuse(error)
             else:
                 self._native_calls += 1
                 return result
         self._sessions.placement.check_layerwise(refusal)
         self._sessions.graphs.release()
         # If the call itself is wrong, this raises eager's error, and the next call is captured.
-        result = self._layered.call(module, args, kwargs)
+        is_passing = isinstance(refusal, PassingRefusal)
+        result = self._layered.call(module, args, kwargs, captures=not is_passing)
         self._latest = self._layered
         self._native_calls += self._layered.ran_natively
         if refusal is not None:
             self._whole.region.give_up(refusal, for_good=not self.options.retry)
-            self._sessions.note_fallback("the model runs layer by layer", str(refusal))
+            what = "a call ran in eager PyTorch" if is_passing else "the model runs layer by layer"
+            self._sessions.note_fallback(what, str(refusal))
         return result

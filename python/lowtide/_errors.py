@@ -46,6 +46,14 @@ class UnsupportedDataError(CaptureError):
     """The model uses a kind of tensor that the runtime does not."""
 
 
+class PassingRefusal(CaptureError):
+    """Python has to run this call. Later ones may still be captured."""
+
+
+class OpFailed(PassingRefusal):
+    """An op or a Function has raised `__cause__`, which the model's own code may handle."""
+
+
 class GraphMiss(LowtideError):
     """A call left the path that its graph holds. Nothing has changed; another one is tried."""
 

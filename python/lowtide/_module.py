@@ -146,8 +146,11 @@ class ORTModule(torch.nn.Module):
             model.forward = types.MethodType(value.__func__, model)
         elif name == "forward":  # Accelerate, for one, puts autocast around the forward it finds.
             object.__setattr__(self, "_lowtide_forward", value)
-        elif name == "__class__":  # As FSDP does.
+        elif name == "__class__" and issubclass(value, ORTModule):  # As FSDP does.
             object.__setattr__(self, name, value)
+        elif name == "__class__":  # As a lazy module does once it has made its weights.
+            self._lowtide_model.__class__ = value
+            object.__setattr__(self, name, _wrapper_class(_kind_of(self), value))
         else:
             setattr(self._lowtide_model, name, value)
 
@@ -159,8 +162,7 @@ class ORTModule(torch.nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A copy has the same options, and captures afresh."""
-        kind = next(c for c in type(self).__mro__ if "_lowtide_model_class" in vars(c)).__bases__[0]
-        return _rebuild, (kind, self._lowtide_model, self._lowtide_engine.options)
+        return _rebuild, (_kind_of(self), self._lowtide_model, self._lowtide_engine.options)
 
     def _replicate_for_data_parallel(self) -> Any:
         raise NotImplementedError(_NO_DATA_PARALLEL)
@@ -175,6 +177,11 @@ class HierarchicalORTModule(ORTModule):
 
 def _unwrapped(module: torch.nn.Module) -> torch.nn.Module:
     return module._lowtide_model if isinstance(module, ORTModule) else module
+
+
+def _kind_of(wrapper: ORTModule) -> type[ORTModule]:
+    made = next(c for c in type(wrapper).__mro__ if "_lowtide_model_class" in vars(c))
+    return made.__bases__[0]
 
 
 def _is_method_of(wrapper: ORTModule, forward: Any) -> bool:
@@ -218,8 +225,11 @@ class _Forward:
         wrapper.__setattr__("forward", forward)
 
 
-@functools.cache
 def _wrapper_class(kind: Any, model_class: Any) -> type[ORTModule]:
+    # Python lists subclasses weakly, so a model's class that is dropped takes this one along.
+    for made in type.__subclasses__(model_class):
+        if made.__bases__ == (kind, model_class) and "_lowtide_model_class" in vars(made):
+            return made
     # The model's own members win. The wrapper's stay within reach as `ORTModule.export(model)`.
     ours = (name for name in vars(ORTModule) if name[0] != "_" and name != "module")
     clashing = [n for n in ours if hasattr(model_class, n) and not hasattr(torch.nn.Module, n)]

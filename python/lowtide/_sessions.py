@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from typing import Any
 
 import torch
 
 from lowtide._cache import Caches
+from lowtide._capture.region import Region
+from lowtide._capture.replay import Replay
 from lowtide._capture.tracer import Trace
 from lowtide._cublas import prepare_workspaces
 from lowtide._cuda_graphs import Graphs
+from lowtide._errors import CaptureError, OpFailed
 from lowtide._free_memory import FreeMemory
+from lowtide._kv_cache import UnusedCache
 from lowtide._lazy.tensor import as_tensors
 from lowtide._log import Log
 from lowtide._native import C
@@ -32,10 +37,26 @@ class Sessions:
         self.stepper: BackwardStepper | None = None
         self.graphs = Graphs(self.log)
         self.caches = Caches(options.cache_dir)
+        self.unused_cache = UnusedCache(options, self.budget)
         self.captures = 0
         self.planning_seconds = 0.0
         self.fallbacks: list[str] = []
         self._free_memory = FreeMemory() if self.budget.is_auto else None
+
+    def region(self, path: str = "") -> Region:
+        # The note outlives the call, in its autograd nodes, and must not keep the sessions alive.
+        message = (
+            "a backward pass ran in eager PyTorch, outside the budget: it is differentiated again "
+            "or batched, or needs the gradient of an output that the graph leaves out"
+        )
+        announce = functools.partial(_note, self.fallbacks, self.log, message)
+        return Region(self.unused_cache, announce, path)
+
+    def excuse(self, error: CaptureError) -> CaptureError:
+        """Raises unless the policy lets PyTorch step in. Gives the error without its frames."""
+        if not self.options.allows_fallback(error):
+            raise error.__cause__ or error if isinstance(error, OpFailed) else error
+        return type(error)(str(error))
 
     def make(
         self,
@@ -67,25 +88,22 @@ class Sessions:
             )
 
     def note_fallback(self, what: str, reason: str) -> None:
-        message = f"{what}: {reason}"
-        if message not in self.fallbacks:
-            self.fallbacks.append(message)
-            self.log.say(LogLevel.WARNING, message)
+        _note(self.fallbacks, self.log, f"{what}: {reason}")
 
     def read_free_memory(self, inputs: list[Any]) -> None:
         self.budget.set_workspaces(*prepare_workspaces(inputs))
         if self._free_memory is not None:
             self.budget.set_free_memory(self._free_memory.for_step(inputs))
 
-    def run(self, session: C.Session, inputs: list[Any]) -> list[torch.Tensor]:
+    def run(self, session: C.Session, inputs: list[Any], replay: Replay) -> list[torch.Tensor]:
         if self.stepper is not None:
             session.set_stepping(*self.stepper._stepping(inputs))
         spent = session.planning_seconds()
         try:
             if spent:
-                return as_tensors(session.forward(inputs))
+                return as_tensors(session.forward(inputs, replay))
             with progress("measuring ops and planning"):
-                return as_tensors(session.forward(inputs))
+                return as_tensors(session.forward(inputs, replay))
         finally:
             self.planning_seconds += session.planning_seconds() - spent
             for warning in self.offloader.take_warnings():
@@ -93,7 +111,13 @@ class Sessions:
 
     def pass_on_warnings(self, session: C.Session, but_from: tuple[str, ...] = ()) -> None:
         for reason in session.kernel_fallbacks():
-            self.note_fallback("a kernel failed", reason)
+            _note(self.fallbacks, self.log, reason)
         for warning in [*session.take_warnings(), *self.caches.warnings()]:
             if not warning.startswith(but_from):
                 self.log.say(LogLevel.WARNING, warning)
+
+
+def _note(fallbacks: list[str], log: Log, message: str) -> None:
+    if message not in fallbacks:
+        fallbacks.append(message)
+        log.say(LogLevel.WARNING, message)

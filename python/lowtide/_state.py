@@ -25,8 +25,12 @@ class RandomState:
     """PyTorch's default generators, and `others`, as they are now."""
 
     def __init__(self, others: Sequence[torch.Generator] = ()) -> None:
+        self._others = others
         generators = (torch.default_generator, *torch.cuda.default_generators, *others)
         self._clones = [(generator, generator.clone_state()) for generator in generators]
+
+    def again(self) -> RandomState:
+        return RandomState(self._others)
 
     def restore(self) -> None:
         for generator, clone in self._clones:
@@ -72,6 +76,14 @@ class Precision:
             outer._set(cached)
             for _ in range(_autocast_depth() - depth):  # Blocks that were entered and not left.
                 torch.autocast_decrement_nesting()
+
+    @contextlib.contextmanager
+    def kept(self) -> Iterator[None]:
+        cached = torch.is_autocast_cache_enabled()
+        try:
+            yield
+        finally:
+            self._set(cached)
 
     def _set(self, cached: bool) -> None:
         for device, (enabled, dtype) in zip(_DEVICE_TYPES, self.settings, strict=True):

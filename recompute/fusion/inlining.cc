@@ -36,6 +36,8 @@ class Inlining {
       const auto is_unstored = [&](NodeId n) { return is_inside(n) || !is_forward(n); };
       for (const NodeId n : group) {
         if (!allowed[n] || !flow_.repeatable[n] || flow_.writes[n].size() != 1) continue;
+        if (std::ranges::any_of(flow_.reads[n], [&](ValueId v) { return may_be_lost(v); }))
+          continue;
         const ValueId storage = flow_.writes[n].front();
         const std::vector<NodeId>& readers = flow_.readers[storage];
         temporary_[storage] = !flow_.returned[storage] && std::ranges::any_of(readers, is_inside) &&
@@ -67,6 +69,13 @@ class Inlining {
 
  private:
   [[nodiscard]] bool is_forward(NodeId n) const { return graph_.nodes[n].phase == Phase::kForward; }
+
+  // The caller may change it before backward, as eager allows. With memory to spare, nothing should
+  // then miss its old values. An output that backward does not read itself is copied on a write.
+  [[nodiscard]] bool may_be_lost(ValueId storage) const {
+    return graph_.is_input(storage) ||
+           (flow_.returned[storage] && !is_forward(flow_.readers[storage].back()));
+  }
 
   [[nodiscard]] bool can_run(const Group& group) const {
     const auto is_with_last = [&](NodeId n) {

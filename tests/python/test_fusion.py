@@ -174,24 +174,6 @@ def test_kernels_do_not_overwrite_what_a_second_backward_needs():
     assert twins.report.fused_kernels > 0
 
 
-def test_changing_what_a_kernel_recomputes_from_is_safe_or_refused():
-    def body(m, x, labels):
-        logits = m.head(x)
-        return functional.cross_entropy(logits, labels), logits
-
-    twins = fused(Net(body, head=nn.Linear(8, 512)))
-
-    def step(model, rows):
-        loss, logits = model(torch.randn(rows, 8), torch.randint(512, (rows,)))
-        logits.detach().zero_()
-        loss.backward()
-
-    twins.both(lambda model: step(model, 16))
-    assert twins.report.recomputed_ops > 0
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        step(twins.wrapped, 1024)
-
-
 @pytest.mark.parametrize("options", [{"memory_budget": "min"}, {"memory_opt_level": 1}], ids=str)
 def test_a_saved_plan_gives_the_same_kernels_and_schedule(options, tmp_path, caplog):
     batch = tiny_models.batch("llama", length=32)

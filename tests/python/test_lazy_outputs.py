@@ -186,17 +186,22 @@ def test_any_other_change_to_a_weight_is_an_error(name):
             logits.argmax(-1)
 
 
-def test_a_gradient_that_never_exists_whole_cannot_be_watched(pair):
-    ours, _ = both_logits(pair)
-    for watch in (ours.retain_grad, lambda: ours.register_hook(print)):
-        with pytest.raises(LowtideError, match="exact=True"):
-            watch()
-    gradients = []
-    for logits in both_logits(pair, labelled=False):
+@pytest.mark.parametrize("labelled", [False, True])
+def test_its_gradient_can_be_watched(labelled):
+    twins, (ids, labels) = Twins(language_model(), False, False, memory_budget="min"), tokens()
+
+    def step(model):
+        loss, logits = model(ids, labels) if labelled else (0, model(ids))
+        loss, seen = loss + logits[:, 1:].logsumexp(-1).mean(), []
+        logits.register_hook(lambda gradient: seen.append(gradient * 1000) or gradient * 2)
         logits.retain_grad()
-        logits.logsumexp(-1).sum().backward()
-        gradients.append(logits.grad)
-    assert_same(*gradients, exact=False)
+        (direct,) = torch.autograd.grad(loss, logits, retain_graph=True)
+        loss.backward()
+        return seen, direct * 1000, logits.grad * 1000
+
+    twins.both(step)
+    assert_close_gradients(twins)
+    assert twins.report.chunked_regions > 0
 
 
 def test_building_it_past_the_budget_is_reported(caplog):

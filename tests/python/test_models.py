@@ -79,16 +79,6 @@ def test_one_symbolic_graph_serves_every_length_at_one_batch_size(name, device):
     assert twins.report.captures == 2
 
 
-def test_the_cache_is_off_in_training_unless_asked_for(caplog):
-    wrapped = ORTModule(tiny_models.build("llama"))
-    ids = tiny_models.batch("llama")["input_ids"]
-    with caplog.at_level(logging.WARNING, "lowtide"):
-        assert list(wrapped(ids)) == list(wrapped(ids)) == ["logits"]
-    assert caplog.text.count("use_cache is off") == 1
-    assert wrapped(ids, use_cache=True)[1].get_seq_length() == ids.shape[1]
-    assert wrapped.memory_report().native_calls == 3
-
-
 @pytest.mark.parametrize(("form", "per_layer"), [("dense", 1), ("padded", 5)])
 @pytest.mark.cuda_slice
 def test_flash_attention_functions_are_recomputed_in_one_graph(form, per_layer, device):

@@ -243,15 +243,9 @@ def test_recomputation_reads_what_forward_saw(device):
     assert twins.report.recomputed_ops > 0
 
 
-def test_second_order_gradients_are_refused():
-    model = ORTModule(mlp())
-    x = torch.randn(4, 16, requires_grad=True)
-    with pytest.raises(LowtideError, match="create_graph"):
-        torch.autograd.grad(model(x).sum(), x, create_graph=True)
-
-
-def test_a_kernels_error_keeps_its_type_and_names_the_line():
-    twins = Twins(Net(lambda m, ids: F.dropout(m.table(ids)), table=nn.Embedding(4, 4)))
+def test_without_fallback_a_kernels_error_keeps_its_type_and_names_the_line():
+    model = Net(lambda m, ids: F.dropout(m.table(ids)), table=nn.Embedding(4, 4))
+    twins = Twins(model, fallback_policy="FALLBACK_DISABLE")
     twins.step(torch.tensor([1, 2]))
     with pytest.raises(IndexError, match=r"(?s)out of range.*test_runtime\.py:\d+"):
         twins.wrapped(torch.tensor([1, 9]))

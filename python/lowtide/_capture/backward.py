@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 
@@ -24,11 +25,15 @@ def record_backward(
     recorder.nodes = recorder.graph.backward
     boundaries = [_Boundary(recorder, index, output) for index, output in outputs.items()]
     seeds = [boundary.seed for boundary in boundaries]
-    for index, leaf in leaves.items():
-        leaf.register_hook(functools.partial(_gradient, recorder, index))
-    # Backward runs outside autocast, as PyTorch recommends.
-    with torch._C._DisableAutocast(), torch.autograd.set_multithreading_enabled(False):
-        engine(list(outputs.values()), list(leaves.values()), seeds, allow_unused=True)
+    # A hook that stayed would keep the recorder alive, in a cycle that passes through C++.
+    with contextlib.ExitStack() as hooks:
+        for boundary, output in zip(boundaries, outputs.values(), strict=True):
+            hooks.enter_context(output.register_hook(boundary.finish))
+        for index, leaf in leaves.items():
+            hooks.enter_context(leaf.register_hook(functools.partial(_gradient, recorder, index)))
+        # Backward runs outside autocast, as PyTorch recommends.
+        with torch._C._DisableAutocast(), torch.autograd.set_multithreading_enabled(False):
+            engine(list(outputs.values()), list(leaves.values()), seeds, allow_unused=True)
     # The caller's gradients exist before any backward op runs.
     recorder.nodes.sort(
         key=lambda node: node.op != "lowtide.tangent" or node.arguments[1] is not None
@@ -44,7 +49,6 @@ class _Boundary:
         with recorder.paused():
             self.seed = self._sum = torch.empty_like(output)
         recorder.placeholders[id(self.seed)] = self._add_share
-        output.register_hook(self._finish)
 
     def _add_share(self, gradient: torch.Tensor) -> None:
         earlier = [] if self._latest is None else [self._sum]
@@ -55,7 +59,7 @@ class _Boundary:
             "lowtide.share", [self._index, gradient, *earlier], [result]
         )
 
-    def _finish(self, _: torch.Tensor) -> torch.Tensor:
+    def finish(self, _: torch.Tensor) -> torch.Tensor:
         if self._latest is None:
             with self._recorder.paused():
                 self._sum = torch.empty_like(self.seed)

@@ -4,24 +4,29 @@ from __future__ import annotations
 
 import builtins
 import contextlib
-import itertools
+import linecache
 import types
 import warnings
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
-from torch._dynamo import config, convert_frame
+from torch import fx
+from torch._dynamo import config, convert_frame, guards, pgo
 from torch._dynamo.hooks import Hooks
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import CleanupManager
+from torch._dynamo.variables import TensorVariable
 from torch.utils._python_dispatch import _disable_current_modes
 
+from lowtide._capture import messages
 from lowtide._capture.intercepts import Intercepts
 from lowtide._capture.sources import definition_of, user_location
 from lowtide._errors import CaptureError, LowtideError
 from lowtide._progress import progress
-from lowtide._python_ops.record import RaisedByFunction
 
 _SETTINGS = {
     "capture_scalar_outputs": True,
@@ -35,13 +40,32 @@ _SETTINGS = {
     # By default these leave hooks, and changes to a weight's dtype or flag, unnoticed.
     "skip_nnmodule_hook_guards": False,
     "skip_tensor_guards_with_matching_dict_tags": False,
-    "reorderable_logging_functions": {print, warnings.warn},
+    "skip_no_tensor_aliasing_guards_on_parameters": False,
+    "assume_dunder_attributes_remain_unchanged": False,
+    "rewrite_assert_with_torch_assert": False,  # It would raise another error, and later.
+    "reorderable_logging_functions": messages.FUNCTIONS,
+    "ignore_logging_functions": set(),
 }
-_numbers = itertools.count()
 
 
 def _call(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return module.forward(*args, **kwargs)
+
+
+class _Identities:
+    """The objects that guards know by their address, which another may take once they are gone.
+
+    Dynamo would watch each with a finalizer, which keeps the whole capture alive as long as it.
+    """
+
+    def __init__(self) -> None:
+        self.dead: list[Any] = []
+        self._watched: dict[int, Any] = {}
+
+    def add(self, item: Any, _: str) -> int:
+        if type(item).__weakrefoffset__:
+            self._watched.setdefault(id(item), weakref.ref(item, self.dead.append))
+        return id(item)
 
 
 @dataclass
@@ -50,10 +74,13 @@ class Translation:
 
     run: Callable[[torch.nn.Module, tuple[Any, ...], dict[str, Any]], Any]
     _guards: Any
+    _identities: _Identities
 
     def accepts(
         self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> bool:
+        if self._identities.dead:
+            return False
         with _without_modes():
             return bool(self._guards.check({"module": module, "args": args, "kwargs": kwargs}))
 
@@ -62,8 +89,7 @@ class Translator:
     """Remembers which sizes varied between its translations, and makes those symbolic."""
 
     def __init__(self) -> None:
-        # Dynamo files that memory under the code's name.
-        self._code = _call.__code__.replace(co_filename=f"<lowtide {next(_numbers)}>")
+        self._sizes = pgo.CodeState()
 
     def translate(
         self,
@@ -73,31 +99,51 @@ class Translator:
         kwargs: dict[str, Any],
     ) -> Translation:
         scope = {"__name__": __name__, "__builtins__": builtins}
+        code = _call.__code__.replace(co_filename="<lowtide>")
         frame: Any = types.SimpleNamespace(
-            f_code=self._code,
+            f_code=code,
             f_globals=scope,
             f_locals={"module": intercepts.module, "args": args, "kwargs": kwargs},
             f_builtins=vars(builtins),
             closure=(),
         )
+        identities = _Identities()
         with (
             convert_frame.compile_lock,
             progress("capturing"),
             _capturing(),
+            mock.patch.dict(pgo.get_code_state(), {pgo.CodeId.make(code): self._sizes}),
+            mock.patch.object(guards.CheckFunctionManager, "id_ref", identities.add),
+            _forgetting_sources(),
             intercepts.installed(),
         ):
             try:
                 convert = convert_frame.convert_frame_assert(backend, one_graph=True)
                 translated = convert(frame, None, Hooks(), {}).guarded_code
             except Exception as error:
+                intercepts.check()
                 raise _explained(error, intercepts.module) from error
         if translated is None:
             raise CaptureError("Dynamo declined to trace the model")
         # Dynamo would empty `scope` when the code dies, which fails noisily at exit. It is private.
         for table in (CleanupManager.instance.refs, CleanupManager.instance.values):
             table.pop(id(translated.code), None)
-        intercepts.emit_messages()
-        return Translation(types.FunctionType(translated.code, scope), translated.guard_manager)
+        intercepts.check()
+        run = types.FunctionType(translated.code, scope)
+        return Translation(run, translated.guard_manager, identities)
+
+
+@contextlib.contextmanager
+def _forgetting_sources() -> Iterator[None]:
+    """FX keeps each graph's Python source for ever, for tracebacks. Ours are never run."""
+    sources = fx.graph_module._loader.eval_cache
+    known = set(sources)
+    try:
+        yield
+    finally:
+        for name in sources.keys() - known:
+            del sources[name]
+            linecache.cache.pop(name, None)
 
 
 def _without_modes() -> contextlib.AbstractContextManager[Any]:
@@ -122,8 +168,6 @@ def _explained(error: BaseException, module: torch.nn.Module) -> BaseException:
     """Lowtide's own error if Dynamo wrapped one, and else a CaptureError with the user's line."""
     cause: BaseException | None = error
     while cause is not None:
-        if isinstance(cause, RaisedByFunction):
-            return cause.error
         if isinstance(cause, LowtideError):
             return cause
         cause = getattr(cause, "inner_exception", None) or cause.__cause__ or cause.__context__
@@ -134,3 +178,27 @@ def _explained(error: BaseException, module: torch.nn.Module) -> BaseException:
         reason += ":" + lines[1].removeprefix("Explanation:")
     where = user_location((f.filename, f.lineno) for f in getattr(error, "real_stack", None) or ())
     return CaptureError(f"{reason} ({where or definition_of(module)})")
+
+
+def cache_entries(module: fx.GraphModule) -> dict[fx.Node, int]:
+    """For a backend: the results that are stored as keys or values of a Hugging Face cache.
+
+    Each comes with its bytes in this call.
+    """
+    effects = InstructionTranslator.current_tx().output.side_effects
+    stored = {
+        value.as_proxy().node.name
+        for owner, attributes in effects.store_attr_mutations.items()
+        if type(getattr(owner, "value", None)).__module__ == "transformers.cache_utils"
+        for name, value in attributes.items()
+        if name in ("keys", "values") and type(value) is TensorVariable
+    }
+    returned: Any = module.graph.output_node().args[0]
+    fakes = {
+        n: n.meta["example_value"] for n in returned if n.name in stored and n.op != "placeholder"
+    }
+    sizes = {node: fake.numel() * fake.element_size() for node, fake in fakes.items()}
+    hints = {
+        node: size if isinstance(size, int) else size.node.hint for node, size in sizes.items()
+    }
+    return {node: nbytes for node, nbytes in hints.items() if nbytes}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,11 +17,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lowtide._capture.evaluate import evaluate, real_execution
 from lowtide._capture.function_site import FunctionSite
-from lowtide._capture.sources import user_location
+from lowtide._capture.sources import is_modified, refusal
 from lowtide._errors import CaptureError
 from lowtide._python_ops.invocation import Invocation, Operand, Shared
 from lowtide._python_ops.record import Record, TensorKind, preserved_buffers, record
 from lowtide._python_ops.registry import qualified_name, verdict
+from lowtide._python_ops.surroundings import Snapshot, Surroundings
 from lowtide._state import Precision
 
 
@@ -34,11 +36,13 @@ class FunctionCalls:
     precision: Precision = field(default_factory=Precision.current)
     verdicts: dict[str, bool | None] = field(default_factory=dict)  # By Function, as they were.
     generators: list[torch.Generator] = field(default_factory=list)  # The model's own.
+    writers: list[Invocation] = field(default_factory=list)  # Those that change Python state.
+    _changes: list[tuple[Surroundings, Snapshot, CaptureError]] = field(default_factory=list)
     _records: dict[str, Record] = field(default_factory=dict)
 
     def real_values(self, tx: Any, nodes: list[Any]) -> list[Any]:
         if tx.output.current_tracer.parent is not None:
-            raise _refusal(tx, "a higher-order op looks at data or calls an autograd.Function")
+            raise refusal(tx, "a higher-order op looks at data or calls an autograd.Function")
         buffers = list(self.module.buffers()) if self._records else []  # A Function may write them.
         with _NoCollectives(tx, "the model"), preserved_buffers(buffers):
             return evaluate(tx.output, nodes, self.precision)
@@ -46,9 +50,18 @@ class FunctionCalls:
     def check_restartable(self, tx: Any) -> None:
         """A call that leaves its graph at a branch starts again."""
         if any(made.has_effects for made in self._records.values()):
-            raise _refusal(
-                tx, "a branch on data follows an autograd.Function that has side effects"
-            )
+            raise refusal(tx, "a branch on data follows an autograd.Function that has side effects")
+
+    def check_unread(self, guards_hold: Callable[[], bool]) -> None:
+        """The model's own code must not read what a Function writes, since Dynamo saw no write."""
+        for surroundings, left_behind, error in self._changes:
+            before = Snapshot(surroundings)
+            try:
+                left_behind.restore()
+                if not guards_hold():
+                    raise error
+            finally:
+                before.restore()
 
     def apply(self, _: Any, variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         """Takes the place of Dynamo's own handling of Function.apply."""
@@ -58,7 +71,7 @@ class FunctionCalls:
         """A random op with a generator of its own. It runs once, and its result is kept."""
         given = [*args, *kwargs.values()]
         if any(getattr(item.realize(), "requires_grad", False) for item in given):
-            raise _refusal(tx, "an op with a generator of its own takes a differentiable tensor")
+            raise refusal(tx, "an op with a generator of its own takes a differentiable tensor")
         return self._call(tx, _Draw, given, {}, constants=(op, tuple(kwargs)))
 
     def _call(self, tx: Any, function: Any, args: Any, kwargs: Any, constants: Any = ()) -> Any:
@@ -74,7 +87,13 @@ class FunctionCalls:
         invocation = Invocation(function, template, requires_grad)
 
         self.generators += _generators_of(invocation)
+        surroundings = Surroundings(invocation)
+        _check_unwritten(tx, surroundings)
         made = self._record(tx, invocation, nodes, fakes)
+        if made.left_behind is not None:
+            error = refusal(tx, f"it reads Python state that {function.__name__} changes")
+            self._changes.append((surroundings, made.left_behind, error))
+            self.writers.append(invocation)
         site = FunctionSite(invocation, made, fakes)
         call: Any = wrap_fx_proxy(
             tx, tx.output.create_proxy("call_function", site, tuple(proxies), {})
@@ -128,13 +147,25 @@ class _NoCollectives(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d" in func.namespace:
-            raise _refusal(self._tx, f"{self._name} communicates with other processes")
+            raise refusal(self._tx, f"{self._name} communicates with other processes")
         return func(*args, **(kwargs or {}))
 
 
-def _refusal(tx: Any, reason: str) -> CaptureError:
-    frames = [*torch._guards.TracingContext.extract_stack(), tx.frame_summary()]
-    return CaptureError(f"{reason} ({user_location((f.filename, f.lineno) for f in frames)})")
+def _check_unwritten(tx: Any, surroundings: Surroundings) -> None:
+    """Dynamo makes the model's changes to Python state only after the graph."""
+    effects = tx.output.side_effects
+    written = {
+        name
+        for owner, names in effects.store_attr_mutations.items()
+        if owner.source is not None
+        for name in names
+    }
+    places = surroundings.places()
+    known = [effects[item] for item in (*surroundings.containers, *(o for o, _ in places))
+             if item in effects]  # fmt: skip
+    is_named = any(name in written and not hasattr(owner, "__dict__") for owner, name in places)
+    if is_named or any(is_modified(tx, item) for item in known):
+        raise refusal(tx, "an autograd.Function may read Python state that this call has changed")
 
 
 def _sizes(fake: Any) -> Any:
@@ -164,10 +195,10 @@ def _template(tx: Any, argument: Any, operands: list[Any]) -> Any:
             return constant
         operands.append(constant)  # A result's size may follow it.
         return Operand(len(operands) - 1)
-    if argument.source and hasattr(argument, "value") and not _is_modified(tx, argument):
+    if argument.source and hasattr(argument, "value") and not is_modified(tx, argument):
         install_guard(argument.source.make_guard(GuardBuilder.ID_MATCH))
         return Shared(argument.value)
-    raise _refusal(tx, "an autograd.Function takes an object that this call has made or changed")
+    raise refusal(tx, "an autograd.Function takes an object that this call has made or changed")
 
 
 def _list_of_the_model(tx: Any, argument: Any) -> Shared | None:
@@ -176,7 +207,7 @@ def _list_of_the_model(tx: Any, argument: Any) -> Shared | None:
     if (
         not source
         or source.name.startswith(("L['args']", "L['kwargs']"))
-        or _is_modified(tx, argument)
+        or is_modified(tx, argument)
     ):
         return None
     found = eval(
@@ -195,10 +226,6 @@ def _generators_of(invocation: Invocation) -> list[torch.Generator]:
     return [item for item in (*given, *held) if isinstance(item, torch.Generator)]
 
 
-def _is_modified(tx: Any, argument: Any) -> bool:
-    return argument.mutation_type is not None and bool(tx.output.side_effects.is_modified(argument))
-
-
 def _with_keywords(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
     """As Function.apply does, fills in defaults for a Function with a setup_context."""
     takes_context = function.setup_context is torch.autograd.Function.setup_context
@@ -212,5 +239,5 @@ def _with_keywords(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 def _constant_result(tx: Any, site: FunctionSite, result: Any) -> Any:
     if not variables.ConstantVariable.is_literal(result):
-        raise _refusal(tx, f"{site.name} returns a {type(result).__name__}")
+        raise refusal(tx, f"{site.name} returns a {type(result).__name__}")
     return variables.ConstantVariable.create(result)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,10 +14,11 @@ from torch._subclasses.fake_tensor import FakeTensor
 from lowtide._capture.ir import Value
 from lowtide._capture.recorder import Recorder
 from lowtide._python_ops.invocation import Invocation, as_tuple
-from lowtide._python_ops.record import Record, operand_bytes
+from lowtide._python_ops.record import Record, operand_bytes, undone
 from lowtide._python_ops.registry import qualified_name, verdict
 from lowtide._python_ops.runtime import PythonOp
 from lowtide._python_ops.sizes import Formula, features_of, fit
+from lowtide._python_ops.surroundings import Surroundings
 from lowtide._state import Precision
 
 
@@ -37,8 +39,15 @@ class FunctionSite:
     def __call__(self, *operands: Any) -> tuple[torch.Tensor, ...]:
         if _is_faking(operands):
             return self._apply(None, operands)
-        _, result = self.invocation.run(list(operands))
+        with undone(Surroundings(self.invocation)):
+            _, result = self.invocation.run(list(operands))
         return tuple(item.detach() for item in as_tuple(result) if isinstance(item, torch.Tensor))
+
+    def apply(self, operands: Sequence[Any]) -> tuple[torch.Tensor, ...]:
+        """The same on real operands, with the Function's own history."""
+        with undone(Surroundings(self.invocation)):
+            result = self.invocation.apply(list(operands))
+        return tuple(item for item in as_tuple(result) if isinstance(item, torch.Tensor))
 
     def trace(
         self, recorder: Recorder, python_ops: list[PythonOp], operands: Sequence[Any]
@@ -132,6 +141,8 @@ class _Emitter:
     def __init__(self, site: FunctionSite, recorder: Recorder, python_ops: list[PythonOp]) -> None:
         self.recorder = recorder
         self.op = python_ops[-1]
+        self.operands: Sequence[Any] = ()
+        recorder.helpers.append(self)
         self._site = site
         self._handle = len(python_ops) - 1
         self._context = Value()
@@ -182,7 +193,8 @@ class _StandIn(torch.autograd.Function):
             emitter.forward(operands, results)
             carriers = [*operands, *results]
             ctx.save_for_backward(*(carriers[index] for index in emitter.op.carriers))
-            ctx.emitter, ctx.operands = emitter, operands
+            # Autograd's node holds its ctx, and the emitter's recorder holds the node's results.
+            ctx.emitter, emitter.operands = weakref.proxy(emitter), operands
         return tuple(results)
 
     @staticmethod
@@ -191,6 +203,8 @@ class _StandIn(torch.autograd.Function):
         positions = emitter.op.invocation.differentiable.values()
         saved = ctx.saved_tensors
         with emitter.recorder.paused():
-            made = {position: torch.empty_like(ctx.operands[position]) for position in positions}
+            made = {
+                position: torch.empty_like(emitter.operands[position]) for position in positions
+            }
         emitter.backward(saved, given, list(made.values()))
-        return None, None, *(made.get(position) for position in range(len(ctx.operands)))
+        return None, None, *(made.get(position) for position in range(len(emitter.operands)))

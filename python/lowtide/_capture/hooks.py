@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -33,3 +34,28 @@ def backward_retains_graph() -> bool:
 
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def active_transform() -> str | None:
+    """The tracer or transform that this thread runs under, which must see each op itself."""
+    if torch._C._functorch.peek_interpreter_stack() is not None:
+        return "a torch.func transform"
+    if torch.autograd.forward_ad._current_level >= 0:
+        return "forward-mode differentiation"
+    keys = torch._C._TorchDispatchModeKey
+    is_faked = torch._C._len_torch_dispatch_stack() > 0 and any(
+        torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY)
+    )
+    is_traced = torch._C._get_tracing_state() or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+    return "a tracer" if is_faked or is_traced else None
+
+
+@contextlib.contextmanager
+def without_pack_hooks(is_ours: Callable[[Any], bool]) -> Iterator[None]:
+    """Takes the innermost hooks for saved tensors away for a while, as far as they are ours."""
+    autograd: Any = torch._C._autograd
+    with contextlib.ExitStack() as stack:
+        while (hooks := autograd._top_saved_tensors_default_hooks(False)) and is_ours(hooks[0]):
+            autograd._pop_saved_tensors_default_hooks()
+            stack.callback(autograd._push_saved_tensors_default_hooks, *hooks)
+        yield

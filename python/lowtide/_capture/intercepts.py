@@ -8,22 +8,28 @@ from __future__ import annotations
 import contextlib
 import dis
 import inspect
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
 import torch
-from torch._dynamo import symbolic_convert, variables
-from torch._dynamo.variables import builder, misc
+from torch._dynamo import output_graph, side_effects, symbolic_convert, variables
+from torch._dynamo.variables import builder, functions, misc
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
 from torch._dynamo.variables.tensor import SymNodeVariable
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from lowtide._capture import fidelity
 from lowtide._capture.away import fake_at_home
+from lowtide._capture.cached_calls import CachedCalls
 from lowtide._capture.evaluate import real_execution
 from lowtide._capture.function_calls import FunctionCalls
 from lowtide._capture.markers import batch_norm, expect_branch
+from lowtide._capture.messages import Messages
+from lowtide._capture.sources import is_library, refusal
+from lowtide._errors import CaptureError
 
 _BRANCHES = [
     code
@@ -32,7 +38,20 @@ _BRANCHES = [
 ]
 _EAGER_PATHS = ("transformers.masking_utils", "transformers.models.")
 _TRACING_TESTS = ("is_tracing", "is_torchdynamo_compiling", "is_torchdynamo_exporting")
-_LOG_METHODS = {"debug", "info", "warning", "warn", "error", "exception", "critical", "log"}
+_COMPILING_TESTS = (
+    torch.compiler.is_compiling,
+    torch.compiler.is_dynamo_compiling,
+    torch.compiler.is_exporting,
+    torch._dynamo.external_utils.is_compiling,
+    torch._utils.is_compiling,
+)
+# Dynamo takes their answers for constants.
+_UNGUARDED = (
+    torch.distributed.is_available,
+    torch.distributed.is_initialized,
+    torch.is_anomaly_enabled,
+    torch.get_float32_matmul_precision,
+)
 
 
 class Intercepts:
@@ -41,7 +60,10 @@ class Intercepts:
     def __init__(self, module: torch.nn.Module, size_runs: dict[str, list[Any]]) -> None:
         self.module = module
         self.functions = FunctionCalls(module, size_runs)
-        self._messages: dict[str, Any] = {}
+        self.conditions: dict[Any, Callable[[], bool]] = {}  # Beside Dynamo's guards.
+        self._messages = Messages()
+        self._cached = CachedCalls(self.conditions)
+        self._refusal: CaptureError | None = None
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -49,13 +71,28 @@ class Intercepts:
 
             def replace(owner: Any, name: str, method: Any) -> None:
                 original = getattr(owner, name)
-                stack.enter_context(
-                    mock.patch.object(owner, name, lambda *a, **k: method(original, *a, **k))
-                )
 
+                def replacement(*args: Any, **kwargs: Any) -> Any:
+                    try:
+                        return method(original, *args, **kwargs)
+                    except CaptureError as error:
+                        self._note(error)
+                        raise
+
+                stack.enter_context(mock.patch.object(owner, name, replacement))
+
+            replace(builder.VariableBuilder, "_wrap", fidelity.wrap_value)
+            replace(output_graph.SubgraphTracer, "create_node", fidelity.create_node)
+            generator = functions.LocalGeneratorObjectVariable
+            replace(generator, "reconstruct", fidelity.refuse_escaping_generator)
+            sets = [kind for kind in variables.SetVariable.__mro__ if "Set" in kind.__name__][-1]
+            for name in {"unpack_var_sequence", "tp_iter_impl", "call_method"} & {*dir(sets)}:
+                replace(sets, name, fidelity.check_set_order)
+            replace(side_effects.SideEffects, "check_allowed_side_effect", self._change)
+            replace(functions.WrapperUserFunctionVariable, "call_function", self._cached.call)
             replace(misc.AutogradFunctionVariable, "call_apply", self.functions.apply)
-            replace(misc.LoggingLoggerVariable, "call_method", self._log)
-            replace(misc.DebuggingVariable, "call_function", _print_after_the_graph)
+            replace(misc.LoggingLoggerVariable, "call_method", self._call_logger)
+            replace(misc.DebuggingVariable, "call_function", self._messages.call_function)
             replace(CheckpointHigherOrderVariable, "call_function", _call_without_checkpoint)
             replace(variables.TorchInGraphFunctionVariable, "call_function", self._call_torch)
             replace(variables.UserFunctionVariable, "call_function", self._call_function)
@@ -68,24 +105,40 @@ class Intercepts:
                 stack.enter_context(mock.patch.object(translator, "dispatch_table", table))
             yield
 
-    def emit_messages(self) -> None:
-        """Logs what the model logged while it was captured."""
-        for method, arguments in self._messages.values():
-            method(*arguments)
+    def check(self) -> None:
+        """Raises the first refusal. Dynamo may have caught it, and gone on."""
+        if self._refusal is not None:
+            raise self._refusal
+        self._messages.check()
 
-    def _log(self, original: Any, logger: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
-        if name.partition("_")[0] not in _LOG_METHODS:
-            return original(logger, tx, name, args, kwargs)
-        if all(argument.is_python_constant() for argument in args):
-            arguments = [argument.as_python_constant() for argument in args]
-            self._messages[repr(arguments)] = getattr(logger.value, name), arguments
-        return variables.ConstantVariable.create(None)
+    def _note(self, error: CaptureError) -> None:
+        if self._refusal is None:  # A copy, since Dynamo adds its advice to the message.
+            self._refusal = type(error)(str(error))
+            self._refusal.__cause__ = error.__cause__
+
+    def _assume(self, function: Callable[..., Any], *args: Any) -> Any:
+        answer = function(*args)
+        self.conditions[function, args] = lambda: function(*args) == answer
+        return variables.ConstantVariable.create(answer)
+
+    def _change(self, original: Any, effects: Any, item: Any) -> Any:
+        if isinstance(item, variables.PythonModuleVariable) and item.value is sys:
+            raise refusal(effects.output_graph_weakref().current_tx, "it changes the `sys` module")
+        return self._cached.note_change(original, effects, item)
+
+    def _call_logger(self, _: Any, logger: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
+        if name in ("isEnabledFor", "getEffectiveLevel") and not kwargs:
+            levels = [argument.as_python_constant() for argument in args]
+            return self._assume(getattr(logger.value, name), *levels)
+        return self._messages.call_logger(logger, tx, name, args, kwargs)
 
     def _call_function(self, original: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         # Transformers takes other paths when it believes that it is being traced, such as a full
         # attention mask, since it cannot then look at data. Here it can, and so takes eager's.
         caller = tx.f_globals.get("__name__", "")
-        if caller.startswith(_EAGER_PATHS) and function.get_name() in _TRACING_TESTS:
+        home = function.get_function().__module__
+        takes_eager_path = caller.startswith(_EAGER_PATHS) or not _is_installed(tx)
+        if takes_eager_path and function.get_name() in _TRACING_TESTS and is_library(home):
             return variables.ConstantVariable.create(False)
         # It installs the hooks that collect hidden states on first use, under a lock.
         if function.get_name() == "maybe_install_capturing_hooks" and caller.startswith(
@@ -94,11 +147,16 @@ class Intercepts:
             function.get_function()(args[0].value)
             return variables.ConstantVariable.create(None)
         # This hook exists so that reentrant checkpoints reach adapters behind a frozen embedding.
-        if function.get_name() == "make_inputs_require_grads":
+        if function.get_name() == "make_inputs_require_grads" and is_library(home):
             return variables.ConstantVariable.create(None)
+        fidelity.check_constant_result(function, tx)
         return original(function, tx, args, kwargs)
 
     def _call_torch(self, original: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        if function.value in _COMPILING_TESTS and not _is_installed(tx):
+            return variables.ConstantVariable.create(False)
+        if function.value in _UNGUARDED:
+            return self._assume(function.value)
         generator = kwargs.get("generator")
         if generator is not None and generator.python_type() is torch.Generator:
             return self.functions.draw(tx, function.value, args, kwargs)
@@ -129,9 +187,9 @@ class Intercepts:
         return taken
 
 
-def _print_after_the_graph(original: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-    """Dynamo repeats print() and warnings.warn() only for the outermost frame."""
-    return original(function, tx.output.root_tx, args, kwargs)
+def _is_installed(tx: Any) -> bool:
+    """A package that asks whether it is being compiled does so to spare Dynamo its own plumbing."""
+    return "-packages/" in tx.f_code.co_filename
 
 
 def _call_without_checkpoint(_: Any, __: Any, tx: Any, args: Any, kwargs: Any) -> Any:

@@ -69,6 +69,7 @@ class Recorder(TorchDispatchMode):
         self.constants: list[torch.Tensor] = []  # The inputs that follow the caller's.
         # By id: gradients of outputs, which autograd will add up. Adding to one calls its entry.
         self.placeholders: dict[int, Callable[[torch.Tensor], None]] = {}
+        self.helpers: list[object] = []  # Which must live until backward has been recorded.
         self._aliases: dict[int, tuple[torch.Tensor, _Alias]] = {}  # Holding a tensor pins its id.
         self._storages: dict[int, _Storage] = {}
         self._paused = False
@@ -208,7 +209,8 @@ class Recorder(TorchDispatchMode):
         name = func._opname.removesuffix("_")
         if name not in ("squeeze", "unsqueeze", "transpose", "t", "as_strided"):
             raise CaptureError(f"{func} changes a tensor's storage, which is not supported")
-        view = getattr(getattr(aten, name), func._overloadname)
+        # transpose_'s only overload has no name, and transpose's is "int".
+        view = getattr(getattr(aten, name), "int" if name == "transpose" else func._overloadname)
         self._record_view(view, list(bind_arguments(view, args, kwargs).values()), [args[0]])
 
     def _bound_sizes(self, func: OpOverload, arguments: list[Any], results: list[Any]) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import random
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -10,15 +10,17 @@ from typing import Any, Protocol
 import torch
 from torch import fx
 
-from lowtide._capture.dynamo import Translation, Translator
+from lowtide._capture.dynamo import Translation, Translator, cache_entries
+from lowtide._capture.fidelity import HANDLED
+from lowtide._capture.graph_call import GraphCall, Runner
 from lowtide._capture.intercepts import Intercepts
+from lowtide._capture.replay import EagerGraph, HiddenState
 from lowtide._capture.sources import Names, definition_of
-from lowtide._capture.tracer import Result, Trace, trace
-from lowtide._errors import BudgetError, CaptureError, GraphMiss
-from lowtide._native import C
+from lowtide._capture.tracer import Trace, trace
+from lowtide._errors import CaptureError, GraphMiss, PassingRefusal
+from lowtide._kv_cache import UnusedCache
 from lowtide._python_ops.registry import verdict
 from lowtide._python_ops.runtime import StaleSizes
-from lowtide._state import RandomState
 
 MAX_GRAPHS = 32  # Per region. The one that has gone unused for longest makes room.
 # A region that keeps needing graphs is given up. Capture costs credit, which calls earn back.
@@ -27,7 +29,10 @@ _CREDIT_PER_CALL = 0.02
 _COST_AFTER_A_MISS = 3.0  # Random branches can have as many paths as there are steps.
 _MAX_ATTEMPTS = 4  # Captures within one call, as a PythonOp's sizes are learned.
 
-Runner = Callable[[list[Any]], list[torch.Tensor]]
+_GLOBAL_HOOKS = [
+    hooks for name, hooks in vars(torch.nn.modules.module).items()
+    if name.startswith("_global_") and isinstance(hooks, dict)
+]  # fmt: skip
 
 
 class Compiler(Protocol):
@@ -38,7 +43,7 @@ class Compiler(Protocol):
 class _Capture:
     translation: Translation
     verdicts: dict[str, bool | None]
-    generators: list[torch.Generator]  # The runtime restores only the default ones.
+    conditions: list[Callable[[], bool]]
     backends: tuple[Any, ...]
 
     def accepts(
@@ -48,11 +53,12 @@ class _Capture:
             self.backends == _backends()
             and self.translation.accepts(module, args, kwargs)
             and all(verdict(name) == then for name, then in self.verdicts.items())
+            and all(holds() for holds in self.conditions)
         )
 
 
 def _backends() -> tuple[Any, ...]:
-    """The switches by which PyTorch chooses among ops, and which Dynamo does not guard."""
+    """The switches and global hooks by which PyTorch chooses its ops, unguarded by Dynamo."""
     cuda = torch.backends.cuda
     attention: tuple[Any, ...] = (
         cuda.flash_sdp_enabled,
@@ -64,14 +70,17 @@ def _backends() -> tuple[Any, ...]:
         *(enabled() for enabled in attention),
         torch.backends.cudnn.enabled,
         torch.backends.mkldnn.enabled,
+        *map(tuple, _GLOBAL_HOOKS),
     )
 
 
 class Region:
     """Runs `module.forward` through graphs that `compiler` makes runnable."""
 
-    def __init__(self, prefix: str = "") -> None:
-        self._prefix = prefix
+    def __init__(
+        self, cache: UnusedCache, announce_replay: Callable[[], None], prefix: str = ""
+    ) -> None:
+        self._cache, self._announce_replay, self._prefix = cache, announce_replay, prefix
         self._translator = Translator()
         self._captures: list[_Capture] = []  # The most recently used first.
         self._size_runs: dict[str, list[Any]] = {}
@@ -80,7 +89,7 @@ class Region:
 
     def give_up(self, refusal: CaptureError, for_good: bool) -> None:
         """No more captures are tried. Calls that an existing graph accepts still run in it."""
-        if for_good:
+        if for_good and not isinstance(refusal, PassingRefusal):
             self._refusal = refusal
 
     def call(
@@ -91,7 +100,6 @@ class Region:
         kwargs: dict[str, Any],
     ) -> Any:
         """Raises CaptureError, with nothing changed, if no graph can be made for this call."""
-        python_random = random.getstate()  # Dynamo's code draws from it ahead of the graph.
         untried = list(self._captures)
         attempts = 0
         last_miss = None
@@ -105,22 +113,15 @@ class Region:
                 continue
             before = self._captures
             self._captures = [capture, *(c for c in before if c is not capture)][:MAX_GRAPHS]
-            own_random = RandomState(capture.generators) if capture.generators else None
             try:
                 return capture.translation.run(module, args, kwargs)
             except GraphMiss as miss:
-                random.setstate(python_random)
-                if own_random:
-                    own_random.restore()
                 last_miss = str(miss)
                 is_stale = isinstance(miss, StaleSizes)
                 self._captures = [c for c in before if not (is_stale and c is capture)]
                 attempts += is_new
                 if attempts == _MAX_ATTEMPTS or (is_new and not is_stale):
                     raise CaptureError(f"{miss}, even for the inputs of its capture") from None
-            except (BudgetError, CaptureError):
-                random.setstate(python_random)
-                raise
 
     def _pay_for_capture(self, module: torch.nn.Module, last_miss: str | None) -> None:
         if self._refusal is not None:
@@ -137,48 +138,45 @@ class Region:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> _Capture:
+        intercepts = Intercepts(module, self._size_runs)
         # Dynamo may hold on to its backend, which must then hold neither the call nor the model.
-        job = [(compiler, Names(module, self._prefix, args, kwargs))]
+        names = Names(module, self._prefix, args, kwargs)
+        job = [functools.partial(self._compile, compiler, names, intercepts)]
 
         def backend(graph: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-            traced = trace(graph, examples, job[0][1])
-            return _GraphCall(job[0][0](traced), traced.constants, traced.results)
+            return job[0](graph, examples)
 
-        intercepts = Intercepts(module, self._size_runs)
         try:
             translation = self._translator.translate(backend, intercepts, args, kwargs)
-        except CaptureError:
+            intercepts.functions.check_unread(lambda: translation.accepts(module, args, kwargs))
+        except CaptureError as error:
             self._credit += 1  # A call that is simply wrong must not count against the model.
+            if not str(error).endswith(")"):
+                error.args = (f"{error} ({definition_of(module)})",)
             raise
         finally:
             job.clear()
-        return _Capture(
-            translation, intercepts.functions.verdicts, intercepts.functions.generators, _backends()
+        conditions = list(intercepts.conditions.values())
+        return _Capture(translation, intercepts.functions.verdicts, conditions, _backends())
+
+    def _compile(
+        self,
+        compiler: Compiler,
+        names: Names,
+        intercepts: Intercepts,
+        graph: fx.GraphModule,
+        examples: Sequence[Any],
+    ) -> GraphCall:
+        intercepts.check()
+        deferred, intercepts.conditions["cache"] = self._cache.choose(cache_entries(graph))
+        traced = trace(graph, examples, names, deferred)
+        functions = intercepts.functions
+        hidden_state = functools.partial(HiddenState.now, functions.generators, functions.writers)
+        return GraphCall(
+            compiler(traced),
+            EagerGraph(graph, examples, traced, self._announce_replay),
+            traced.constants,
+            hidden_state if traced.is_random else None,
+            any(node.meta.get(HANDLED) for node in graph.graph.nodes),
+            self._cache.defer,
         )
-
-
-class _GraphCall:
-    """What Dynamo's code calls in place of its graph."""
-
-    def __init__(
-        self, runner: Runner, constants: list[torch.Tensor], results: list[Result]
-    ) -> None:
-        self._runner, self._constants, self._results = runner, constants, results
-
-    def __call__(self, *inputs: Any) -> tuple[Any, ...]:
-        values = [*inputs, *self._runner([*inputs, *self._constants])]
-        return tuple(_result(result, values) for result in self._results)
-
-
-def _result(result: Result, values: list[Any]) -> Any:
-    value = values[result.index]
-    if result.is_number:
-        return value.item()
-    if result.base is None:
-        return value
-    base = values[result.base]
-    if torch._C._is_alias_of(value, base):  # type: ignore[attr-defined]
-        return C.as_view_of(value, base)
-    # A view of an input that the model has changed lies on the runtime's copy of that input.
-    offset = base.storage_offset() + value.storage_offset()
-    return base.as_strided(value.shape, value.stride(), offset)

@@ -5,20 +5,55 @@ from __future__ import annotations
 import contextlib
 import inspect
 import re
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import fx
 
-_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
+from lowtide._errors import CaptureError
+
+_FRAMEWORK = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
+# Their authors test them under Dynamo: their caches are pure, and they catch no error that depends
+# on a tensor's values.
+_LIBRARIES = sys.stdlib_module_names | {
+    "accelerate", "bitsandbytes", "diffusers", "einops", "flash_attn", "huggingface_hub",
+    "kernels", "liger_kernel", "lowtide", "numpy", "packaging", "peft", "timm", "torch", "torchao",
+    "torchvision", "transformers", "triton", "trl",
+}  # fmt: skip
+
+
+def is_library(module_name: str | None) -> bool:
+    return (module_name or "").partition(".")[0] in _LIBRARIES
+
+
+def frames_of(tx: Any) -> Iterator[Any]:
+    """Dynamo's translators of the calls that are under way, from the innermost to the model's."""
+    while tx.parent is not None:
+        yield tx
+        tx = tx.parent
+
+
+def is_users(tx: Any) -> bool:
+    return not is_library(tx.f_globals.get("__name__"))
+
+
+def is_modified(tx: Any, variable: Any) -> bool:
+    return variable.mutation_type is not None and bool(tx.output.side_effects.is_modified(variable))
+
+
+def refusal(tx: Any, reason: str, kind: type[CaptureError] = CaptureError) -> CaptureError:
+    frames = [(f.f_code.co_filename, f.lineno) for f in frames_of(tx.output.current_tx)]
+    where = user_location(reversed(frames))
+    return kind(f"{reason} ({where})" if where else reason)
 
 
 def user_location(frames: Iterable[tuple[str, Any]]) -> str:
     """The innermost file and line that is neither PyTorch's nor Lowtide's."""
     own = [
-        f"{file}:{line}" for file, line in frames if not file.startswith((*_LIBRARIES, "<lowtide"))
+        f"{file}:{line}" for file, line in frames if not file.startswith((*_FRAMEWORK, "<lowtide"))
     ]
     return own[-1] if own else ""
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ from torch.fx.experimental.symbolic_shapes import rebind_unbacked
 
 from lowtide._capture import ir
 from lowtide._capture.backward import record_backward
+from lowtide._capture.fidelity import HANDLED, unused_under_handler
 from lowtide._capture.function_site import FunctionSite
 from lowtide._capture.markers import MOMENTUM, batch_norm, expect_branch
 from lowtide._capture.recorder import Recorder
@@ -25,6 +27,13 @@ from lowtide._capture.sources import Names, location_of
 from lowtide._capture.symbols import SYMBOLIC
 from lowtide._errors import CaptureError, UnsupportedDataError
 from lowtide._python_ops.runtime import PythonOp
+from lowtide._state import Precision
+
+# Calls that give nothing and run no op: checks that guards make, and switches that are set back.
+_HARMLESS = re.compile(
+    r"autocast|grad_enabled|inference_mode|sdp|_check|_assert|_log_api_usage|setitem|_foreach"
+    r"|saved_tensors_hooks|_dual_level|requires_grad_allowed|_layer_stack|lazy_load"
+)
 
 
 @dataclass(frozen=True)
@@ -35,6 +44,7 @@ class Result:
     is_number: bool = False
     # For a view of an input or of another result: what it must be a view of, for autograd too.
     base: int | None = None
+    is_deferred: bool = False  # The output has only its sizes, and a replay gives its values.
 
 
 @dataclass
@@ -43,19 +53,29 @@ class Trace:
     constants: list[torch.Tensor]
     python_ops: list[PythonOp]
     results: list[Result]
+    labels: list[str]  # By input.
+    updated: list[int]  # The inputs that the last outputs are stored into.
+    is_random: bool
+    has_effects: bool  # Forward does something that a second attempt would do again.
 
 
-def trace(module: fx.GraphModule, examples: Sequence[Any], names: Names) -> Trace:
+def trace(
+    module: fx.GraphModule, examples: Sequence[Any], names: Names, deferred: Collection[fx.Node]
+) -> Trace:
     fake_mode = detect_fake_mode()
     assert fake_mode is not None
     recorder = Recorder()
     allowed = fake_mode.allow_non_fake_inputs
     fake_mode.allow_non_fake_inputs = True  # Constants of the graph.
     try:
-        with fake_mode, _restored_grad_mode():
-            return _Tracer(recorder, names, fake_mode).trace(module, examples)
+        with fake_mode, _restored_grad_mode(), Precision.current().kept():
+            return _Tracer(recorder, names, fake_mode).trace(module, examples, deferred)
     finally:
         fake_mode.allow_non_fake_inputs = allowed
+
+
+def _switches() -> tuple[Any, ...]:
+    return torch.is_grad_enabled(), Precision.current()
 
 
 def _restored_grad_mode() -> torch.set_grad_enabled:
@@ -84,17 +104,29 @@ class _Tracer:
         self._leaves: dict[int, torch.Tensor] = {}  # By input index.
         self._scopes: dict[tuple[str, ...], int] = {(): 0}
         self._graph.scopes.append((names.prefix, names.root_type, None))
+        self._with_effects: set[fx.Node] = set()
         self._calls = 0
         self._symbolic = False
 
-    def trace(self, module: fx.GraphModule, examples: Sequence[Any]) -> Trace:
+    def trace(
+        self, module: fx.GraphModule, examples: Sequence[Any], deferred: Collection[fx.Node]
+    ) -> Trace:
         placeholders = module.graph.find_nodes(op="placeholder")
         inputs = [self._add_input(*pair) for pair in zip(placeholders, examples, strict=True)]
         histories = [getattr(item, "grad_fn", None) for item in inputs]
         with self._recorder:
-            returned = self._run(module, inputs)
+            switches = _switches()
+            returned = list(self._run(module, inputs))
+            if _switches() != switches:
+                raise CaptureError("it leaves gradients or autocast switched on or off")
+            left_out = [node in deferred for node in module.graph.output_node().args[0]]
+            for position, item in enumerate(returned):
+                if left_out[position]:
+                    one = torch.zeros((), dtype=item.dtype, device=item.device)
+                    returned[position] = one.expand(item.shape)
             outputs: list[torch.Tensor] = []
-            results = self._place_results(returned, inputs, outputs)
+            placed = zip(self._place_results(returned, inputs, outputs), left_out, strict=True)
+            results = [dataclasses.replace(result, is_deferred=flag) for result, flag in placed]
             self._graph.outputs = [(self._recorder.value(item), None) for item in outputs]
             differentiable = dict(enumerate(outputs))
             for index, item in enumerate(inputs):
@@ -104,7 +136,32 @@ class _Tracer:
                     self._update_input(index, item)
             with self._dispatcher(python=self._symbolic):
                 record_backward(self._recorder, differentiable, self._leaves)
-        return Trace(ir.to_text(self._graph), self._recorder.constants, self._python_ops, results)
+        graph = self._graph
+        return Trace(
+            ir.to_text(graph),
+            self._recorder.constants,
+            self._python_ops,
+            results,
+            labels=[item.label for item in graph.inputs],
+            updated=[index for _, index in graph.outputs if index is not None],
+            is_random=any(node.random for node in graph.forward),
+            has_effects=self._check_handlers(module.graph),
+        )
+
+    def _check_handlers(self, graph: fx.Graph) -> bool:
+        """A call in which an op fails starts again in Python. Tells whether effects forbid that."""
+        has_effects = any(op.record.has_effects for op in self._python_ops) or any(
+            node.effect and not node.op.startswith(("aten.", "lowtide."))
+            for node in self._graph.forward
+        )
+        handled = next((node for node in graph.nodes if node.meta.get(HANDLED)), None)
+        if handled is not None and has_effects:
+            raise CaptureError(
+                f"it may catch an error after a side effect ({location_of(handled)})"
+            )
+        if unused := unused_under_handler(graph, self._with_effects):
+            raise CaptureError(f"it may run an op only for its error ({location_of(unused)})")
+        return has_effects
 
     def _add_input(self, node: fx.Node, real: Any) -> Any:
         example = node.meta["example_value"]
@@ -176,8 +233,10 @@ class _Tracer:
                 continue
             site = self._recorder.site = self._site(node)
             first = torch._C._autograd._get_sequence_nr()
+            recorded = len(self._recorder.nodes)
             try:
                 values[node] = self._call(node, args, kwargs)
+                self._note_effects(node, values[node], self._recorder.nodes[recorded:])
             except CaptureError as error:
                 raise type(error)(f"{error} ({site.location})") from None
             for number in range(first, torch._C._autograd._get_sequence_nr()):
@@ -187,6 +246,13 @@ class _Tracer:
                 rebind_unbacked(self._shape_env, node, values[node])
                 self._shape_env.pending_fresh_unbacked_symbols.clear()
         raise AssertionError("the graph has no output")
+
+    def _note_effects(self, node: fx.Node, result: Any, recorded: list[ir.Node]) -> None:
+        if result is None or any(op.effect or op.writes or op.random for op in recorded):
+            self._with_effects.add(node)
+        name = getattr(node.target, "__name__", str(node.target))
+        if result is None and not recorded and not _HARMLESS.search(name):
+            raise CaptureError(f"{name} has an effect that is not an op's")
 
     def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
         target = node.target

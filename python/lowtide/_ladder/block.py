@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from lowtide._capture.hooks import is_in_backward
 from lowtide._capture.schemas import bind_arguments, written_tensors
 from lowtide._errors import LowtideError
 from lowtide._native import C
@@ -21,6 +22,10 @@ _MODIFIED = (
     "one of the variables needed for gradient computation has been modified by an inplace operation"
 )
 _ONCE = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+
+
+def _complaint(name: str) -> str:
+    return f"{_MODIFIED}: {name}, which recomputation reads. Change it after backward, or a clone."
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
@@ -94,7 +99,8 @@ class Block:
         self._saved: list[Saved] = []
         self._wanted: dict[_Source, int] = {}  # How many saved tensors still wait for each.
         self._rebuilt: dict[_Source, torch.UntypedStorage] | None = None
-        self._sample: C.ContentSample | None = None
+        self._checksums: C.Checksums | None = None
+        self._names: Callable[[torch.Tensor], str] = repr
         self.saved_bytes = 0
         self.largest_bytes = 0
 
@@ -170,9 +176,10 @@ class Block:
                         return False
         return True
 
-    def drop(self) -> list[str]:
+    def drop(self, names: Callable[[torch.Tensor], str]) -> list[str]:
         """Frees the saved tensors. Returns the ops that will run again."""
-        watched = []
+        watched: list[torch.Tensor] = []
+        self._names = names
         for source in self._held():
             assert source.held is not None
             is_weight = isinstance(source.held, torch.nn.Parameter)
@@ -187,7 +194,7 @@ class Block:
             elif not source.held.is_inference():
                 watched.append(source.held)
             source.version = 0 if source.held.is_inference() else source.held._version
-        self._sample = C.ContentSample(watched)
+        self._checksums = C.Checksums(watched, lambda i: _complaint(names(watched[i])))
         for saved in self._saved:
             saved.tensor, saved.block = None, self
         self._saved = []
@@ -195,12 +202,14 @@ class Block:
 
     def restore(self, saved: Saved) -> None:
         if self._rebuilt is None:
-            held = [s for s in self._held() if s.held is not None and not s.held.is_inference()]
-            changed = any(s.held is not None and s.held._version != s.version for s in held)
-            if changed or (self._sample is not None and self._sample.differs()):
-                raise LowtideError(f"{_MODIFIED}: a weight or input that recomputation reads")
+            for source in self._held():
+                held = source.held
+                if held is not None and not held.is_inference() and held._version != source.version:
+                    raise LowtideError(_complaint(self._names(held)))
+            if self._checksums is not None:
+                self._checksums.verify(not is_in_backward())
             self._rebuilt = dict(self._replay())
-            self._ops, self._sample = [], None
+            self._ops, self._checksums = [], None
         assert saved.view is not None
         source = saved.view.source
         saved.tensor, saved.block = saved.view.on(self._rebuilt[source]), None

@@ -5,18 +5,22 @@ from __future__ import annotations
 import contextlib
 import functools
 import json
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_leaves
 
-from lowtide._capture.hooks import around_backward
-from lowtide._capture.region import Region, Runner
+from lowtide._capture.graph_call import Runner
+from lowtide._capture.hooks import active_transform, around_backward
+from lowtide._capture.region import Region
+from lowtide._capture.replay import Replay
 from lowtide._capture.tracer import Trace
-from lowtide._errors import CaptureError, LowtideError, is_out_of_memory
+from lowtide._errors import CaptureError, is_out_of_memory
 from lowtide._ladder.layers import find_layers, is_sharded
 from lowtide._ladder.ledger import Account, Ledger, over_budget
 from lowtide._ladder.tape import Tape
@@ -35,11 +39,18 @@ class LayeredModel:
         self._verdicts: dict[Any, bool] = {}  # By eager block: it was rebuilt correctly.
         self._lean_plan = _lean_plan(sessions.options.plan)
         self._account = Account((), False)
+        self._captures, self._thread = True, 0  # Of the latest call.
         self.ran_natively = False  # Some layer of the latest call did.
 
-    def call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        weights: list[torch.Tensor] = list(module.parameters())
+    def call(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], captures: bool
+    ) -> Any:
+        """Without `captures`, as for a single call, every layer is an eager block."""
+        weights: list[torch.Tensor] = [w for w in module.parameters() if not is_lazy(w)]
         is_distributed = any(map(is_sharded, module.modules()))
+        # FSDP frees the weights that a cache would later be computed from.
+        self._sessions.unused_cache.is_unasked &= not is_distributed
+        self._captures, self._thread = captures, threading.get_ident()
         account = self._account = self._ledger.open((args, kwargs), weights)
         self.ran_natively = False
         self._warn_about_plan()
@@ -47,7 +58,8 @@ class LayeredModel:
         is_stepping = self._sessions.stepper is not None and self._sessions.stepper._is_active
         is_doubtful = not (account.is_known or is_stepping) and account.budget == account.hard_limit
         undo = _undoing(module) if is_doubtful else None
-        tape = Tape(account, self._verdicts, self._sessions.note_fallback)
+        name_of = functools.partial(_name_in, weakref.ref(module))
+        tape = Tape(account, self._verdicts, self._sessions.note_fallback, name_of)
         try:
             # FSDP gathers and frees weights between the layers, which must never be replayed.
             records = not (account.is_roomy or is_distributed)
@@ -114,6 +126,7 @@ class LayeredModel:
     def _routed(self, module: nn.Module, tape: Tape) -> Iterator[None]:
         """While the model runs, each layer's `forward` is ours. Its hooks run as they always do."""
         layers = {id(layer): (path, layer) for path, layer in find_layers(module)}
+        self._sessions.unused_cache.graphs = len(layers)
         with contextlib.ExitStack() as stack:
             for path, layer in layers.values():
                 own = vars(layer).get("forward")
@@ -125,26 +138,27 @@ class LayeredModel:
     def _call_layer(
         self, tape: Tape, path: str, layer: nn.Module, own: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
+        if threading.get_ident() != self._thread:
+            return (own or type(layer).forward.__get__(layer))(*args, **kwargs)
         with _forward_of(layer, own):
             # Under the model's own checkpoint, a second run would not come through here.
-            if not torch.is_grad_enabled() or not tape.is_outermost():
+            if not torch.is_grad_enabled() or not tape.is_outermost() or active_transform():
                 return layer.forward(*args, **kwargs)
             if path not in self._regions:
-                self._regions[path] = Region(path)
-            region = self._regions[path]
+                self._regions[path] = self._sessions.region(path)
+            region, refusal = self._regions[path], None
             with tape.paused():
                 try:
-                    return region.call(self._compile, layer, args, kwargs)
+                    if self._captures:
+                        return region.call(self._compile, layer, args, kwargs)
                 except CaptureError as error:
-                    if not self._sessions.options.allows_fallback(error):
-                        raise
-                    refusal = type(error)(str(error))  # Without its frames and their tensors.
+                    refusal = self._sessions.excuse(error)
                 with tape.recording(path, not self._account.is_roomy):
                     result = layer.forward(*args, **kwargs)
-            region.give_up(refusal, for_good=not self._sessions.options.retry)
-            self._sessions.note_fallback(
-                f"{type(layer).__name__} runs in eager PyTorch", str(refusal)
-            )
+            if refusal is not None:
+                region.give_up(refusal, for_good=not self._sessions.options.retry)
+                what = f"{type(layer).__name__} runs in eager PyTorch"
+                self._sessions.note_fallback(what, str(refusal))
             return result
 
     def _compile(self, trace: Trace) -> Runner:
@@ -152,10 +166,14 @@ class LayeredModel:
         lean = sessions.make(trace, unlimited, self._lean_plan, 0)
         plan = C.Plan() if sessions.options.is_layerwise else sessions.options.plan
         keeping = sessions.make(trace, unlimited, plan, 0)
+        lean.serve_as_layer()
+        keeping.serve_as_layer()
         sessions.note_capture(keeping)
         return functools.partial(LayeredModel._run, weakref.proxy(self), keeping, lean)
 
-    def _run(self, keeping: C.Session, lean: C.Session, inputs: list[Any]) -> list[torch.Tensor]:
+    def _run(
+        self, keeping: C.Session, lean: C.Session, inputs: list[Any], replay: Replay
+    ) -> list[torch.Tensor]:
         sessions, account = self._sessions, self._account
         kept, dropped = account.kept, account.dropped
         keeps = account.is_roomy or account.may_keep(
@@ -163,8 +181,8 @@ class LayeredModel:
         )
         session = keeping if keeps else lean
         try:
-            outputs = sessions.run(session, inputs)
-        except LowtideError:  # Another graph, or an eager block, is tried.
+            outputs = sessions.run(session, inputs, replay)
+        except Exception:  # Another graph, or an eager block, is tried.
             account.kept, account.dropped = kept, dropped
             raise
         finally:  # Most rules of a plan select nothing in some layer.
@@ -173,6 +191,14 @@ class LayeredModel:
         account.recomputed.append(session)
         self.ran_natively = True
         return outputs
+
+
+def _name_in(model: Callable[[], nn.Module | None], tensor: torch.Tensor) -> str:
+    module = model()
+    for name, item in (*module.named_parameters(), *module.named_buffers()) if module else ():
+        if torch._C._is_alias_of(item, tensor):  # type: ignore[attr-defined]
+            return name
+    return f"a tensor of the sizes {list(tensor.shape)}"
 
 
 def _lean_plan(plan: C.Plan) -> C.Plan:
@@ -185,7 +211,7 @@ def _lean_plan(plan: C.Plan) -> C.Plan:
 
 def _undoing(module: nn.Module) -> Callable[[], None]:
     random = RandomState()
-    buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
+    buffers = [(buffer, buffer.clone()) for buffer in module.buffers() if not is_lazy(buffer)]
 
     def undo() -> None:
         random.restore()

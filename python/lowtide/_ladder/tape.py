@@ -9,25 +9,42 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
+from torch.autograd import graph
+from torch.autograd.graph import disable_saved_tensors_hooks
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from lowtide._capture.hooks import innermost_pack_hook
+from lowtide._capture.hooks import innermost_pack_hook, without_pack_hooks
 from lowtide._ladder.block import Block, Saved
 from lowtide._ladder.ledger import Account
+
+
+@contextlib.contextmanager
+def _disable_hooks(message: str) -> Iterator[None]:
+    """`torch.func.grad` refuses to run under hooks for saved tensors, so a tape's make way."""
+    with (
+        without_pack_hooks(lambda hook: isinstance(getattr(hook, "__self__", None), Tape)),
+        disable_saved_tensors_hooks(message),
+    ):
+        yield
 
 
 class Tape(TorchDispatchMode):
     """For one call. A layer is one block; the code between layers is cut into blocks by size."""
 
     def __init__(
-        self, account: Account, verdicts: dict[Any, bool], note_fallback: Callable[[str, str], None]
+        self,
+        account: Account,
+        verdicts: dict[Any, bool],
+        note_fallback: Callable[[str, str], None],
+        name_of: Callable[[torch.Tensor], str],
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._account = account
         self._verdicts = verdicts
-        self._note_fallback = note_fallback
+        self._note_fallback, self._name_of = note_fallback, name_of
         self._outer_hook = innermost_pack_hook()
         self._block: Block | None = None
         self._path = ""
@@ -44,7 +61,11 @@ class Tape(TorchDispatchMode):
             return
         outer, self._path, self._block = self._path, path, Block()
         try:
-            with self, torch.autograd.graph.saved_tensors_hooks(self._pack, Saved.unpack):
+            with (
+                self,
+                graph.saved_tensors_hooks(self._pack, Saved.unpack),
+                mock.patch.object(graph, "disable_saved_tensors_hooks", _disable_hooks),
+            ):
                 yield
                 if path:  # Backward needs the model's last block at once, so that one stays.
                     self._finish_block()
@@ -95,7 +116,8 @@ class Tape(TorchDispatchMode):
                 self._verdicts.clear()
             self._verdicts[key] = block.rebuilds_correctly()
         if self._verdicts[key]:
-            self._account.recomputed.append([(self._path, op, "") for op in block.drop()])
+            ops = block.drop(self._name_of)
+            self._account.recomputed.append([(self._path, op, "") for op in ops])
         else:
             self._account.dropped -= saving
             self._note_fallback(

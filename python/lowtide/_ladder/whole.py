@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from lowtide._capture.region import Region, Runner
+from lowtide._capture.graph_call import Runner
+from lowtide._capture.replay import Replay
 from lowtide._capture.tracer import Trace
 from lowtide._export import InputSources
 from lowtide._native import C
@@ -20,7 +21,7 @@ from lowtide._sessions import Sessions
 class WholeModel:
     def __init__(self, sessions: Sessions) -> None:
         self._sessions = sessions
-        self.region = Region()
+        self.region = sessions.region()
         self.latest: C.Session | None = None
         self.sources = InputSources()
 
@@ -60,14 +61,14 @@ class WholeModel:
         sessions.note_capture(session)
         return functools.partial(WholeModel._run, weakref.proxy(self), session)
 
-    def _run(self, session: C.Session, inputs: list[Any]) -> list[torch.Tensor]:
+    def _run(self, session: C.Session, inputs: list[Any], replay: Replay) -> list[torch.Tensor]:
         sessions = self._sessions
         sessions.graphs.before_call()
         sessions.read_free_memory(inputs)
         self.sources.note(session, inputs)
         is_other, self.latest = session is not self.latest, session
         try:
-            outputs = sessions.run(session, inputs)
+            outputs = sessions.run(session, inputs, replay)
         finally:
             sessions.pass_on_warnings(session)
         if is_other and sessions.log.shows(LogLevel.INFO):

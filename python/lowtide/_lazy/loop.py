@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from lowtide._capture.hooks import backward_retains_graph
+from lowtide._capture.replay import outside_transforms
 from lowtide._errors import LowtideError
 from lowtide._lazy.rows import Chunk, RowCall, Rows
 
@@ -75,6 +76,24 @@ class _Loop:
             totals = self._pull(index, given, totals)
         return totals
 
+    def whole_gradient(self, gradients: Sequence[torch.Tensor | None]) -> torch.Tensor | None:
+        """The gradient of the output itself, by ordinary ops that can be differentiated again."""
+        given = {i: gradient for i, gradient in enumerate(gradients) if gradient is not None}
+        if not given:
+            return None
+        output = self.rows.output
+        rows = Rows(output, tuple(output.placeholder.shape), output.placeholder.dtype, True)
+        with outside_transforms(), torch.enable_grad():
+            whole = stand_in(rows, lambda: build(rows))
+            pieces = self._run(Chunk(whole.flatten(0, -2)), self.rows.numbers().view(-1))
+        return torch.autograd.grad(
+            [pieces[i] for i in given],
+            whole,
+            [gradient.reshape(pieces[i].shape) for i, gradient in given.items()],
+            create_graph=torch.is_grad_enabled(),
+            allow_unused=True,
+        )[0]
+
     def _pull(
         self, index: torch.Tensor, given: dict[int, torch.Tensor], totals: list[torch.Tensor]
     ) -> list[torch.Tensor]:
@@ -101,7 +120,8 @@ def _with_history(
     loop: _Loop, forward: Callable[[], list[torch.Tensor]], differentiable: bool
 ) -> Sequence[torch.Tensor]:
     if differentiable:
-        return tuple(LowtideLazyRows.apply(loop, forward, *loop.rows.output.ports))
+        output = loop.rows.output
+        return tuple(LowtideLazyRows.apply(loop, forward, output.anchor, *output.ports))
     with torch.no_grad():
         return forward()
 
@@ -109,7 +129,7 @@ def _with_history(
 class LowtideLazyRows(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, loop: _Loop, forward: Callable[[], list[torch.Tensor]], *ports: torch.Tensor
+        ctx: Any, loop: _Loop, forward: Callable[[], list[torch.Tensor]], *sources: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
         ctx.loop = loop
         ctx.set_materialize_grads(False)
@@ -126,6 +146,9 @@ class LowtideLazyRows(torch.autograd.Function):
             )
         if not backward_retains_graph():  # A loss that is kept must not keep the output's sources.
             ctx.loop = None
+        nothing = (None,) * len(ctx.needs_input_grad)
+        if loop.rows.output.is_replayed():
+            return None, None, loop.whole_gradient(gradients), *nothing[3:]
         with torch.no_grad():
             totals = loop.backward(gradients)
-        return (None, None, *totals) if totals else (None,) * len(ctx.needs_input_grad)
+        return (None, None, None, *totals) if totals else nothing

@@ -88,7 +88,9 @@ class RowCall:
 class Chunk:
     """Computes some rows. With gradients enabled, the output's rows are leaves of autograd."""
 
-    def __init__(self) -> None:
+    def __init__(self, whole: torch.Tensor | None = None) -> None:
+        """With `whole`, a matrix of all the output's rows, they are taken from there instead."""
+        self._whole = whole
         self.leaves: list[tuple[torch.Tensor, torch.Tensor]] = []  # Row numbers and rows.
         self._known: dict[tuple[int, int], tuple[torch.Tensor, torch.Tensor]] = {}
 
@@ -109,6 +111,8 @@ class Chunk:
         if rows.call is not None:
             result: torch.Tensor = self.call(rows.call, index)
             return result.reshape(len(index), rows.shape[-1])
+        if self._whole is not None:
+            return self._whole[index]
         matrix = rows.output.rows(index)
         if torch.is_grad_enabled():
             self.leaves.append((index, matrix.requires_grad_()))

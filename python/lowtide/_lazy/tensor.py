@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import sys
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,21 +16,18 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from lowtide._errors import LowtideError
 from lowtide._lazy import loop, ops
 from lowtide._lazy.rows import Rows
+from lowtide._lazy.stand_in import StandIn, describe
 from lowtide._native import C
 
-# These need no values. So does every attribute but the next ones.
-_QUESTIONS = {
-    "size", "dim", "ndimension", "numel", "nelement", "stride", "storage_offset", "element_size",
-    "is_contiguous", "is_floating_point", "is_complex", "is_signed", "is_inference", "is_conj",
-    "is_neg", "get_device", "_is_view", "__len__", "__dir__", "new_empty", "new_zeros", "new_ones",
-    "new_full", "new_tensor",
-}  # fmt: skip
-_VALUE_ATTRIBUTES = {"T", "mT", "H", "mH", "real", "imag", "data", "__cuda_array_interface__"}
 _WRITING_OPERATORS = {
     "__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__ifloordiv__",
     "__imod__", "__ipow__",
 }  # fmt: skip
+# The caller can write to what these return.
+_EXPORTS = {"numpy", "__array__", "__dlpack__", "__cuda_array_interface__", "data_ptr"}
 _NO_GRADIENT = {"argmax", "argmin", "detach", "data"}
+
+_View = Callable[[torch.Tensor], torch.Tensor]
 
 _live_outputs: weakref.WeakSet[C.LazyOutput] = weakref.WeakSet()
 
@@ -55,7 +54,21 @@ def _watch_optimizers() -> None:
     register_optimizer_step_pre_hook(before_step)
 
 
-class LazyTensor(torch.Tensor):
+@dataclass
+class _Part:
+    views: list[_View]
+    values: torch.Tensor
+    version: int
+
+    def within(self, whole: torch.Tensor) -> torch.Tensor:
+        return functools.reduce(lambda tensor, view: view(tensor), self.views, whole)
+
+    def is_in_use(self) -> bool:
+        """Something else holds the tensor, or a view of it."""
+        return sys.getrefcount(self.values) > 2 or self.values._use_count() > 1
+
+
+class LazyTensor(StandIn):
     """Computes the rows that an op needs, a chunk at a time where ops.py knows how.
 
     Any other op makes it build its values, and from then on it stands for those.
@@ -63,9 +76,8 @@ class LazyTensor(torch.Tensor):
 
     _rows: Rows
     _history: Any  # Its grad_fn, unless a Function of the caller's has returned it since.
-    _parent: tuple[LazyTensor, Callable[[torch.Tensor], torch.Tensor]] | None  # If it is a view.
-    _plain: torch.Tensor | None  # The values, once they are built.
-    _dense: torch.Tensor | None  # The values, with history.
+    _parent: tuple[LazyTensor, _View] | None  # If it is a view.
+    _parts: list[_Part]  # If it is no view: its views whose values have been built on their own.
     _is_bypassed: bool  # Some of its gradient goes straight to the rows' sources.
 
     @classmethod
@@ -73,29 +85,25 @@ class LazyTensor(torch.Tensor):
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        is_attribute = function.__name__ == "__get__"
-        name = getattr(function.__self__, "__name__", "") if is_attribute else function.__name__
-        is_question = name not in _VALUE_ATTRIBUTES if is_attribute else name in _QUESTIONS
+        name, is_question = describe(function)
         with torch._C.DisableTorchFunctionSubclass():
             lazies = _lazies((args, kwargs))
+            for lazy in () if is_question else lazies:
+                lazy._lineage()[-1]._take_in_parts()
             if name in ("register_hook", "retain_grad") or function is torch.autograd.grad:
-                _refuse_if_bypassed(_lazies(args[1:]) if name == "grad" else lazies)
+                for lazy in _lazies((args[1:], kwargs)) if name == "grad" else lazies:
+                    lazy._watch()
             if not any(lazy._is_built() for lazy in lazies):
                 if is_question:
                     return function(*args, **kwargs)
                 if (result := _lazily(name, function, args, kwargs)) is not NotImplemented:
                     return result
-            if _writes(name, kwargs):
-                for lazy in lazies:
+            for lazy in lazies:
+                if _writes(name, kwargs):
                     lazy._lineage()[-1]._build()
+                elif name in _EXPORTS:
+                    lazy._memory()
             args, kwargs = tree_map_only(LazyTensor, LazyTensor._with_history, (args, kwargs))
-        return function(*args, **kwargs)
-
-    @classmethod
-    def __torch_dispatch__(  # type: ignore[override]
-        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        args, kwargs = tree_map_only(LazyTensor, LazyTensor._build, (args, kwargs or {}))
         return function(*args, **kwargs)
 
     def _lineage(self) -> list[LazyTensor]:
@@ -113,33 +121,57 @@ class LazyTensor(torch.Tensor):
                 self._rows.output.note_built()
         return self._plain
 
+    def _memory(self) -> torch.Tensor:
+        """A write through it must show in the whole, unless the whole would break the budget."""
+        whole = self._lineage()[-1]
+        if 2 * self._rows.count > whole._rows.count:
+            whole._build()
+        return super()._memory()
+
     def _with_history(self) -> torch.Tensor:
-        with torch.inference_mode(False), torch.set_grad_enabled(self.requires_grad):
-            if self._parent and self._parent[0]._is_built() and self.grad_fn is self._history:
+        if self._parent and self._parent[0]._is_built() and self.grad_fn is self._history:
+            with torch.inference_mode(False), torch.set_grad_enabled(self.requires_grad):
                 return self._parent[1](self._parent[0]._with_history())
-            if self._dense is None:
-                self._dense = LowtideBuiltRows.apply(self) if self.requires_grad else self._build()
-            return self._dense
+        is_new = self._dense is None
+        dense = super()._with_history()
+        if is_new and self._parent:
+            self._parent[0]._note_part(self._parent[1], dense)
+        return dense
 
+    def _note_part(self, view: _View, values: torch.Tensor) -> None:
+        *between, whole = self._lineage()
+        views = [lazy._parent[1] for lazy in reversed(between) if lazy._parent]
+        whole._parts.append(_Part([*views, view], values, values._version))
 
-class LowtideBuiltRows(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, lazy: LazyTensor) -> torch.Tensor:
-        ctx.set_materialize_grads(False)
-        return lazy._build().detach()
+    def _take_in_parts(self) -> None:
+        """In eager they share its memory, so a write to one of them is a write to this."""
+        for part in self._parts:
+            if part.values._version != part.version:
+                part.version = part.values._version
+                with torch.set_grad_enabled(part.values.requires_grad):
+                    part.within(self._with_history()).copy_(part.values)
+        self._parts = [part for part in self._parts if part.is_in_use()]
 
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor | None) -> torch.Tensor | None:
-        return gradient
+    def _watch(self) -> None:
+        """Has all of its gradient pass through the tensor that hooks are put on."""
+        rows = self._rows
+        if rows.parent is None and rows.call is None and self.grad_fn is self._history:
+            is_unchanged = self._dense is None or self._dense._version == 0
+            if is_unchanged and (self._is_bypassed or rows.output.has_inner_gradient):
+                self._dense = rows.output.watch(self._build())
+        elif self._is_bypassed:
+            raise LowtideError(
+                "the gradient of this tensor cannot be watched any more: to keep the memory "
+                "budget, a result has been computed from it a chunk of rows at a time. Watch it "
+                "before that, or watch the model's output itself."
+            )
 
 
 def _wrap(rows: Rows, parent: Any = None) -> LazyTensor:
     def make() -> torch.Tensor:
-        lazy = torch.Tensor._make_wrapper_subclass(
-            LazyTensor, rows.shape, dtype=rows.dtype, device=rows.output.placeholder.device
-        )
-        lazy._rows, lazy._parent, lazy._is_bypassed = rows, parent, False
-        lazy._history = lazy._plain = lazy._dense = None
+        lazy = LazyTensor._make(rows.shape, rows.dtype, rows.output.placeholder.device)
+        lazy._rows, lazy._parent, lazy._is_bypassed, lazy._history = rows, parent, False, None
+        lazy._parts = []
         return lazy
 
     with torch._C.DisableTorchFunctionSubclass():
@@ -158,17 +190,6 @@ def _writes(name: str, kwargs: dict[str, Any]) -> bool:
     return in_place or kwargs.get("out") is not None or bool(kwargs.get("inplace"))
 
 
-def _refuse_if_bypassed(lazies: list[LazyTensor]) -> None:
-    for lazy in lazies:
-        is_the_output = lazy._rows.parent is None and lazy._rows.call is None
-        if lazy._is_bypassed or (is_the_output and lazy._rows.output.has_inner_gradient):
-            raise LowtideError(
-                "the gradient of this output cannot be watched: to keep the memory budget, it is "
-                "computed a chunk of rows at a time and never exists as a whole. Pass exact=True, "
-                "which chunks nothing."
-            )
-
-
 def _has_other_history(argument: Any) -> bool:
     """Its gradient has to go somewhere else than to the rows' sources."""
     if isinstance(argument, LazyTensor):
@@ -179,6 +200,8 @@ def _has_other_history(argument: Any) -> bool:
 def _lazily(name: str, function: Any, args: Any, kwargs: Any) -> Any:
     lazies = _lazies((args, kwargs))
     if name not in ops.HANDLERS or not lazies or not args or _writes(name, kwargs):
+        return NotImplemented
+    if any(lazy._rows.output.is_roomy for lazy in lazies):  # Every use then takes eager's path.
         return NotImplemented
     if name not in ops.SELECTIONS and any(lazy.dim() < 2 or lazy.numel() == 0 for lazy in lazies):
         return NotImplemented
@@ -208,6 +231,8 @@ def _lazily(name: str, function: Any, args: Any, kwargs: Any) -> Any:
             _wrap(part.rows, (args[0], functools.partial(view_of, part=i)))
             for i, part in enumerate(result)
         )
+    if name == "__getitem__" and torch.is_tensor(result):  # A column, which is a view in eager.
+        args[0]._note_part(functools.partial(view_of, part=None), result)
     result = _wrap(result) if isinstance(result, Rows) else result
     if any(torch.is_tensor(leaf) and leaf.requires_grad for leaf in tree_leaves(result)):
         for lazy in lazies:

@@ -81,6 +81,10 @@ class Invocation:
         shared = [item.value for item in self.template if isinstance(item, Shared)]
         return [item for item in shared if hasattr(item, "__dict__")]
 
+    def apply(self, operands: list[Any]) -> Any:
+        """The call as the model makes it, under autograd."""
+        return self.function.apply(*_filled(self.template, operands))
+
     def run(self, operands: list[Any]) -> tuple[Context, Any]:
         """Replaces `operands` by what the Function was given, and returns its ctx and result."""
         for position, (item, wanted) in enumerate(zip(operands, self.requires_grad, strict=True)):

@@ -9,20 +9,12 @@ from typing import Any
 
 import torch
 
-from lowtide._errors import CaptureError
+from lowtide._errors import CaptureError, OpFailed
 from lowtide._profiler import measure_memory
 from lowtide._python_ops.invocation import Context, Invocation, as_tuple, held_tensors
-from lowtide._python_ops.settings import Settings
 from lowtide._python_ops.sizes import features_of
+from lowtide._python_ops.surroundings import Snapshot, Surroundings, silenced
 from lowtide._state import host_random_state, preserved_randomness
-
-
-class RaisedByFunction(Exception):
-    """Carries a Function's own exception past Dynamo, which would take it for a failed capture."""
-
-    def __init__(self, error: Exception) -> None:
-        super().__init__(str(error))
-        self.error = error
 
 
 @dataclass(frozen=True)
@@ -55,8 +47,9 @@ class Record:
     owned_shapes: list[tuple[int, ...]]
     owned_features: list[int]
     workspace: float  # What forward allocates and frees again, per byte of its operands.
-    has_effects: bool  # It changes a buffer, or draws from a generator that is not PyTorch's.
-    counters: set[str]  # Settings that it writes itself.
+    has_effects: bool  # It changes a buffer, prints, or draws from a generator outside PyTorch.
+    written_names: set[str]  # In its surroundings.
+    left_behind: Snapshot | None  # Its surroundings after a run, if that changes them.
     repeats: bool = False
     # Features and result shapes, one pair per run with new sizes. Records of one kind share it.
     runs: list[tuple[list[int], list[tuple[int, ...]]]] = field(default_factory=list)
@@ -104,6 +97,8 @@ class _Run:
     result: Any
     changed_state: bool
     workspace: int
+    written_names: set[str]
+    left_behind: Snapshot | None
     counted_writes: list[int]  # Operands whose version has changed, even if their values have not.
 
     @property
@@ -119,9 +114,7 @@ def record(
     check_repeat: bool,
     may_run_again: bool,
 ) -> Record:
-    """Leaves the operands, the buffers and every generator as they were."""
-    settings = Settings(invocation)
-    before = settings.read()
+    """Leaves the operands, the buffers, its surroundings and every generator as they were."""
     first = _run(invocation, operands, buffers)
     context, tensors = first.context, first.tensors
     if any(tensor.layout != torch.strided for tensor in tensors):
@@ -157,7 +150,8 @@ def record(
         owned_features=features_of(operands),
         workspace=first.workspace / max(operand_bytes(operands), 1),
         has_effects=first.changed_state,
-        counters=settings.changed_since(before),
+        written_names=first.written_names,
+        left_behind=first.left_behind,
         runs=runs,
     )
     made.observe(operands, tensors)
@@ -179,7 +173,8 @@ def record(
 def _run(invocation: Invocation, operands: list[Any], buffers: Sequence[torch.Tensor]) -> _Run:
     copies = [_copy(item) if isinstance(item, torch.Tensor) else item for item in operands]
     versions = [getattr(item, "_version", None) for item in copies]
-    with preserved_randomness(), preserved_buffers(buffers) as changed_buffers:
+    surroundings = Surroundings(invocation)
+    with preserved_randomness(), undone(surroundings, buffers) as (snapshot, has_spread):
         before = host_random_state()
         try:
             with measure_memory() as profile:
@@ -187,11 +182,30 @@ def _run(invocation: Invocation, operands: list[Any], buffers: Sequence[torch.Te
         except (AttributeError, CaptureError, NotImplementedError):
             raise  # It may want something of its ctx that only autograd's has.
         except Exception as error:
-            raise RaisedByFunction(error) from None
-        changed_state = bool(changed_buffers()) or host_random_state() != before
+            raise OpFailed(f"{invocation.function.__name__} raised {error!r}") from error
+        places, containers = snapshot.changed_places(), snapshot.changed_containers()
+        changed_state = has_spread() or host_random_state() != before
+        left_behind = Snapshot(surroundings) if places or containers else None
     writes = [i for i, item in enumerate(copies) if getattr(item, "_version", None) != versions[i]]
     workspace = profile.peak_bytes - profile.net_bytes
-    return _Run(copies, context, result, changed_state, workspace, writes)
+    names = {name for _, name, _ in places}
+    return _Run(copies, context, result, changed_state, workspace, names, left_behind, writes)
+
+
+@contextlib.contextmanager
+def undone(
+    surroundings: Surroundings, buffers: Sequence[torch.Tensor] = ()
+) -> Iterator[tuple[Snapshot, Callable[[], bool]]]:
+    """For a run that eager does not make. The function tells if it wrote to a tensor or spoke."""
+    snapshot = Snapshot(surroundings)
+    tensors = {id(tensor): tensor for tensor in (*buffers, *surroundings.tensors)}
+    try:
+        with preserved_buffers([*tensors.values()]) as changed, silenced() as said:
+            yield snapshot, lambda: bool(said.tell() or changed())
+    except Exception:  # After an interrupt no other run follows, so this one stands.
+        snapshot.restore()
+        raise
+    snapshot.restore()
 
 
 @contextlib.contextmanager

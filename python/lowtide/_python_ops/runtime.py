@@ -12,8 +12,10 @@ import torch
 from lowtide._errors import CaptureError, GraphMiss
 from lowtide._python_ops.invocation import Context, Invocation, as_tuple, held_tensors, replace_held
 from lowtide._python_ops.record import Record, TensorKind, shows
-from lowtide._python_ops.settings import Settings
+from lowtide._python_ops.registry import qualified_name, verdict
+from lowtide._python_ops.settings import Settings, as_it_was
 from lowtide._python_ops.sizes import Formula, features_of
+from lowtide._python_ops.surroundings import Snapshot, Surroundings
 from lowtide._state import Precision
 
 _Layout = tuple[torch.Size, tuple[int, ...]]
@@ -44,14 +46,17 @@ class PythonOp:
 
     @functools.cached_property
     def _settings(self) -> Settings:
-        return Settings(self.invocation, ignored=self.record.counters)
+        return Settings.of(Surroundings(self.invocation), ignored=self.record.written_names)
 
     def remember(self, _: list[Any]) -> list[Any]:
-        return [self._settings.read()]
+        # A Function that the user has declared recomputable may take note of its repeats.
+        if self.record.left_behind and not verdict(qualified_name(self.invocation.function)):
+            return [Snapshot(Surroundings(self.invocation))]
+        return [self._settings.again()]
 
     def forward(self, arguments: list[Any]) -> list[Any]:
         remembered, *operands = arguments
-        with self.precision.applied(), self._settings.as_they_were(remembered):
+        with self.precision.applied(), as_it_was(remembered):
             context, result = self.invocation.run(operands)
         results = as_tuple(result)
         tensors = [item for item in results if isinstance(item, torch.Tensor)]

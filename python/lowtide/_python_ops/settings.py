@@ -1,59 +1,52 @@
-"""The plain Python values that a Function may read: a repeat must see what the first run saw."""
+"""The Python values that a Function may read: a repeat must see what the first run saw."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Protocol
 
-from lowtide._python_ops.invocation import Invocation
+from lowtide._python_ops.surroundings import Place, Surroundings, read, write
 
 _PLAIN = (bool, int, float, str, type(None))
 
 
+class Remembered(Protocol):
+    def restore(self) -> None: ...
+
+    def again(self) -> Remembered:
+        """The same state, as it is now."""
+
+
+@contextlib.contextmanager
+def as_it_was(before: Remembered | None) -> Iterator[None]:
+    """What the block writes to that state is undone too."""
+    now = before and before.again()
+    try:
+        if before:
+            before.restore()
+        yield
+    finally:
+        if now:
+            now.restore()
+
+
 class Settings:
-    """Attributes of the Function's class and of its object arguments, and globals that it names."""
+    """The numbers, flags and strings alone, which are cheap enough to read on every call."""
 
-    def __init__(self, invocation: Invocation, ignored: Collection[str] = ()) -> None:
-        function = invocation.function
-        owners = [
-            c for c in function.__mro__ if not c.__module__.startswith(("torch.", "builtins"))
-        ]
-        places = [(owner, name) for owner in (*owners, *invocation.objects) for name in vars(owner)]
-        if (code := getattr(function.forward, "__code__", None)) is not None:
-            scope = function.forward.__globals__
-            places += [(scope, name) for name in code.co_names if name in scope]
-        self._places = [
-            (owner, name)
-            for owner, name in places
-            if not name.startswith("__")
-            and name not in ignored
-            and type(_get(owner, name)) in _PLAIN
-        ]
+    def __init__(self, places: list[Place]) -> None:
+        self._places = places
+        self._values = [read(*place) for place in places]
 
-    def read(self) -> list[Any]:
-        return [_get(*place) for place in self._places]
+    @staticmethod
+    def of(surroundings: Surroundings, ignored: Collection[str]) -> Settings:
+        places = surroundings.places()
+        return Settings([p for p in places if p[1] not in ignored and type(read(*p)) in _PLAIN])
 
-    def changed_since(self, before: list[Any]) -> set[str]:
-        pairs = zip(self._places, before, strict=True)
-        return {name for (owner, name), value in pairs if _get(owner, name) is not value}
+    def again(self) -> Settings:
+        return Settings(self._places)
 
-    @contextlib.contextmanager
-    def as_they_were(self, before: list[Any] | None) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for place, value in zip(self._places, before or (), strict=False):
-                if (now := _get(*place)) is not value:
-                    stack.callback(_set, *place, now)
-                    _set(*place, value)
-            yield
-
-
-def _get(owner: Any, name: str) -> Any:
-    return (owner if type(owner) is dict else vars(owner)).get(name)
-
-
-def _set(owner: Any, name: str, value: Any) -> None:
-    if isinstance(owner, type):
-        setattr(owner, name, value)
-    else:
-        (owner if type(owner) is dict else vars(owner))[name] = value
+    def restore(self) -> None:
+        for place, value in zip(self._places, self._values, strict=True):
+            if read(*place) is not value:
+                write(*place, value)

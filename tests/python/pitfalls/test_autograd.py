@@ -121,13 +121,14 @@ def test_23_each_op_keeps_its_precision(scenario):
     assert 2.0**13 > scales[0] == scales[-1]  # One step was skipped.
 
 
-def test_24_a_gradient_penalty_is_refused_by_name():
-    model = ORTModule(stack())
-    x = torch.randn(4, WIDTH, requires_grad=True)
-    with pytest.raises(LowtideError, match="create_graph"):
-        torch.autograd.grad(model(x).sum(), x, create_graph=True)
-    model(x).sum().backward()
-    assert model.memory_report().native_calls == 2
+def test_24_a_gradient_penalty(scenario):
+    def step(model, x):
+        (slope,) = torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)
+        slope.square().sum().backward()
+
+    twins = scenario.twins(stack(), whole=False)
+    twins.exact = False
+    scenario.repeat(twins, step)
 
 
 def test_24_a_model_that_differentiates_itself(scenario):

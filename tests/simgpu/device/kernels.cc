@@ -25,6 +25,7 @@ constexpr double kLargestDryLoop = 1 << 16;
 
 // For each row and column. An access that does not depend on the row is served from the cache.
 double bytes_per_element(const std::string& source) {
+  if (source.starts_with("// A hash of contents")) return sizeof(std::int64_t);
   static const std::regex access(R"(\(\(([\w ]+)\*\)w\.at\[\d+\] \+ \(0 \+ i0\b)");
   static const std::map<std::string, int> widths{
       {"unsigned char", 1}, {"Half", 2},   {"BFloat16", 2}, {"int", 4},

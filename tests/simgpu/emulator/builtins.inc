@@ -7,6 +7,7 @@ extern "C" { simgpu::ThreadState* simgpu_thread; }
 #define __device__
 #define __global__
 #define __forceinline__ inline
+#define __grid_constant__
 #define __launch_bounds__(threads)
 #define __shared__ static  // Blocks run one after another.
 #define threadIdx (simgpu_thread->thread)
@@ -30,6 +31,9 @@ using namespace builtins;
 #define __longlong_as_double(x) __builtin_bit_cast(double, (long long)(x))
 #define half_to_float(bits) ((float)__builtin_bit_cast(_Float16, (unsigned short)(bits)))
 #define float_to_half(x) __builtin_bit_cast(unsigned short, (_Float16)(x))
+
+// Threads run one at a time.
+template <typename T> static void atomicAdd(T* sum, T value) { *sum += value; }
 
 // A thread may post its next value before a slower one has read this one, so two rows alternate.
 template <typename T> static T __shfl_xor_sync(unsigned, T value, int lane_mask) {
