@@ -25,10 +25,11 @@ export CCACHE_BASEDIR := $(CURDIR)
 unexport PYTHONDONTWRITEBYTECODE
 
 PYTEST = -m pytest -n $(JOBS) --maxprocesses 8 --dist worksteal
+SWEEP = OMP_NUM_THREADS=1 PYTHONPATH=benchmarks
 # $(call on_gpu,PYTHON,BUILD FOLDER): that Python on the GPU, or where it sees none on the simulator.
 on_gpu = $$($(1) -c 'import torch; torch.cuda.is_available() or print("$(2)/tests/simgpu/run")') $(1)
 
-.PHONY: help build compile tools oldest demo test test-cuda test-oldest test-cuda-oldest sanitize fuzz lint
+.PHONY: help build compile tools oldest demo test test-cuda test-oldest test-cuda-oldest sweep sanitize fuzz lint
 .PHONY: format benchmark benchmark-cuda packages gpu offline-deps clean
 .NOTPARALLEL:
 
@@ -54,6 +55,13 @@ test-oldest: oldest ## Run the core tests against the oldest supported PyTorch
 
 test-cuda-oldest: oldest ## Run all CUDA tests against the oldest supported PyTorch
 	OMP_NUM_THREADS=1 $(call on_gpu,$(OLDEST_VENV)/bin/python,build/oldest) $(PYTEST) -m cuda
+
+sweep: tools ## Compare with eager on PyTorch's sample inputs, and on thousands of random models and programs
+	$(SWEEP) $(BIN)/python tests/python/torch_samples.py cpu
+	$(SWEEP) $(call on_gpu,$(BIN)/python,$(BUILD)) tests/python/torch_samples.py cuda
+	$(SWEEP) $(BIN)/python tests/python/random_models.py 0 2000
+	$(SWEEP) $(BIN)/python tests/python/random_programs.py 0 2000
+	$(SWEEP) $(BIN)/python tests/python/test_lifetime.py 1000
 
 sanitize: $(VENV)/.tools ## Run the C++ tests under ASan and UBSan
 	$(BIN)/cmake -S . -B build/sanitize -G Ninja -DCMAKE_MAKE_PROGRAM='$(CURDIR)/$(BIN)/ninja' \

@@ -157,7 +157,9 @@ std::vector<at::Tensor> Session::forward(const std::vector<c10::IValue>& inputs,
     if (const auto session = weak.lock())
       session->after_backward(std::move(outcome), prepared, sizes, built);
   };
-  const Bytes spare = is_layer_ ? 0 : std::max<Bytes>(limit_.bytes - prepared.choice.peak, 0) / 2;
+  // Without a budget, a plan or the caller's own accounts say how much memory is wanted.
+  const bool has_limit = budget_->kind() != BudgetKind::kNone;
+  const Bytes spare = has_limit ? std::max<Bytes>(limit_.bytes - prepared.choice.peak, 0) / 2 : 0;
   lock.unlock();  // The replay takes the host's lock, whose holder may be waiting for this one.
   const auto updates = [](const Output& output) { return output.updates != kNone; };
   if (replay && std::ranges::any_of(captured_.outputs, updates)) replay->before_updates(spare);

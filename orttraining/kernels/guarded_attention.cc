@@ -22,11 +22,11 @@ namespace {
 using at::Tensor;
 using Hiding = AttentionFormula::Hiding;
 
-// A fused kernel's backward computes the scores again in float32, and each then has another
-// rounding error than in forward, which grows with its size. Up to these sizes, that stays within
-// the error that eager has too. With 16 bits, eager's own rounding of the scores is far coarser.
-constexpr double kMaxScore = 32, kMaxScoreOf16Bits = 4096;
-constexpr double kLargestHalf = 65504;
+// A fused kernel's backward computes the scores again in float32, and their rounding errors, which
+// grow with their size, no longer cancel those of forward. Up to these sizes, PyTorch's CPU kernel
+// was measured to keep the error bound. With 16 bits, eager's own rounding is far coarser.
+constexpr double kMaxScore = 128, kMaxScoreOf16Bits = 4096;
+constexpr double kLargestHalf = 65504, kHalf = 0.5;
 
 // Each is [batch, heads, length, width]. Keys and values may have fewer heads.
 struct Operands {
@@ -183,10 +183,16 @@ int bias_position(const Node& node, bool is_backward) {
   return static_cast<int>(std::ranges::count_if(std::span(node.arguments).first(at), is_tensor));
 }
 
+Node unscaled(Node node) {
+  node.arguments.back() = Argument{Expr(1.0)};
+  return node;
+}
+
 class GuardedAttention final : public Kernel {
  public:
   GuardedAttention(const Node& node, AttentionFormula formula)
       : fused_(node),
+        unscaled_(unscaled(node)),
         formula_(formula),
         query_(static_cast<int>(node.op.find("_backward") != std::string::npos)),
         bias_(bias_position(node, query_ == 1)),
@@ -196,12 +202,12 @@ class GuardedAttention final : public Kernel {
 
   void run(std::span<const c10::IValue> operands, const Bindings& symbols, const Tensor& out,
            std::vector<c10::IValue>& results) const override {
-    fused_.run(operands, symbols, out, results);
     const auto operand = [&](int i) { return i == kNone ? Tensor() : operands[i].toTensor(); };
     Operands given{operand(query_), operand(query_ + 1), operand(query_ + 2), operand(bias_),
                    operand(query_ == 1 ? 0 : kNone)};
     given.scale = scale_ ? as_double(scale_->evaluate(symbols))
                          : 1 / std::sqrt(static_cast<double>(given.query.size(3)));
+    run_fused(given, operands, symbols, out, results);
     if (given.query.numel() == 0 || suits_kernel(given, formula_.hiding)) return;
     has_fallen_back_ = true;
     // A kernel leaves out the gradients that nothing needs.
@@ -222,7 +228,25 @@ class GuardedAttention final : public Kernel {
   }
 
  private:
-  AtenKernel fused_;
+  // A kernel rounds its product with the scale differently in forward and backward, which breaks
+  // the bound at scores of 20. So a scale that is no power of two goes into the query.
+  void run_fused(const Operands& given, std::span<const c10::IValue> operands,
+                 const Bindings& symbols, const Tensor& out,
+                 std::vector<c10::IValue>& results) const {
+    int exponent = 0;
+    if (given.query.element_size() == 2 || formula_.hiding == Hiding::kAddInKernel ||
+        std::frexp(given.scale, &exponent) == kHalf) {
+      return fused_.run(operands, symbols, out, results);
+    }
+    std::vector<c10::IValue> scaled(operands.begin(), operands.end());
+    scaled[query_] = given.query * given.scale;
+    unscaled_.run(scaled, symbols, out, results);
+    if (query_ == 1 && results[0].isTensor() && results[0].toTensor().defined()) {
+      results[0].toTensor().mul_(given.scale);
+    }
+  }
+
+  AtenKernel fused_, unscaled_;
   AttentionFormula formula_;
   int query_, bias_;  // Positions among the operands. In backward the gradient comes first.
   std::optional<Expr> scale_;

@@ -127,6 +127,9 @@ def assert_within_bound(actual, eager, exact, what):
         if a is None:
             continue
         assert (a.dtype, a.shape) == (b.dtype, b.shape), f"{what}: tensor {index}"
+        if not a.is_floating_point():
+            assert torch.equal(a, b), f"{what}: tensor {index}"
+            continue
         error, own = ((t.double() - truth).norm().item() for t in (a, b))
         if a.dtype == torch.float64:  # Eager is the reference itself.
             assert error <= 1e-11 * (1 + truth.norm()), f"{what}: tensor {index}"

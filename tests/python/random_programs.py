@@ -103,14 +103,17 @@ def compare(layers, events, seed=0, **options):
 
 
 def check(seed):
-    """Returns whether the runtime ran any of it."""
+    """Returns a remark on how it ran."""
     draw = random.Random(seed)
     names = sorted(idioms.CAPTURED if draw.random() < 0.4 else idioms.ANY)
     layers = [draw.choices(names, k=draw.randint(1, 3)) for _ in range(draw.randint(1, 2))]
     events = ["nothing", *draw.choices([*EVENTS, "nothing", "nothing"], k=2)]
     budget = draw.choice(["auto", "min"])
-    return compare(layers, events, seed, memory_budget=budget).native_calls > 0
+    report = compare(layers, events, seed, memory_budget=budget)
+    if not report.native_calls:
+        return ["in Python alone"]
+    return ["partly in the runtime" if report.fallbacks else "as one graph"]
 
 
 if __name__ == "__main__":
-    sweep_seeds(check, "programs match eager", "ran in the runtime")
+    sweep_seeds(check, "programs match eager")

@@ -171,3 +171,15 @@ def test_an_ops_error_is_eagers_own_and_the_graph_stays(caplog):
     assert str(ours.value) == str(eagers.value) and not caplog.text
     wrapped(torch.tensor([1]))
     assert (wrapped.memory_report().native_calls, wrapped.memory_report().captures) == (1, 1)
+
+
+def test_an_input_that_is_changed_in_place_may_share_its_memory():
+    twins = Twins(Net(lambda m, a, b: m.inner(a.mul_(2) + b), inner=mlp(1)), False, False)
+    twins.step(torch.randn(4, 16), torch.randn(4, 16))
+
+    def step(model):
+        rows = torch.randn(5, 16)
+        return model(rows[:4], rows[1:]), rows
+
+    twins.both(step)
+    twins.step(torch.randn(4, 16), torch.randn(4, 16))

@@ -57,7 +57,8 @@ def test_a_continuation_trains_through_its_prompt(kind, device):
 @KINDS
 def test_an_unused_cache_takes_no_memory(kind):
     config = transformers.LlamaConfig(
-        vocab_size=64, hidden_size=32, intermediate_size=32, num_hidden_layers=6, num_attention_heads=2
+        vocab_size=64, hidden_size=32, intermediate_size=32, num_hidden_layers=6,
+        num_attention_heads=2,
     )  # fmt: skip
     model, ids = transformers.LlamaForCausalLM(config), torch.randint(64, (8, 256))
 

@@ -1,7 +1,6 @@
 """Real architectures train in one graph, on eager's path."""
 
 import itertools
-import logging
 import subprocess
 import sys
 from pathlib import Path

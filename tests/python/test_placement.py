@@ -271,7 +271,7 @@ def test_rewrites_and_recomputation_reach_claimed_nodes_and_end_inside_their_par
         return (q @ q.mT).masked_fill(~visible, -1e9).softmax(-1) @ x
 
     def body(self, x, visible):
-        return self.second(self.first(x, visible), visible)
+        return self.second(self.first(x @ x.mT @ x, visible), visible)
 
     layers = {name: Net(block, q=nn.Linear(16, 16)) for name in ("first", "second")}
     twins = Twins(Net(body, **layers), exact=False, layer_assignment="cpu(second)", plan=EVERYTHING)

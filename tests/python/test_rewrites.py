@@ -1,6 +1,7 @@
 """Attention that is written as separate ops runs as one fused kernel, with eager's results."""
 
 import copy
+import itertools
 import math
 
 import pytest
@@ -11,7 +12,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tiny_models
 from lowtide import ORTModule
-from twins import Net, Twins, graph_text
+from random_kernels import assert_within_bound
+from twins import Net, Twins, assert_same, graph_text
 
 LOWEST = torch.finfo(torch.float32).min
 
@@ -153,3 +155,38 @@ def test_eager_attention_of_transformers_keeps_the_error_bound(
         allowed = 1.5 * (eager.grad - truth.grad).norm()
         allowed += 4 * torch.finfo(dtype).eps * truth.grad.norm()
         assert (ours.grad - truth.grad).norm() <= allowed
+
+
+def _attention_results(model, tensors, upstream):
+    given = [tensor.clone().requires_grad_() for tensor in tensors]
+    output = model(*given)
+    output.backward(upstream.to(output.dtype))
+    return [output.detach(), *(tensor.grad for tensor in given)]
+
+
+@pytest.mark.parametrize("width", [32, 64])
+def test_attention_keeps_the_error_bound_at_any_size_of_scores(width, device):
+    plain = Net(lambda _, q, k, v: (q @ k.mT / width**0.5).softmax(-1) @ v)
+    wrapper = ORTModule(plain)
+    for score in (1, 20, 80, 300, 1e4, 1e9):
+        q, k, v, upstream, shared = torch.randn(5, 1, 2, 128, width, device=device)
+        shared = F.normalize(shared[:, :, :1], dim=-1) * (score * width**0.5) ** 0.5
+        tensors = q + shared, k + shared, v
+        truth = _attention_results(plain, [tensor.double() for tensor in tensors], upstream.abs())
+        ours, eager = (_attention_results(m, tensors, upstream.abs()) for m in (wrapper, plain))
+        assert_within_bound(ours, eager, truth, f"scores of {score}")
+        assert bool(wrapper.memory_report().fallbacks) == (score > 100)
+    assert len(kernels(wrapper)) == 1
+
+
+@pytest.mark.parametrize("name", ["none", "causal by index", "added", "filled", "filled -inf"])
+def test_attention_neither_hides_a_nan_nor_makes_one(name, device):
+    visible = (torch.arange(12, device=device) < 9).expand(2, 1, 12, 12)
+    plain = Net(lambda _, q, k, v: MASKS[name](q @ k.mT / 4, visible).softmax(-1) @ v)
+    wrapper = ORTModule(plain)
+    for operand, row, value in itertools.product(range(3), (2, 10), (math.inf, math.nan)):
+        *tensors, upstream = torch.randn(4, 2, 2, 12, 16, device=device)
+        tensors[operand][0, 1, row, 3] = value
+        ours, eager = (_attention_results(m, tensors, upstream) for m in (wrapper, plain))
+        assert_same(ours, eager, f"{value} in row {row} of operand {operand}", exact=False)
+    assert len(kernels(wrapper)) == 1

@@ -19,6 +19,7 @@ from torch._dynamo.variables import builder, functions, misc
 from torch._dynamo.variables.builder import wrap_fx_proxy
 from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
 from torch._dynamo.variables.tensor import SymNodeVariable
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from lowtide._capture import fidelity
@@ -63,6 +64,7 @@ class Intercepts:
         self.conditions: dict[Any, Callable[[], bool]] = {}  # Beside Dynamo's guards.
         self._messages = Messages()
         self._cached = CachedCalls(self.conditions)
+        self._fake_modes: set[Any] = set()
         self._refusal: CaptureError | None = None
 
     @contextlib.contextmanager
@@ -96,7 +98,8 @@ class Intercepts:
             replace(CheckpointHigherOrderVariable, "call_function", _call_without_checkpoint)
             replace(variables.TorchInGraphFunctionVariable, "call_function", self._call_torch)
             replace(variables.UserFunctionVariable, "call_function", self._call_function)
-            replace(builder, "wrap_to_fake_tensor_and_record", fake_at_home)
+            replace(builder, "wrap_to_fake_tensor_and_record", self._make_fake)
+            stack.callback(self._release_fakes)
             base = symbolic_convert.InstructionTranslatorBase
             for translator in base.__subclasses__():
                 table = list(translator.dispatch_table)
@@ -110,6 +113,17 @@ class Intercepts:
         if self._refusal is not None:
             raise self._refusal
         self._messages.check()
+
+    def _make_fake(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        fake = fake_at_home(original, *args, **kwargs)
+        if isinstance(fake, FakeTensor):
+            self._fake_modes.add(fake.fake_mode)
+        return fake
+
+    def _release_fakes(self) -> None:
+        """A mode lists its inputs, whose history leads back to it in a cycle through C++."""
+        while self._fake_modes:
+            (self._fake_modes.pop().shape_env.tracked_fakes or []).clear()
 
     def _note(self, error: CaptureError) -> None:
         if self._refusal is None:  # A copy, since Dynamo adds its advice to the message.

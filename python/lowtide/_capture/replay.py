@@ -115,7 +115,7 @@ def _is_only_updated(node: fx.Node) -> bool:
 
 
 class Replay:
-    """For one call. The runtime asks it for a backward that is differentiated, batched or watched."""
+    """For one call. It serves a backward that is differentiated, batched or watched."""
 
     def __init__(self, graph: EagerGraph, inputs: Sequence[Any], state: HiddenState | None) -> None:
         self.graph, self._state, self._precision = graph, state, Precision.current()
@@ -203,7 +203,7 @@ def outside_transforms() -> Iterator[None]:
 
 
 def _pinned(tensor: torch.Tensor) -> torch.Tensor:
-    """With the history that it has now. A later one may lead to the call, which holds the replay."""
+    """With its present history. A later one may lead to the call, which holds the replay."""
     if not tensor.requires_grad:
         return tensor.detach()
     return tensor if tensor.is_leaf else C.with_same_history(tensor)

@@ -1,4 +1,4 @@
-"""The Python state within a Function's reach, which a run that eager does not make must not change."""
+"""The Python state within a Function's reach, which its trial runs and repeats must not change."""
 
 from __future__ import annotations
 

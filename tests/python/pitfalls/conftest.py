@@ -2,9 +2,9 @@ import pytest
 from scenario import Scenario
 
 
-@pytest.fixture(params=["auto", "80%", "min"])
+@pytest.fixture(params=["auto", "min", "exact 80%", "exact min"])
 def scenario(request, device):
-    """Makes twins at one of three budgets, and afterwards checks how the runtime ran them."""
-    made = Scenario(request.param, device)
+    """Makes twins with default or exact settings, and afterwards checks how the runtime ran them."""
+    made = Scenario(request.param.split()[-1], request.param.startswith("exact"), device)
     yield made
     made.check()

@@ -31,13 +31,13 @@ def around(body, **members):
 
 
 class Scenario:
-    def __init__(self, budget, device):
-        self.budget, self.device = budget, device
+    def __init__(self, budget, exact, device):
+        self.budget, self.exact, self.device = budget, exact, device
         self._made = []
 
     def twins(self, model, whole=True):
         """Unless `whole` is off, all of the model must run as one graph."""
-        twins = Twins(model.to(self.device), memory_budget=self.budget, whole=whole)
+        twins = Twins(model.to(self.device), whole, self.exact, memory_budget=self.budget)
         self._made.append(twins)
         return twins
 

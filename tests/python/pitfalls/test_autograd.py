@@ -6,7 +6,6 @@ import torch.nn.functional as F
 from scenario import ROWS, WIDTH, around, block, linear, stack
 from torch import nn
 
-from lowtide import LowtideError, ORTModule
 from twins import Net, assert_same
 
 

@@ -245,4 +245,4 @@ def test_41_validation_first_does_not_poison_training(scenario):
     for rows in (256, 300, 280):
         twins.step(scenario.data(rows))
     assert type(twins.wrapped.table) is torch.Tensor
-    assert_same(twins.wrapped.table, twins.plain.table)
+    assert_same(twins.wrapped.table, twins.plain.table, exact=scenario.exact)

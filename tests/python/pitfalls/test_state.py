@@ -199,4 +199,5 @@ def test_09_backward_uses_the_routing_that_forward_chose(scenario):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.Tensor, "argmax", lambda *_: choice)
         twins.plain(x, zero, False).sum().backward()
-    assert_same(*([p.grad for p in m.parameters()] for m in (twins.wrapped, twins.plain)))
+    gradients = ([p.grad for p in m.parameters()] for m in (twins.wrapped, twins.plain))
+    assert_same(*gradients, exact=scenario.exact)
