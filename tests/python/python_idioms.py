@@ -12,7 +12,6 @@ import math
 import os
 import random
 import sys
-import types
 import warnings
 
 import numpy as np
@@ -21,11 +20,17 @@ from torch import nn
 
 WIDTH = 8
 LOG = logging.getLogger("idioms")
-SHARED = types.SimpleNamespace()
 SCALE = contextvars.ContextVar("scale", default=1.0)
 calls = 0
 
 CAPTURED, ANY = {}, {}  # By name: those that must leave the model one graph, and all.
+
+
+class Shared:
+    """State outside the model."""
+
+
+SHARED = Shared()
 
 
 def idiom(function):

@@ -97,7 +97,8 @@ def _step(model, tensors):
     if differentiable := [output for output in outputs if output.requires_grad]:
         torch.autograd.backward(differentiable, [_pattern(output) for output in differentiable])
     gradients = [item.grad for item in (*inputs, *model.parameters())]
-    return outputs, gradients, [*model.buffers()], torch.rand(1)
+    # The copy to the host also brings up any error that a GPU's kernel has left.
+    return outputs, gradients, [*model.buffers()], torch.rand(1, device=model.one.device).cpu()
 
 
 def _pattern(output):
@@ -111,7 +112,11 @@ def check(models, device):
     """Raises if a wrapper differs. Gives its fallbacks, or None if eager ran no sample."""
     torch.manual_seed(0)
     fallbacks = None
-    for (model, tensors), budget in zip(models(), itertools.cycle(["min", "auto"])):
+    try:
+        samples = list(models())
+    except RuntimeError:  # They are made by ops that the simulated GPU lacks, such as cuSOLVER's.
+        samples = []
+    for (model, tensors), budget in zip(samples, itertools.cycle(["min", "auto"])):
         model.to(device)
         try:
             if any(map(is_lazy, (*model.parameters(), *model.buffers()))):

@@ -76,6 +76,10 @@ class Translation:
     _guards: Any
     _identities: _Identities
 
+    def __del__(self) -> None:
+        # In older releases the guards, which hold these and so the graph, are never collected.
+        self.run.__globals__.clear()
+
     def accepts(
         self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> bool:

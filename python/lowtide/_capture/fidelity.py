@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import io
 import random
 import types
@@ -26,7 +27,7 @@ _FAITHFUL = {f"{name}Variable" for name in (
     "ConstDict", "DictView", "MappingProxy", "BaseSet", "Sentinel", "Object", "WeakRef",
     "ContextVar", "UserDefined", "NNModule", "PythonModule", "Typing", "Exception",
     # What can be called.
-    "BaseUserFunction", "BaseTorch", "Builtin", "Type", "BuiltinMethod", "BoundBuiltinMethod",
+    "BaseUserFunction", "WrapperUserFunction", "BaseTorch", "Builtin", "Type", "BuiltinMethod", "BoundBuiltinMethod",
     "MethodWrapper", "MethodDescriptor", "WrapperDescriptor", "ClassMethodDescriptor",
     "GetSetDescriptor", "MemberDescriptor", "Property", "StaticMethod", "ClassMethod", "GetAttr",
     "Lambda", "SkipFunction", "PolyfilledFunction", "FunctoolsPartial", "SysFunction", "Itertools",
@@ -55,6 +56,9 @@ def wrap_value(original: Any, builder: Any, value: Any) -> Any:
     if issubclass(kind, LazyModuleMixin) and "_initialize_hook" in vars(value):
         raise refusal(tx, f"a {kind.__name__} has yet to make its weights", PassingRefusal)
     variable = original(builder, value)
+    # Older releases forget a deque's limit.
+    if kind is collections.deque and variable.maxlen.as_python_constant() != value.maxlen:
+        raise refusal(tx, "it uses a deque with a limit")
     is_token = kind is object
     if not is_token and _FAITHFUL.isdisjoint(base.__name__ for base in type(variable).__mro__):
         raise refusal(tx, f"it uses a {kind.__name__}, which capture cannot follow")
@@ -90,6 +94,12 @@ def create_node(original: Any, tracer: Any, kind: str, target: Any, *args: Any, 
 def check_constant_result(function: Any, tx: Any) -> None:
     if function.is_constant and not is_library(function.get_function().__module__):
         raise refusal(tx, f"{function.get_name()} is marked to be run only at capture")
+
+
+def guard_lookup(original: Any, mapping: Any, tx: Any, key: Any) -> Any:
+    """Older releases do not notice when a key whose `KeyError` was caught has been added."""
+    mapping.install_dict_contains_guard(tx, [key])
+    return original(mapping, tx, key)
 
 
 def check_set_order(original: Any, variable: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:

@@ -90,6 +90,9 @@ class Intercepts:
             sets = [kind for kind in variables.SetVariable.__mro__ if "Set" in kind.__name__][-1]
             for name in {"unpack_var_sequence", "tp_iter_impl", "call_method"} & {*dir(sets)}:
                 replace(sets, name, fidelity.check_set_order)
+            if torch.__version__ < "2.16":
+                lookup = "getitem_const_raise_exception_if_absent"
+                replace(variables.ConstDictVariable, lookup, fidelity.guard_lookup)
             replace(side_effects.SideEffects, "check_allowed_side_effect", self._change)
             replace(functions.WrapperUserFunctionVariable, "call_function", self._cached.call)
             replace(misc.AutogradFunctionVariable, "call_apply", self.functions.apply)
