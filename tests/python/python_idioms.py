@@ -49,6 +49,7 @@ def reset():
     vars(SHARED).update(total=0, seen=[], factor=1.0)
     for function in (ramp, features, noted, first_factor):
         function.cache_clear()
+    globals().pop("late", None)
     os.environ.pop("IDIOM_FACTOR", None)
     LOG.setLevel(logging.INFO)
     SCALE.set(1.0)
@@ -80,6 +81,7 @@ class Layer(nn.Module):
         self.register_buffer("mean", torch.zeros(WIDTH))
         self.steps, self.flag, self.last = 0, True, None
         self.history, self.table = [], {}
+        self.ordered = collections.OrderedDict(first=1.0, second=0.5)
         self.recent = collections.deque(maxlen=2)
         self.python_random, self.numpy_random = random.Random(1), np.random.default_rng(1)
         self.torch_random = torch.Generator().manual_seed(1)
@@ -155,6 +157,32 @@ def grow_containers(m, h):
 @idiom
 def read_the_environment(m, h):
     return h * float(os.environ.get("IDIOM_FACTOR", "1"))
+
+
+@captured
+def look_for_what_is_added_later(m, h):
+    for find in (lambda: m.late, lambda: m.table["late"], lambda: late):  # noqa: F821
+        try:
+            h = h * find()
+        except (AttributeError, KeyError, NameError):
+            h = h + 0.25
+    return h
+
+
+@idiom
+def look_into_its_dictionary(m, h):
+    return h * vars(m).get("late", 1)
+
+
+@captured
+def follow_an_order(m, h):
+    return h * next(iter(m.ordered.values()))
+
+
+@captured
+def keep_a_view_of_a_buffer(m, h):
+    m.last = m.mean.add_(0.125)[:2]
+    return h
 
 
 @idiom

@@ -23,6 +23,9 @@ def test_an_idiom_means_what_it_does_unwrapped(name):
     [
         ("environment", "read_the_environment"),
         ("context", "read_a_context_variable"),
+        *((event, "look_for_what_is_added_later") for event in ("attribute", "key", "global")),
+        ("attribute", "look_into_its_dictionary"),
+        ("order", "follow_an_order"),
         ("log level", "log"),
         ("clear cache", "change_a_cached_table"),
         ("hook", "linear"),

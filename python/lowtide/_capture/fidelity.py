@@ -96,12 +96,6 @@ def check_constant_result(function: Any, tx: Any) -> None:
         raise refusal(tx, f"{function.get_name()} is marked to be run only at capture")
 
 
-def guard_lookup(original: Any, mapping: Any, tx: Any, key: Any) -> Any:
-    """Older releases do not notice when a key whose `KeyError` was caught has been added."""
-    mapping.install_dict_contains_guard(tx, [key])
-    return original(mapping, tx, key)
-
-
 def check_set_order(original: Any, variable: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
     """Dynamo goes through a set in the order of its making, and Python in that of its hashes."""
     is_ordered = args[:1] in ((), ("pop",), ("__iter__",))  # Or it is another method's name.

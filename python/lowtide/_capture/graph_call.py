@@ -67,4 +67,5 @@ def _result(result: Result, values: list[Any]) -> Any:
         return C.as_view_of(value, base)
     # A view of an input that the model has changed lies on the runtime's copy of that input.
     offset = base.storage_offset() + value.storage_offset()
+    base = base if value.requires_grad else base.detach()
     return base.as_strided(value.shape, value.stride(), offset)

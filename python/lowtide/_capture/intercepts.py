@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import dis
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
@@ -22,7 +23,7 @@ from torch._dynamo.variables.tensor import SymNodeVariable
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from lowtide._capture import fidelity
+from lowtide._capture import fidelity, unguarded
 from lowtide._capture.away import fake_at_home
 from lowtide._capture.cached_calls import CachedCalls
 from lowtide._capture.evaluate import real_execution
@@ -46,13 +47,6 @@ _COMPILING_TESTS = (
     torch._dynamo.external_utils.is_compiling,
     torch._utils.is_compiling,
 )
-# Dynamo takes their answers for constants.
-_UNGUARDED = (
-    torch.distributed.is_available,
-    torch.distributed.is_initialized,
-    torch.is_anomaly_enabled,
-    torch.get_float32_matmul_precision,
-)
 
 
 class Intercepts:
@@ -62,6 +56,7 @@ class Intercepts:
         self.module = module
         self.functions = FunctionCalls(module, size_runs)
         self.conditions: dict[Any, Callable[[], bool]] = {}  # Beside Dynamo's guards.
+        self._unguarded = unguarded.Assumptions(self.conditions)
         self._messages = Messages()
         self._cached = CachedCalls(self.conditions)
         self._fake_modes: set[Any] = set()
@@ -83,7 +78,7 @@ class Intercepts:
 
                 stack.enter_context(mock.patch.object(owner, name, replacement))
 
-            replace(builder.VariableBuilder, "_wrap", fidelity.wrap_value)
+            replace(builder.VariableBuilder, "_wrap", self._wrap)
             replace(output_graph.SubgraphTracer, "create_node", fidelity.create_node)
             generator = functions.LocalGeneratorObjectVariable
             replace(generator, "reconstruct", fidelity.refuse_escaping_generator)
@@ -92,7 +87,7 @@ class Intercepts:
                 replace(sets, name, fidelity.check_set_order)
             if torch.__version__ < "2.16":
                 lookup = "getitem_const_raise_exception_if_absent"
-                replace(variables.ConstDictVariable, lookup, fidelity.guard_lookup)
+                replace(variables.ConstDictVariable, lookup, unguarded.guard_lookup)
             replace(side_effects.SideEffects, "check_allowed_side_effect", self._change)
             replace(functions.WrapperUserFunctionVariable, "call_function", self._cached.call)
             replace(misc.AutogradFunctionVariable, "call_apply", self.functions.apply)
@@ -108,6 +103,8 @@ class Intercepts:
                 table = list(translator.dispatch_table)
                 for code in _BRANCHES:
                     table[code] = self._branching(table[code])
+                for code in (dis.opmap["LOAD_GLOBAL"], dis.opmap["LOAD_ATTR"]):
+                    table[code] = functools.partial(self._unguarded.load_name, table[code])
                 stack.enter_context(mock.patch.object(translator, "dispatch_table", table))
             yield
 
@@ -133,10 +130,9 @@ class Intercepts:
             self._refusal = type(error)(str(error))
             self._refusal.__cause__ = error.__cause__
 
-    def _assume(self, function: Callable[..., Any], *args: Any) -> Any:
-        answer = function(*args)
-        self.conditions[function, args] = lambda: function(*args) == answer
-        return variables.ConstantVariable.create(answer)
+    def _wrap(self, original: Any, maker: Any, value: Any) -> Any:
+        self._unguarded.note_value(maker.tx, value)
+        return fidelity.wrap_value(original, maker, value)
 
     def _change(self, original: Any, effects: Any, item: Any) -> Any:
         if isinstance(item, variables.PythonModuleVariable) and item.value is sys:
@@ -146,7 +142,7 @@ class Intercepts:
     def _call_logger(self, _: Any, logger: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
         if name in ("isEnabledFor", "getEffectiveLevel") and not kwargs:
             levels = [argument.as_python_constant() for argument in args]
-            return self._assume(getattr(logger.value, name), *levels)
+            return self._unguarded.assume(getattr(logger.value, name), *levels)
         return self._messages.call_logger(logger, tx, name, args, kwargs)
 
     def _call_function(self, original: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
@@ -172,8 +168,8 @@ class Intercepts:
     def _call_torch(self, original: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         if function.value in _COMPILING_TESTS and not _is_installed(tx):
             return variables.ConstantVariable.create(False)
-        if function.value in _UNGUARDED:
-            return self._assume(function.value)
+        if function.value in unguarded.QUESTIONS:
+            return self._unguarded.assume(function.value)
         generator = kwargs.get("generator")
         if generator is not None and generator.python_type() is torch.Generator:
             return self.functions.draw(tx, function.value, args, kwargs)

@@ -206,6 +206,11 @@ class _Tracer:
 
         tensors = {id(item): item for item in [*inputs, *returned] if torch.is_tensor(item)}
         sharing = Counter(id(base_of(tensor)) for tensor in tensors.values())
+        updated = {
+            item.untyped_storage()._cdata: item
+            for item in inputs
+            if torch.is_tensor(item) and self._recorder.was_written(item)
+        }
         results = []
         for item in returned:
             if not isinstance(item, torch.Tensor):
@@ -214,6 +219,10 @@ class _Tracer:
                 if item.dtype != item._base.dtype:
                     raise CaptureError("an output is a view of another one with another dtype")
                 results.append(Result(place(item), base=place(item._base)))
+            elif (base := updated.get(item.untyped_storage()._cdata, item)) is not item:
+                if item.dtype != base.dtype:
+                    raise CaptureError("an output is a view of an input with another dtype")
+                results.append(Result(place(item), base=place(base)))
             else:
                 results.append(Result(place(item)))
         return results

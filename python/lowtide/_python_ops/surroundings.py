@@ -7,6 +7,7 @@ import contextlib
 import io
 import logging
 import operator
+import sys
 import threading
 import types
 from collections.abc import Iterator
@@ -140,13 +141,24 @@ def _contents(container: Any) -> list[Any]:
     return list(container)
 
 
+class _Muted(io.StringIO):
+    """Takes what its maker's thread prints, and passes on what others do."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.thread, self._stream = threading.get_ident(), sys.stdout
+
+    def write(self, text: str) -> int:
+        return (super() if threading.get_ident() == self.thread else self._stream).write(text)
+
+
 @contextlib.contextmanager
 def silenced() -> Iterator[io.StringIO]:
-    """Collects what is printed, and what this thread logs to the user's own loggers."""
-    said, thread, handle = io.StringIO(), threading.get_ident(), logging.Logger.handle
+    """Collects what this thread prints, or logs to the user's own loggers."""
+    said, handle = _Muted(), logging.Logger.handle
 
     def collect(logger: logging.Logger, record: logging.LogRecord) -> None:
-        if threading.get_ident() == thread and not is_library(logger.name):
+        if threading.get_ident() == said.thread and not is_library(logger.name):
             said.write("logged")
         else:
             handle(logger, record)
