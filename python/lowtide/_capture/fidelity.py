@@ -9,15 +9,12 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-from torch import fx
 from torch._dynamo import utils
 from torch.nn.modules.lazy import LazyModuleMixin
 
+from lowtide._capture.handlers import HANDLED, is_under_handler
 from lowtide._capture.sources import frames_of, is_library, is_modified, is_users, refusal
 from lowtide._errors import PassingRefusal
-
-HANDLED = "lowtide_handled"  # In a node's `meta`: the model may catch what its ops raise.
 
 # Dynamo's models of values from outside the call that are guarded, and whose changes are replayed.
 # Each name stands for a class that ends in "Variable", and for its subclasses.
@@ -27,7 +24,8 @@ _FAITHFUL = {f"{name}Variable" for name in (
     "ConstDict", "DictView", "MappingProxy", "BaseSet", "Sentinel", "Object", "WeakRef",
     "ContextVar", "UserDefined", "NNModule", "PythonModule", "Typing", "Exception",
     # What can be called.
-    "BaseUserFunction", "WrapperUserFunction", "BaseTorch", "Builtin", "Type", "BuiltinMethod", "BoundBuiltinMethod",
+    "BaseUserFunction", "WrapperUserFunction", "BaseTorch", "Builtin", "Type", "BuiltinMethod",
+    "BoundBuiltinMethod",
     "MethodWrapper", "MethodDescriptor", "WrapperDescriptor", "ClassMethodDescriptor",
     "GetSetDescriptor", "MemberDescriptor", "Property", "StaticMethod", "ClassMethod", "GetAttr",
     "Lambda", "SkipFunction", "PolyfilledFunction", "FunctoolsPartial", "SysFunction", "Itertools",
@@ -105,40 +103,3 @@ def check_set_order(original: Any, variable: Any, tx: Any, *args: Any, **kwargs:
         if not is_as_found and is_users(next(callers, tx)):
             raise refusal(tx, "it depends on the order of a set")
     return original(variable, tx, *args, **kwargs)
-
-
-def is_under_handler(tx: Any) -> bool:
-    """An error here would reach a `try` block or a context manager of the user's."""
-    return any(
-        is_users(frame) and (_is_in_try(frame) or _is_in_own_context(frame))
-        for frame in frames_of(tx)
-    )
-
-
-def _is_in_own_context(frame: Any) -> bool:
-    managers = (type(item.cm_obj) for item in frame.active_generic_context_managers)
-    return any(not kind.__module__.startswith("torch.") for kind in managers)
-
-
-def _is_in_try(frame: Any) -> bool:
-    entry = frame.current_instruction.exn_tab_entry
-    while entry is not None:
-        place = frame.indexof[entry.target]
-        start = [instruction.opname for instruction in frame.instructions[place : place + 2]]
-        if start[0] == "PUSH_EXC_INFO" and start[1] != "WITH_EXCEPT_START":
-            return True
-        entry = entry.target.exn_tab_entry
-    return any(block.inst.opname == "SETUP_FINALLY" for block in frame.block_stack)  # Python 3.10.
-
-
-def unused_under_handler(graph: fx.Graph, has_effect: set[fx.Node]) -> fx.Node | None:
-    """A call that the runtime would leave out, although the model may look for its error."""
-    live = set(has_effect)
-    for node in reversed(graph.nodes):
-        if node.op == "output" or node in live:
-            live.update(node.all_input_nodes)
-        elif node.meta.get(HANDLED) and node.op.startswith("call"):
-            example = node.meta.get("example_value")
-            if isinstance(example, tuple) or (torch.is_tensor(example) and example._base is None):
-                return node
-    return None

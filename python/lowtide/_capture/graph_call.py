@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,9 +11,8 @@ from typing import Any
 import torch
 
 from lowtide._capture.replay import EagerGraph, HiddenState, Replay
-from lowtide._capture.tracer import Result
+from lowtide._capture.results import read_result
 from lowtide._errors import LowtideError, OpFailed, is_out_of_memory
-from lowtide._native import C
 from lowtide._python_ops.runtime import PythonOp
 
 Runner = Callable[[list[Any], Replay], list[torch.Tensor]]
@@ -37,10 +37,12 @@ class GraphCall:
             if state is not None:
                 state.restore()
             if self._may_run_in_python(error):
-                reason = str(error).strip().partition("\n")[0]
-                raise OpFailed(f"an op raised {type(error).__name__}: {reason}") from error
+                where = "".join(
+                    f" ({at})" for at in re.findall(r"[^\s(]+\.py:\d+", str(error))[-1:]
+                )
+                raise OpFailed(f"an op raised {type(error).__name__}{where}") from error
             raise
-        results = dict(enumerate(_result(result, values) for result in self.graph.results))
+        results = dict(enumerate(read_result(result, values) for result in self.graph.results))
         if deferred := {i: results[i] for i, r in enumerate(self.graph.results) if r.is_deferred}:
             results |= self.defer(replay, deferred)
         return tuple(results.values())
@@ -54,18 +56,3 @@ class GraphCall:
         is_a_functions = any(frame.f_code is PythonOp.forward.__code__ for frame, _ in frames)
         is_certain = not (is_a_functions or is_out_of_memory(error, torch.device("cpu")))
         return self.has_handlers or is_certain
-
-
-def _result(result: Result, values: list[Any]) -> Any:
-    value = values[result.index]
-    if result.is_number:
-        return value.item()
-    if result.base is None:
-        return value
-    base = values[result.base]
-    if torch._C._is_alias_of(value, base):  # type: ignore[attr-defined]
-        return C.as_view_of(value, base)
-    # A view of an input that the model has changed lies on the runtime's copy of that input.
-    offset = base.storage_offset() + value.storage_offset()
-    base = base if value.requires_grad else base.detach()
-    return base.as_strided(value.shape, value.stride(), offset)

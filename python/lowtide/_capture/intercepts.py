@@ -82,7 +82,8 @@ class Intercepts:
             replace(output_graph.SubgraphTracer, "create_node", fidelity.create_node)
             generator = functions.LocalGeneratorObjectVariable
             replace(generator, "reconstruct", fidelity.refuse_escaping_generator)
-            sets = [kind for kind in variables.SetVariable.__mro__ if "Set" in kind.__name__][-1]
+            lineage = vars(variables)["SetVariable"].__mro__
+            sets = [kind for kind in lineage if "Set" in kind.__name__][-1]
             for name in {"unpack_var_sequence", "tp_iter_impl", "call_method"} & {*dir(sets)}:
                 replace(sets, name, fidelity.check_set_order)
             if torch.__version__ < "2.16":

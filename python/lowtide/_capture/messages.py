@@ -15,7 +15,7 @@ from torch._dynamo.source import GlobalSource
 from torch._dynamo.variables.misc import DebuggingVariable, StringFormatVariable
 from torch._dynamo.variables.tensor import SymNodeVariable
 
-from lowtide._capture.fidelity import is_under_handler
+from lowtide._capture.handlers import is_under_handler
 from lowtide._capture.sources import frames_of, refusal
 from lowtide._errors import CaptureError
 

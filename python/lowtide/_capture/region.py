@@ -11,8 +11,8 @@ import torch
 from torch import fx
 
 from lowtide._capture.dynamo import Translation, Translator, cache_entries
-from lowtide._capture.fidelity import HANDLED
 from lowtide._capture.graph_call import GraphCall, Runner
+from lowtide._capture.handlers import HANDLED
 from lowtide._capture.intercepts import Intercepts
 from lowtide._capture.replay import EagerGraph, HiddenState
 from lowtide._capture.sources import Names, definition_of

@@ -170,7 +170,7 @@ class Replay:
 
     def _outputs(self, results: dict[int, Any]) -> list[Any]:
         """In the order of the runtime's graph."""
-        found = {}
+        found: dict[int, Any] = {}
         for position, result in enumerate(self.graph.results):
             if result.base is not None:
                 found.setdefault(result.base, results[position]._base)

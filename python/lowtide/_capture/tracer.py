@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import re
-from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,11 +17,12 @@ from torch.fx.experimental.symbolic_shapes import rebind_unbacked
 
 from lowtide._capture import ir
 from lowtide._capture.backward import record_backward
-from lowtide._capture.fidelity import HANDLED, unused_under_handler
 from lowtide._capture.function_site import FunctionSite
+from lowtide._capture.handlers import check_handlers
 from lowtide._capture.markers import MOMENTUM, batch_norm, expect_branch
 from lowtide._capture.recorder import Recorder
 from lowtide._capture.resizing import interpolate
+from lowtide._capture.results import Result, as_tensor, place_results
 from lowtide._capture.sources import Names, location_of
 from lowtide._capture.symbols import SYMBOLIC
 from lowtide._errors import CaptureError, UnsupportedDataError
@@ -34,17 +34,6 @@ _HARMLESS = re.compile(
     r"autocast|grad_enabled|inference_mode|sdp|_check|_assert|_log_api_usage|setitem|_foreach"
     r"|saved_tensors_hooks|_dual_level|requires_grad_allowed|_layer_stack|lazy_load"
 )
-
-
-@dataclass(frozen=True)
-class Result:
-    """Where one result of Dynamo's graph is found among the inputs and the runtime's outputs."""
-
-    index: int
-    is_number: bool = False
-    # For a view of an input or of another result: what it must be a view of, for autograd too.
-    base: int | None = None
-    is_deferred: bool = False  # The output has only its sizes, and a replay gives its values.
 
 
 @dataclass
@@ -72,6 +61,10 @@ def trace(
             return _Tracer(recorder, names, fake_mode).trace(module, examples, deferred)
     finally:
         fake_mode.allow_non_fake_inputs = allowed
+
+
+def _only_sizes(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
 
 
 def _switches() -> tuple[Any, ...]:
@@ -116,16 +109,18 @@ class _Tracer:
         histories = [getattr(item, "grad_fn", None) for item in inputs]
         with self._recorder:
             switches = _switches()
-            returned = list(self._run(module, inputs))
+            returned = self._run(module, inputs)
             if _switches() != switches:
                 raise CaptureError("it leaves gradients or autocast switched on or off")
-            left_out = [node in deferred for node in module.graph.output_node().args[0]]
-            for position, item in enumerate(returned):
-                if left_out[position]:
-                    one = torch.zeros((), dtype=item.dtype, device=item.device)
-                    returned[position] = one.expand(item.shape)
             outputs: list[torch.Tensor] = []
-            placed = zip(self._place_results(returned, inputs, outputs), left_out, strict=True)
+            nodes: Any = module.graph.output_node().args[0]
+            left_out = [node in deferred for node in nodes]
+            given = [
+                _only_sizes(r) if flag else r for r, flag in zip(returned, left_out, strict=True)
+            ]
+            placed = zip(
+                place_results(self._recorder, given, inputs, outputs), left_out, strict=True
+            )
             results = [dataclasses.replace(result, is_deferred=flag) for result, flag in placed]
             self._graph.outputs = [(self._recorder.value(item), None) for item in outputs]
             differentiable = dict(enumerate(outputs))
@@ -137,6 +132,10 @@ class _Tracer:
             with self._dispatcher(python=self._symbolic):
                 record_backward(self._recorder, differentiable, self._leaves)
         graph = self._graph
+        has_effects = any(op.record.has_effects for op in self._python_ops) or any(
+            node.effect and not node.op.startswith(("aten.", "lowtide.")) for node in graph.forward
+        )
+        check_handlers(module.graph, self._with_effects, has_effects)
         return Trace(
             ir.to_text(graph),
             self._recorder.constants,
@@ -145,23 +144,8 @@ class _Tracer:
             labels=[item.label for item in graph.inputs],
             updated=[index for _, index in graph.outputs if index is not None],
             is_random=any(node.random for node in graph.forward),
-            has_effects=self._check_handlers(module.graph),
+            has_effects=has_effects,
         )
-
-    def _check_handlers(self, graph: fx.Graph) -> bool:
-        """A call in which an op fails starts again in Python. Tells whether effects forbid that."""
-        has_effects = any(op.record.has_effects for op in self._python_ops) or any(
-            node.effect and not node.op.startswith(("aten.", "lowtide."))
-            for node in self._graph.forward
-        )
-        handled = next((node for node in graph.nodes if node.meta.get(HANDLED)), None)
-        if handled is not None and has_effects:
-            raise CaptureError(
-                f"it may catch an error after a side effect ({location_of(handled)})"
-            )
-        if unused := unused_under_handler(graph, self._with_effects):
-            raise CaptureError(f"it may run an op only for its error ({location_of(unused)})")
-        return has_effects
 
     def _add_input(self, node: fx.Node, real: Any) -> Any:
         example = node.meta["example_value"]
@@ -189,43 +173,6 @@ class _Tracer:
         copy, item.value = item.value, ir.Value(tensor)
         self._graph.forward.insert(0, ir.Node("lowtide.snapshot", [item.value], [copy]))
         self._graph.outputs.append((self._recorder.value(tensor), index))
-
-    def _place_results(
-        self, returned: Sequence[Any], inputs: list[Any], outputs: list[torch.Tensor]
-    ) -> list[Result]:
-        places = {id(item): index for index, item in enumerate(inputs)}
-
-        def place(tensor: torch.Tensor) -> int:
-            if id(tensor) not in places:
-                places[id(tensor)] = len(inputs) + len(outputs)
-                outputs.append(tensor)
-            return places[id(tensor)]
-
-        def base_of(tensor: torch.Tensor) -> torch.Tensor:
-            return tensor if tensor._base is None else tensor._base
-
-        tensors = {id(item): item for item in [*inputs, *returned] if torch.is_tensor(item)}
-        sharing = Counter(id(base_of(tensor)) for tensor in tensors.values())
-        updated = {
-            item.untyped_storage()._cdata: item
-            for item in inputs
-            if torch.is_tensor(item) and self._recorder.was_written(item)
-        }
-        results = []
-        for item in returned:
-            if not isinstance(item, torch.Tensor):
-                results.append(Result(place(_as_tensor(item)), is_number=True))
-            elif item._base is not None and item.requires_grad and sharing[id(item._base)] > 1:
-                if item.dtype != item._base.dtype:
-                    raise CaptureError("an output is a view of another one with another dtype")
-                results.append(Result(place(item), base=place(item._base)))
-            elif (base := updated.get(item.untyped_storage()._cdata, item)) is not item:
-                if item.dtype != base.dtype:
-                    raise CaptureError("an output is a view of an input with another dtype")
-                results.append(Result(place(item), base=place(base)))
-            else:
-                results.append(Result(place(item)))
-        return results
 
     def _run(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
         values: dict[fx.Node, Any] = {}
@@ -268,7 +215,7 @@ class _Tracer:
         if isinstance(target, FunctionSite):
             return target.trace(self._recorder, self._python_ops, args)
         if target is expect_branch:
-            self._recorder.emit("lowtide.expect", [_as_tensor(args[0]), args[1]])
+            self._recorder.emit("lowtide.expect", [as_tensor(args[0]), args[1]])
             return None
         if isinstance(target, torch._ops.HigherOrderOperator) or node.op == "call_module":
             raise CaptureError(f"{getattr(target, '__name__', target)} is not supported")
@@ -319,15 +266,3 @@ class _Tracer:
         )
         self._calls += 1
         return ir.Site(self._scopes[chain], str(name), self._calls, location_of(node))
-
-
-def _as_tensor(number: Any) -> torch.Tensor:
-    if isinstance(number, torch.Tensor):
-        return number
-    if isinstance(number, (bool, torch.SymBool)):
-        return torch.scalar_tensor(number, dtype=torch.bool, device="cpu")
-    if isinstance(number, (int, torch.SymInt)):
-        return torch.scalar_tensor(number, dtype=torch.int64, device="cpu")
-    if isinstance(number, (float, torch.SymFloat)):
-        return torch.scalar_tensor(number, dtype=torch.float64, device="cpu")
-    raise CaptureError(f"the model returns a {type(number).__name__} from inside its graph")

@@ -149,7 +149,8 @@ class _Muted(io.StringIO):
         self.thread, self._stream = threading.get_ident(), sys.stdout
 
     def write(self, text: str) -> int:
-        return (super() if threading.get_ident() == self.thread else self._stream).write(text)
+        is_own = threading.get_ident() == self.thread
+        return super().write(text) if is_own else self._stream.write(text)
 
 
 @contextlib.contextmanager

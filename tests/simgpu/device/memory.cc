@@ -2,8 +2,8 @@
 
 #include <sys/mman.h>
 
-#include <cstring>
 #include <cstdlib>
+#include <cstring>
 #include <map>
 
 #include "tests/simgpu/device/stream.h"
