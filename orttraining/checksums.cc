@@ -81,10 +81,12 @@ void Checksums::verify_without_waiting() const {
       known = pending = std::make_shared<Pending>();
       torch::autograd::Engine::get_default_engine().queue_callback([pending] {
         const KernelScope scope;
+        const Pending due = std::exchange(*pending, {});  // The engine holds this for a while.
         std::vector<at::Tensor> all;
-        for (const Comparison& each : *pending) all.push_back(each.differs);
+        all.reserve(due.size());
+        for (const Comparison& each : due) all.push_back(each.differs);
         if (!at::cat(all).any().is_nonzero()) return;
-        for (const Comparison& each : *pending) each.report();
+        for (const Comparison& each : due) each.report();
       });
     }
     pending->push_back(std::move(comparison));

@@ -64,9 +64,13 @@ Exposure::Exposure(const std::shared_ptr<const Executable>& executable, const Pr
   if (summed.empty()) return;
   checksums_.emplace(std::move(summed), [executable, about = std::move(about)](std::size_t i) {
     if (about[i].counter.enabled() && about[i].has_changed()) return std::string();
-    return concat(kModified, storage_name(executable->graph, about[i].value),
-                  " has changed since the forward pass, and the step needs its old values. "
-                  "Change it after backward, or change a clone.");
+    std::string message =
+        concat(kModified, storage_name(executable->graph, about[i].value),
+               " has changed since the forward pass, and the step needs its old values. "
+               "Change it after backward, or change a clone.");
+    // At the end of a backward pass, nothing else would give the error its class in the host.
+    if (executable->host) executable->host->raise(Error(message));
+    return message;
   });
 }
 

@@ -23,7 +23,7 @@ struct AttentionCall {
 // one head that it takes at a time need more.
 inline constexpr int kFormulaWorkspaceShare = 2, kFewestFormulaRows = 16;
 // For each key and each of those rows, and for each element of a key or a value.
-inline constexpr int kFormulaScoreCopies = 4, kFormulaOperandCopies = 3;
+inline constexpr std::int64_t kFormulaScoreCopies = 4, kFormulaOperandCopies = 3;
 
 // A contiguous additive mask of four dimensions, as the kernel takes it for scores of that shape.
 ValueId kernel_bias(NodeBuilder& build, AttentionKernel kernel, ValueId bias,

@@ -26,6 +26,7 @@ using Hiding = AttentionFormula::Hiding;
 // grow with their size, no longer cancel those of forward. Up to these sizes, PyTorch's CPU kernel
 // was measured to keep the error bound. With 16 bits, eager's own rounding is far coarser.
 constexpr double kMaxScore = 128, kMaxScoreOf16Bits = 4096;
+constexpr double kMaxScoreOnGpu = 32;  // In float32. Those kernels have not been measured.
 constexpr double kLargestHalf = 65504, kHalf = 0.5;
 
 // Each is [batch, heads, length, width]. Keys and values may have fewer heads.
@@ -49,7 +50,8 @@ bool suits_kernel(const Operands& given, Hiding hiding) {
   const auto bound = (products.max() + (longest_rows(given.value).max() * 0)).item<double>();
   if (hiding == Hiding::kAddInKernel) return std::isfinite(bound);
   if (given.query.scalar_type() == at::kHalf && bound > kLargestHalf) return false;
-  return bound * given.scale <= (given.query.element_size() == 2 ? kMaxScoreOf16Bits : kMaxScore);
+  const double of_wide = given.query.is_cpu() ? kMaxScore : kMaxScoreOnGpu;
+  return bound * given.scale <= (given.query.element_size() == 2 ? kMaxScoreOf16Bits : of_wide);
 }
 
 // Products, mask and softmax as separate ops, on as many heads or rows at a time as fit the node's

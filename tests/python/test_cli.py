@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from lowtide import LowtideError, _progress
+import simulator
+from lowtide import LowtideError, _demo, _progress
 from lowtide._cli import demo, main
 
 CONFIGS = Path(__file__).parents[2] / "configs"
@@ -62,6 +63,8 @@ def test_bad_plan_is_named_before_anything_runs(content, tmp_path, capsys):
 @pytest.mark.parametrize("plan", [[], ["--plan", str(CONFIGS / "layerwise.json")]])
 def test_demo_saves_memory_with_the_same_gradients(device, plan, capsys, monkeypatch, tmp_path):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: device == "cuda")
+    if simulator.IS_ACTIVE:  # It computes on the CPU.
+        monkeypatch.setitem(_demo._SIZES, "cuda", _demo._SIZES["cpu"])
     monkeypatch.chdir(tmp_path)
     assert main(["demo", "--steps", "1", *plan]) == 0
     printed = capsys.readouterr().out

@@ -11,6 +11,7 @@ import compare_context
 import compare_results
 import compare_targets
 import reporting
+import simulator
 import workloads
 from compare_contenders import PEERS, Lowtide
 from compare_results import Results, Row, Run
@@ -113,7 +114,8 @@ def test_peers_enter_only_where_they_differ():
 
 @pytest.mark.slow
 def test_a_contender_that_fails_leaves_the_others_measured(device):
-    shared = workloads.build("vit", device) if device == "cuda" else None
+    is_shared = device == "cuda" and not simulator.IS_ACTIVE
+    shared = workloads.build("vit", device) if is_shared else None
     setting = Setting("vit", device, False, shared)
     with contextlib.closing(Field(setting, jobs=2, patience=600)) as field:
         field.prepare({"starved": Lowtide("starved", 1), "eager": PEERS["eager"]})

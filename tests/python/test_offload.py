@@ -147,7 +147,7 @@ def test_random_models_match_eager(monkeypatch, seeds=range(4)):
 
     monkeypatch.setattr(random_models, "Twins", twins_with_link)
     for seed in seeds:
-        random_models.check(seed, DEVICE)
+        random_models.check_bits(seed, DEVICE)
     assert any(twins.report.offloaded_bytes for twins in made)
 
 

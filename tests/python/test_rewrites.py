@@ -168,14 +168,14 @@ def _attention_results(model, tensors, upstream):
 def test_attention_keeps_the_error_bound_at_any_size_of_scores(width, device):
     plain = Net(lambda _, q, k, v: (q @ k.mT / width**0.5).softmax(-1) @ v)
     wrapper = ORTModule(plain)
-    for score in (1, 20, 80, 300, 1e4, 1e9):
+    for score in (1, 8, 80, 300, 1e4, 1e9):
         q, k, v, upstream, shared = torch.randn(5, 1, 2, 128, width, device=device)
         shared = F.normalize(shared[:, :, :1], dim=-1) * (score * width**0.5) ** 0.5
         tensors = q + shared, k + shared, v
         truth = _attention_results(plain, [tensor.double() for tensor in tensors], upstream.abs())
         ours, eager = (_attention_results(m, tensors, upstream.abs()) for m in (wrapper, plain))
         assert_within_bound(ours, eager, truth, f"scores of {score}")
-        assert bool(wrapper.memory_report().fallbacks) == (score > 100)
+        assert bool(wrapper.memory_report().fallbacks) == (score > (100 if device == "cpu" else 10))
     assert len(kernels(wrapper)) == 1
 
 

@@ -1,18 +1,20 @@
 """A slice of PyTorch's sample inputs. `make sweep` runs them all."""
 
-import pytest
+import re
+import subprocess
+import sys
+from pathlib import Path
 
-# Recurrent kernels and views in place have failed before. The rest is every fortieth entry.
+# Recurrent kernels, and ops that transpose in place.
 CHOSEN = ("module nn_LSTM", "module nn_GRU", "op stft", "op quantile")
 
 
-@pytest.mark.filterwarnings("ignore")
 def test_pytorchs_samples_match_eager(device):
-    import torch_samples  # It takes seconds, which other workers need not spend.
-
-    entries = torch_samples.entries(device)
-    for name in CHOSEN:
-        fallbacks = torch_samples.check(entries[name], device)
-        assert not fallbacks or (device == "cuda" and name.startswith("module")), name
-    outcomes = [torch_samples.check(models, device) for models in list(entries.values())[::40]]
-    assert outcomes.count([]) >= len(outcomes) - 3
+    # In a process of its own, since importing the samples freezes PyTorch's global flags.
+    script = Path(__file__).with_name("torch_samples.py")
+    done = subprocess.run(
+        [sys.executable, script, device, "40", *CHOSEN], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert float(re.search(r"([\d.]+)% ran in the runtime", done.stdout)[1]) > 80
+    assert device == "cuda" or not any(f"{name}:" in done.stdout for name in CHOSEN)

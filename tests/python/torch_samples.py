@@ -1,6 +1,7 @@
 """PyTorch's own sample inputs for its ops and modules, plain and wrapped with default settings.
 
-Run all of them: python tests/python/torch_samples.py DEVICE [PART PARTS]
+Run all of them: python tests/python/torch_samples.py DEVICE
+Run every Nth, and those that are named: python tests/python/torch_samples.py DEVICE N [NAME...]
 """
 
 import collections
@@ -119,8 +120,8 @@ def check(models, device):
     except RuntimeError:  # They are made by ops that the simulated GPU lacks, such as cuSOLVER's.
         samples = []
     for (model, tensors), budget in zip(samples, itertools.cycle(["min", "auto"])):
-        model.to(device)
         try:
+            model.to(device)
             if any(map(is_lazy, (*model.parameters(), *model.buffers()))):
                 _step(model, tensors)  # Python runs the call that makes the weights.
             expected = _step(copy.deepcopy(model), tensors)
@@ -146,14 +147,15 @@ def _assert_close(ours, eagers):
     torch.testing.assert_close(ours, eagers, rtol=share, atol=share * (scale + 1), equal_nan=True)
 
 
-def main(device, part=0, parts=1):
+def main(device, step="1", *names):
     faulthandler.enable()
     warnings.simplefilter("ignore")
     logging.getLogger("lowtide").addHandler(logging.NullHandler())
     counts = collections.Counter()
-    for name, models in list(entries(device).items())[int(part) :: int(parts)]:
+    everything = entries(device)
+    for name in (*names, *list(everything)[:: int(step)]):
         try:
-            fallbacks = check(models, device)
+            fallbacks = check(everything[name], device)
             outcome = "not run by eager" if fallbacks is None else "native"
             if fallbacks:
                 outcome = "fell back"
@@ -167,7 +169,7 @@ def main(device, part=0, parts=1):
     totals = collections.Counter(outcome for _, outcome in counts.elements())
     share = totals["native"] / (totals.total() - totals["not run by eager"])
     print(f"{share:.1%} ran in the runtime")
-    return int(totals["WRONG"] > 0 or share < NATIVE_SHARE)
+    return int(totals["WRONG"] > 0 or (share < NATIVE_SHARE and step == "1"))
 
 
 if __name__ == "__main__":

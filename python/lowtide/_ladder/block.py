@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -24,8 +24,9 @@ _MODIFIED = (
 _ONCE = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 
-def _complaint(name: str) -> str:
-    return f"{_MODIFIED}: {name}, which recomputation reads. Change it after backward, or a clone."
+def _refuse_change(name: str) -> NoReturn:
+    advice = "Change it after backward, or change a clone."
+    raise LowtideError(f"{_MODIFIED}: {name}, which recomputation reads. {advice}")
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
@@ -194,7 +195,7 @@ class Block:
             elif not source.held.is_inference():
                 watched.append(source.held)
             source.version = 0 if source.held.is_inference() else source.held._version
-        self._checksums = C.Checksums(watched, lambda i: _complaint(names(watched[i])))
+        self._checksums = C.Checksums(watched, lambda i: _refuse_change(names(watched[i])))
         for saved in self._saved:
             saved.tensor, saved.block = None, self
         self._saved = []
@@ -205,7 +206,7 @@ class Block:
             for source in self._held():
                 held = source.held
                 if held is not None and not held.is_inference() and held._version != source.version:
-                    raise LowtideError(_complaint(self._names(held)))
+                    _refuse_change(self._names(held))
             if self._checksums is not None:
                 self._checksums.verify(not is_in_backward())
             self._rebuilt = dict(self._replay())
