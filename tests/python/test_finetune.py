@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from lowtide import ORTModule
+from twins import product_bytes
 
 pytestmark = pytest.mark.slow
 
@@ -80,7 +81,7 @@ def test_distilgpt2_in_bf16_under_a_tight_budget_has_eagers_losses(model_folder)
     expected = fine_tune(copy.deepcopy(model), batches, autocast=True)
     for weight in model.parameters():
         weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
-    wrapper = ORTModule(model, memory_budget="148MiB")
+    wrapper = ORTModule(model, memory_budget=(113 << 20) + product_bytes("cuda"))
     losses = fine_tune(wrapper, batches, autocast=True)
 
     # The logits are near -100, where bfloat16 has steps of 0.5. Two roundings of them differ by
