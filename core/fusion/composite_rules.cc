@@ -153,12 +153,27 @@ void nll_loss_backward(const OpCall& call) {
   call.define(0, where(labels.is_picked, call.has(3) ? slope * call[3] : slope, call.constant(0)));
 }
 
+struct Moments {
+  Array mean, centred, squares;  // The last is the sum of those of the centred values.
+};
+
+// Of the first argument. A mean that dwarfs the spread has a rounding error that shows in 32 bits,
+// and eager's has less of it. The pass that sums the squares therefore corrects it.
+Moments moments(const OpCall& call, const Over& over) {
+  const Array mean = over.mean(call[0]);
+  const Array centred = call[0] - mean;
+  const Array squares = over.sum(centred * centred);
+  if (call.type(0) != Type::kFloat) return {mean, centred, squares};
+  const Array residue = over.mean(centred);
+  const Array corrected = squares - residue * residue * over.count();
+  return {mean + residue, centred - residue, map(Fn::kMax, {corrected, call.constant(0)})};
+}
+
 void layer_norm(const OpCall& call) {
   const std::size_t rank = call[0].shape().size();
   const Over row(call, 0, span_of(rank - call.integers(1).size(), rank));
-  const Array mean = row.mean(call[0]);
-  const Array centred = call[0] - mean;
-  const Array scale = inverse_root(row.mean(centred * centred) + call[4]);
+  const auto [mean, centred, squares] = moments(call, row);
+  const Array scale = inverse_root(squares / row.count() + call[4]);
   const Array weighted = call.has(2) ? centred * scale * call[2] : centred * scale;
   call.define(0, call.has(3) ? weighted + call[3] : weighted);
   call.define(1, mean);
@@ -187,9 +202,7 @@ Over all_but_channels(const OpCall& call, int like) {
 void batch_norm(const OpCall& call) {
   require(call.number(5) != 0, "batch norm in training");
   const Over batch = all_but_channels(call, 0);
-  const Array mean = batch.mean(call[0]);
-  const Array centred = call[0] - mean;
-  const Array squares = batch.sum(centred * centred);
+  const auto [mean, centred, squares] = moments(call, batch);
   const Array scale = inverse_root(squares / batch.count() + call[7]);
   const Array weighted = centred * (call.has(1) ? scale * batch.kept(call[1]) : scale);
   call.define(1, mean);

@@ -239,3 +239,18 @@ def test_an_operand_of_another_type_than_its_fake_is_never_misread(device):
     twins = fused(model.to(device), whole=False)
     twins.step(torch.randn(64, 16, device=device))
     assert "runs op by op" in twins.report.fallbacks[0]
+
+
+@pytest.mark.parametrize("norm", [nn.LayerNorm, nn.BatchNorm1d])
+def test_a_norm_keeps_the_error_bound_when_the_mean_dwarfs_the_spread(norm, device):
+    def results(model, x):
+        model.zero_grad()
+        output = model(x)
+        output.sin().sum().backward()
+        return [output.detach(), *(weight.grad for weight in model.parameters())]
+
+    plain = Net(lambda m, x: m.norm(x).tanh(), norm=norm(96)).to(device)
+    wrapper, x = ORTModule(copy.deepcopy(plain)), torch.randn(200, 96, device=device) + 3000
+    truth = results(copy.deepcopy(plain).double(), x.double())
+    random_kernels.assert_within_bound(results(wrapper, x), results(plain, x), truth, "norm")
+    assert wrapper.memory_report().fused_kernels > 0
