@@ -132,6 +132,7 @@ def _convolution(arguments: dict[str, Any], result: Any) -> Any:
 _WORKSPACES: dict[Any, Callable[[dict[str, Any], Any], Any]] = {
     aten._scaled_dot_product_cudnn_attention_backward: _attention_backward,
     aten._scaled_dot_product_efficient_attention_backward: _attention_backward,
+    aten._softmax_backward_data: lambda _, result: _bytes(result),  # The gradient times the output.
     aten.convolution: _convolution,
     aten.convolution_backward: _convolution,
     aten.embedding_dense_backward: _embedding_backward,
