@@ -166,7 +166,7 @@ def _attention_results(model, tensors, upstream):
 
 @pytest.mark.parametrize("width", [32, 64])
 def test_attention_keeps_the_error_bound_at_any_size_of_scores(width, device):
-    plain = Net(lambda _, q, k, v: (q @ k.mT / width**0.5).softmax(-1) @ v)
+    plain = Net(lambda _, q, k, v: (q @ k.mT * width**-0.5).softmax(-1) @ v)
     wrapper = ORTModule(plain)
     for score in (1, 8, 80, 300, 1e4, 1e9):
         q, k, v, upstream, shared = torch.randn(5, 1, 2, 128, width, device=device)
