@@ -193,6 +193,7 @@ def test_its_gradient_can_be_watched(labelled):
     def step(model):
         loss, logits = model(ids, labels) if labelled else (0, model(ids))
         loss, seen = loss + logits[:, 1:].logsumexp(-1).mean(), []
+        loss = loss + logits.std()  # This builds it.
         logits.register_hook(lambda gradient: seen.append(gradient * 1000) or gradient * 2)
         logits.retain_grad()
         (direct,) = torch.autograd.grad(loss, logits, retain_graph=True)

@@ -9,6 +9,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from lowtide._capture.hooks import is_in_backward
 from lowtide._capture.replay import Replay
 from lowtide._errors import LowtideError
 from lowtide._lazy.stand_in import StandIn, describe
@@ -49,7 +50,8 @@ class Deferral:
         stepped = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
         affected = [batch for batch in self._alive if batch.reads(stepped)]
         for batch in affected:
-            batch.let_go(keeps_values=not self._has_seen_step)
+            # A step inside backward has no memory to spare for a replay.
+            batch.let_go(keeps_values=not (self._has_seen_step or is_in_backward()))
         self._has_seen_step |= bool(affected)
 
 

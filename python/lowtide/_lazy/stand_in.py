@@ -76,3 +76,7 @@ class LowtideBuilt(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor | None) -> torch.Tensor | None:
         return gradient
+
+
+def is_built_by_stand_in(tensor: torch.Tensor) -> bool:
+    return getattr(tensor.grad_fn, "_forward_cls", None) is LowtideBuilt

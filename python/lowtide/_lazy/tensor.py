@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from lowtide._errors import LowtideError
 from lowtide._lazy import loop, ops
 from lowtide._lazy.rows import Rows
-from lowtide._lazy.stand_in import StandIn, describe
+from lowtide._lazy.stand_in import StandIn, describe, is_built_by_stand_in
 from lowtide._native import C
 
 _WRITING_OPERATORS = {
@@ -156,8 +156,9 @@ class LazyTensor(StandIn):
         """Has all of its gradient pass through the tensor that hooks are put on."""
         rows = self._rows
         if rows.parent is None and rows.call is None and self.grad_fn is self._history:
-            is_unchanged = self._dense is None or self._dense._version == 0
-            if is_unchanged and (self._is_bypassed or rows.output.has_inner_gradient):
+            # Once it has been watched, or changed in place, its values have the right history.
+            is_as_built = self._dense is None or is_built_by_stand_in(self._dense)
+            if is_as_built and (self._is_bypassed or rows.output.has_inner_gradient):
                 self._dense = rows.output.watch(self._build())
         elif self._is_bypassed:
             raise LowtideError(
