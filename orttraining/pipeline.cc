@@ -105,7 +105,8 @@ Optimized optimize(Graph graph, const PipelineOptions& options) {
     pinned.reset();
   }
   RecomputeResult asked;
-  if (pinned && recompute.level == 0) {
+  result.is_saved = pinned && recompute.level == 0;
+  if (result.is_saved) {
     asked = optimize_memory(result.graph, recompute);
   } else {
     if (!options.exact && !options.without.contains("rewrite")) {

@@ -38,6 +38,7 @@ struct Optimized {
   std::vector<std::vector<NodeId>> members;  // By node of `graph`: the plain nodes that it runs.
   Schedule preferred;                        // What the plan asks for.
   std::vector<Demand> demands;               // By value of `graph`. Empty if the plan has none.
+  bool is_saved = false;                     // `preferred` is the schedule of a saved plan.
   std::vector<std::string> warnings;
 
   // The runs of plain nodes that a schedule of `graph` amounts to.

@@ -157,8 +157,8 @@ std::vector<at::Tensor> Session::forward(const std::vector<c10::IValue>& inputs,
     if (const auto session = weak.lock())
       session->after_backward(std::move(outcome), prepared, sizes, built);
   };
-  // Without a budget, a plan or the caller's own accounts say how much memory is wanted.
-  const bool has_limit = budget_->kind() != BudgetKind::kNone;
+  // A saved schedule says how much memory is wanted, and so do a level and the ladder's accounts.
+  const bool has_limit = budget_->kind() != BudgetKind::kNone && !variant.optimized.is_saved;
   const Bytes spare = has_limit ? std::max<Bytes>(limit_.bytes - prepared.choice.peak, 0) / 2 : 0;
   lock.unlock();  // The replay takes the host's lock, whose holder may be waiting for this one.
   const auto updates = [](const Output& output) { return output.updates != kNone; };

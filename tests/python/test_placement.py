@@ -271,7 +271,8 @@ def test_rewrites_and_recomputation_reach_claimed_nodes_and_end_inside_their_par
         return (q @ q.mT).masked_fill(~visible, -1e9).softmax(-1) @ x
 
     def body(self, x, visible):
-        return self.second(self.first(x @ x.mT @ x, visible), visible)
+        mixed = x @ x.mT @ x / 16  # Backward's kernels do not recompute from an input.
+        return self.second(self.first(mixed, visible), visible)
 
     layers = {name: Net(block, q=nn.Linear(16, 16)) for name in ("first", "second")}
     twins = Twins(Net(body, **layers), exact=False, layer_assignment="cpu(second)", plan=EVERYTHING)
