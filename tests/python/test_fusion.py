@@ -254,3 +254,13 @@ def test_a_norm_keeps_the_error_bound_when_the_mean_dwarfs_the_spread(norm, devi
     truth = results(copy.deepcopy(plain).double(), x.double())
     random_kernels.assert_within_bound(results(wrapper, x), results(plain, x), truth, "norm")
     assert wrapper.memory_report().fused_kernels > 0
+
+
+@pytest.mark.parametrize("centre", [-3, -1.7, -1, 0, 2])
+def test_gelu_is_as_accurate_as_eagers_in_each_part_of_its_range(centre, device):
+    plain = scaled(lambda x: functional.gelu(x * 2 / 2)).to(device)
+    wrapper, x = ORTModule(copy.deepcopy(plain)), torch.randn(200, 16, device=device) / 5 + centre
+    truth = functional.gelu(x.double())
+    ours, eagers = ((model(x) - truth).norm() for model in (wrapper, plain))
+    assert ours <= 1.5 * eagers
+    assert wrapper.memory_report().fused_kernels > 0

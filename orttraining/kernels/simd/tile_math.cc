@@ -30,6 +30,23 @@ Vectorized<double> tanh_of(Vectorized<double> x) {
   return x.tanh();
 }
 
+// PyTorch's vector erf is several roundings off, which GELU's negative tail magnifies. This is
+// 1 - exp(x * q(x)), where q is a minimax fit on [0, 4] that is within 3e-9 of erf before rounding.
+Vectorized<float> erf_of(Vectorized<float> x) {
+  using V = Vectorized<float>;
+  const V size = at::vec::minimum(x.abs(), V(4));
+  V q(8.04381398e-6F);
+  for (const float c : {-1.06026557e-4F, 5.87950344e-4F, -1.57675939e-3F, 5.8780588e-5F,
+                        1.92171428e-2F, -1.02799214e-1F, -6.36616111e-1F, -1.12837934F}) {
+    q = at::vec::fmadd(q, size, V(c));
+  }
+  return (V(1) - (q * size).exp()) | (x & V(-0.0F));
+}
+
+Vectorized<double> erf_of(Vectorized<double> x) {
+  return x.erf();
+}
+
 template <typename Narrow, typename T>
 Vectorized<T> rounded(Vectorized<T> x) {
   if constexpr (std::is_same_v<T, float> && !std::is_same_v<Narrow, float>) {
@@ -75,7 +92,7 @@ void map(Fn fn, const Operand<T>* arguments, T* out, int64_t count, const T* ahe
     case Fn::kSin: return unary([](V x) { return x.sin(); });
     case Fn::kCos: return unary([](V x) { return x.cos(); });
     case Fn::kTanh: return unary([](V x) { return tanh_of(x); });
-    case Fn::kErf: return unary([](V x) { return x.erf(); });
+    case Fn::kErf: return unary([](V x) { return erf_of(x); });
     case Fn::kToHalf: return unary([](V x) { return rounded<c10::Half>(x); });
     case Fn::kToBFloat16: return unary([](V x) { return rounded<c10::BFloat16>(x); });
     case Fn::kToFloat: return unary([](V x) { return rounded<float>(x); });
