@@ -22,6 +22,14 @@ MIN_GPU_SHARE = 0.8
 CALLS = 4  # In a row, so that a GPU's queue hides the launches.
 
 
+# Kernels recompute from activations, but not from arguments or weights, which the caller may change
+# before backward. This op passes those off as activations, and moves no bytes.
+torch.library.define("bandwidth::activation", "(Tensor x) -> Tensor")
+torch.library.impl("bandwidth::activation", "default", lambda x: x.detach())
+torch.library.register_fake("bandwidth::activation", lambda x: torch.empty_like(x))
+torch.library.register_autograd("bandwidth::activation", lambda _, gradient: gradient)
+
+
 class Case(NamedTuple):
     body: Callable[[Tensor, Tensor, Tensor], Tensor]  # Of two large tensors, and a weight.
     forward_tensors: int
@@ -35,7 +43,7 @@ def rms_norm(x: Tensor, _: Tensor, weight: Tensor) -> Tensor:
 
 CASES = {
     "RMS norm": Case(rms_norm, 2, 3),
-    "add, layer norm": Case(lambda x, y, w: functional.layer_norm(x + y, [WIDTH], w), 3, 4),
+    "layer norm, ReLU": Case(lambda x, _, w: functional.layer_norm(x, [WIDTH], w).relu(), 2, 4),
     "SwiGLU": Case(lambda x, y, _: functional.silu(x) * y, 3, 5),
     "bias, GELU": Case(lambda x, _, w: functional.gelu(x + w, approximate="tanh"), 2, 3),
     "scale, softmax": Case(lambda x, *_: (x * 0.125).softmax(-1), 2, 3),
@@ -49,7 +57,7 @@ class Layer(nn.Module):
         self.weight = nn.Parameter(torch.ones(WIDTH))
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
-        return self.body(x, y, self.weight)
+        return self.body(*(torch.ops.bandwidth.activation(t) for t in (x, y, self.weight)))
 
 
 def seconds_of(work: Callable[[], object], device: torch.device) -> float:
