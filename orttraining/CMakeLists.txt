@@ -19,7 +19,7 @@ lowtide_library(lowtide_executor
   SOURCES aten_kernel.cc autograd_glue.cc call.cc checksums.cc executable.cc exposure.cc frame.cc
     random_state.cc subprogram.cc tensors.cc
     graphs/graph_pass.cc graphs/recording.cc graphs/step_graphs.cc kernels/*.cc offload/*.cc
-    memory/arena.cc memory/spill.cc memory/steering.cc
+    memory/arena.cc memory/lazy_clone.cc memory/spill.cc memory/steering.cc
   USES lowtide_stretches lowtide_cuda_pool lowtide_tiles lowtide_torch ${CMAKE_DL_LIBS})
 
 lowtide_library(lowtide_session

@@ -1,11 +1,11 @@
 #include "orttraining/exposure.h"
 
 #include <c10/core/GradMode.h>
-#include <c10/core/impl/COW.h>
 
 #include <algorithm>
 #include <utility>
 
+#include "orttraining/memory/lazy_clone.h"
 #include "orttraining/tensors.h"
 
 namespace lowtide {
@@ -22,6 +22,16 @@ std::string storage_name(const Graph& graph, ValueId value) {
   const auto input = std::ranges::find(graph.inputs, graph.root(value), &Input::value);
   if (input == graph.inputs.end()) return "the output of " + graph.describe(root.producer);
   return input->label.empty() ? "%" + root.name : input->label;
+}
+
+Bytes copied_output_bytes(const Graph& graph, const Program& program, const Bindings& symbols) {
+  Bytes bytes = 0;
+  for (const auto& exposed : program.exposed) {
+    const ValueId id = program.slots[exposed.slot].value;
+    if (exposed.saved_by_eager || graph.is_input(id)) continue;
+    bytes += graph.values[id].bytes.evaluate_integer(symbols);
+  }
+  return bytes;
 }
 
 Exposure::Exposure(const std::shared_ptr<const Executable>& executable, const Program& program,
@@ -76,8 +86,7 @@ Exposure::Exposure(const std::shared_ptr<const Executable>& executable, const Pr
 
 bool Exposure::copy_on_write(SlotId slot, const at::Tensor& stashed,
                              std::vector<at::Tensor>& outputs) {
-  const c10::Storage twin =
-      c10::impl::cow::lazy_clone_storage(*stashed.storage().unsafeGetStorageImpl());
+  const c10::Storage twin = lazy_clone(stashed.storage());
   if (!twin) return false;
   const c10::VariableVersion counter(0);
   for (const at::Tensor& output : outputs) {

@@ -59,6 +59,9 @@ class Exposure {
   std::optional<Checksums> checksums_;
 };
 
+// What a call holds beyond its schedule if it may not copy lazily.
+Bytes copied_output_bytes(const Graph& graph, const Program& program, const Bindings& symbols);
+
 // A storage as the user knows it: an input's label, or the op that gave it.
 std::string storage_name(const Graph& graph, ValueId value);
 

@@ -274,9 +274,11 @@ std::shared_ptr<StepGraphs> Session::graphs_for(const Prepared& prepared, const 
   const Variant& variant = *prepared.variant;
   const Choice& choice = prepared.choice;
   graphs_->expect(variant.executable, given);
-  return graphs_->offer(
-      variant.executable, {choice.plan, &choice.plan->program}, given, limit_.bytes - choice.peak,
-      [&] { return variant.costs.at(complete_bindings(variant.graph(), known_sizes_)); });
+  const Bytes copies = copied_output_bytes(variant.graph(), choice.plan->program, planned_sizes_);
+  return graphs_->offer(variant.executable, {choice.plan, &choice.plan->program}, given,
+                        limit_.bytes - choice.peak - copies, [&] {
+                          return variant.costs.at(complete_bindings(variant.graph(), known_sizes_));
+                        });
 }
 
 void Session::update_limit() {
@@ -329,15 +331,22 @@ Pick Session::choose(Request request) {
     request.usage = default_usage(captured_, usage_.stepping);
     request.built.assign(request.built.size(), false);
     variants_.require_fit(request, limit_);
-    warnings_.push_back(concat("the outputs that are held or differentiated take a step to ",
-                               choice.peak, " bytes, which is more than its budget"));
+    warn_of_excess(concat("the outputs that are held or differentiated take a step to ",
+                          choice.peak, " bytes, which is more than its budget"));
   }
   if (budget_->kind() == BudgetKind::kAuto && choice.peak > limit_.bytes) {
-    warnings_.push_back(
+    warn_of_excess(
         concat("even the smallest schedule may not fit the memory that is free: it takes ",
                choice.peak, " bytes, and ", limit_.bytes, " are safe to use"));
   }
   return pick;
+}
+
+// Once for each limit, since with varying sizes every call has another peak.
+void Session::warn_of_excess(std::string warning) {
+  if (std::exchange(exceeded_limit_, limit_.bytes) != limit_.bytes) {
+    warnings_.push_back(std::move(warning));
+  }
 }
 
 // Capture takes a Function's backward to need twice the workspace of its forward. Where that alone

@@ -114,6 +114,7 @@ class Session : public std::enable_shared_from_this<Session> {
   [[noreturn]] void refuse_card(Bytes available, const std::vector<c10::IValue>& inputs);
   std::shared_ptr<StepGraphs> graphs_for(const Prepared& prepared, const Bindings& given);
   Pick choose(Request request);
+  void warn_of_excess(std::string warning);
   [[nodiscard]] bool may_fit_unmeasured(const Pick& pick) const;
   void update_limit();
   [[nodiscard]] Bytes unoptimized_peak(const Bindings& sizes) const;
@@ -137,6 +138,7 @@ class Session : public std::enable_shared_from_this<Session> {
   mutable std::optional<Baseline> baseline_;
   Bindings largest_;        // Of each data-dependent symbol that has no bound, so far.
   Bytes largest_peak_ = 0;  // Of the calls that could use the arena.
+  std::optional<Bytes> exceeded_limit_;
   bool has_seen_backward_ = false;
   double planning_seconds_ = 0;
   // Of the latest call: the sizes known before it, those it was planned for, and those that its

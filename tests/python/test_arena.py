@@ -15,6 +15,7 @@ import pytest
 import torch
 from torch import nn
 
+from heads import assert_close_gradients
 from lowtide import ORTModule, profile_memory
 from twins import Net, Twins, assert_same
 
@@ -104,6 +105,45 @@ def test_steps_in_the_arena_have_eagers_bits():
     twins.assert_native(5)
 
 
+def classifier_of(width, layers):
+    def body(m, x):
+        logits = m.blocks(x)
+        return nn.functional.cross_entropy(logits, x.argmax(-1)), logits
+
+    return Net(body, blocks=model_of(width, layers).blocks.eval())
+
+
+@pytest.mark.cuda_slice
+def test_returned_logits_are_not_copied_unless_they_change(large):
+    model, x = classifier_of(1024, 3), large[1]
+    wrapper = ORTModule(model, memory_budget="min")
+    for _ in range(3):
+        wrapper.zero_grad()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        loss, logits = wrapper(x)
+        assert torch._C._is_cow_tensor(logits)
+        loss.backward()
+        peak = torch.cuda.max_memory_allocated() - before
+        del loss, logits
+    assert any(segment["segment_pool_id"][1] for segment in torch.cuda.memory_snapshot())
+    assert peak <= wrapper.memory_report().budget_bytes
+
+
+def test_logits_in_the_arena_may_be_edited():
+    def step(model):
+        loss, logits = model(x)
+        logits.detach().zero_()
+        loss.backward()
+
+    twins = Twins(classifier_of(WIDTH, 6), exact=False, memory_budget="80%")
+    x = torch.randn(1 << 15, WIDTH, device="cuda")
+    twins.both(step)
+    assert any(segment["segment_pool_id"][1] for segment in torch.cuda.memory_snapshot())
+    assert_close_gradients(twins, 1e-4)
+    twins.assert_native(1)
+
+
 def test_accumulating_steps_keep_the_budget_beside_their_gradients(simulate, card):
     simulate(is_dry=True)
     model, x = model_of(2048), torch.randn(1 << 13, 2048, device="cuda")
@@ -151,6 +191,17 @@ def test_a_card_below_the_floor_is_refused_in_the_first_call(budget, large, card
     del error
     card(1.05 * needed)
     wrapper(x).backward()
+
+
+def test_a_schedule_that_may_not_fit_is_reported_once_for_all_lengths(large, card, caplog):
+    model, x = large
+    weights = sum(weight.nbytes for weight in model.parameters())
+    card(1.04 * floor_of(model, x) + weights)
+    wrapper = ORTModule(model)
+    for rows in range(len(x), len(x) - 4, -1):
+        wrapper(x[:rows]).backward()
+        wrapper.zero_grad()
+    assert 1 <= caplog.text.count("even the smallest schedule") <= 2  # One for each capture.
 
 
 def test_a_budget_above_the_card_is_planned_for_the_card(large, card):
