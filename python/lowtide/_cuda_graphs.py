@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -13,6 +14,36 @@ from lowtide._log import Log
 from lowtide._native import C
 from lowtide._options import LogLevel
 from lowtide._report import MemoryReport
+
+# Other threads, such as a DataLoader's that pins memory, may go on calling CUDA.
+_CAPTURE_MODE = "thread_local"
+
+
+@contextlib.contextmanager
+def _capturing(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
+    pool = torch.cuda.graph_pool_handle()
+    graph.capture_begin(pool, capture_error_mode=_CAPTURE_MODE)
+    try:
+        yield
+    finally:
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            _abandon_capture(pool)
+            raise
+
+
+def _abandon_capture(pool: tuple[int, int]) -> None:
+    """After a failed capture, PyTorch 2.11 frees no cached memory and draws no random numbers."""
+    device = torch.cuda.current_device()
+    with contextlib.suppress(RuntimeError):  # Later releases have left the pool themselves.
+        torch._C._cuda_endAllocateToPool(device, pool)
+        torch._C._cuda_releasePool(device, pool)
+    # Only the end of a capture resets the generator. An empty one would cause a warning.
+    graph, cell = torch.cuda.CUDAGraph(), torch.empty(1, device="cuda")
+    graph.capture_begin(capture_error_mode=_CAPTURE_MODE)
+    cell.fill_(1)
+    graph.capture_end()
 
 
 class CudaDevice:
@@ -66,12 +97,8 @@ class CudaDevice:
                 torch.cuda.synchronize()
                 torch.cuda.empty_cache()
                 before = torch.cuda.memory_reserved()
-                # Other threads, such as a DataLoader's that pins memory, may go on calling CUDA.
-                graph.capture_begin(capture_error_mode="thread_local")
-                try:
+                with _capturing(graph):
                     work()
-                finally:
-                    graph.capture_end()
         finally:
             torch.cuda.synchronize()
         return graph, max(torch.cuda.memory_reserved() - before, 0)

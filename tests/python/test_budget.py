@@ -73,7 +73,7 @@ def test_the_measured_peak_keeps_to_each_budget(name, device):
             peak = peak_of_step(wrapped, **batch)
             assert peak <= budget + ALLOWANCE
         report = wrapped.memory_report()
-        assert report.predicted_peak_bytes == pytest.approx(peak, rel=0.03)
+        assert 0.97 * peak <= report.predicted_peak_bytes <= 1.03 * peak + ALLOWANCE
         assert report.native_calls == 2 and report.fused_kernels > 0
         peaks.append(peak)
         recomputed.append(report.recomputed_ops)

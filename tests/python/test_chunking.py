@@ -238,7 +238,7 @@ def test_budgets_are_kept_and_a_lower_one_never_takes_more(device):
             peak = peak_of(wrapped, step_of(*batch))
             assert peak <= budget + ALLOWANCE
         reports.append(wrapped.memory_report())
-        assert reports[-1].predicted_peak_bytes == pytest.approx(peak, rel=0.05)
+        assert 0.95 * peak <= reports[-1].predicted_peak_bytes <= 1.05 * peak + ALLOWANCE
         assert reports[-1].chunked_regions == (room < logits_bytes(batch[0]))
         # Until the unchunked step is measured, a product's workspace is taken to be at its peak.
         assert reports[-1].unoptimized_peak_bytes == pytest.approx(

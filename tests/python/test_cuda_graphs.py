@@ -152,6 +152,10 @@ def test_a_failure_is_reported_once_and_training_goes_on(caplog, simulate, fault
         twins.step(data())
     assert twins.report.cuda_graphs == 0
     assert caplog.text.count("CUDA graphs are off") == 1 and cause in caplog.text
+    reserved = torch.cuda.memory_reserved()
+    torch.empty(1 << 30, dtype=torch.uint8, device=DEVICE)
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() <= reserved
 
 
 def test_nothing_is_recorded_for_slow_kernels_or_against_the_users_word(monkeypatch):

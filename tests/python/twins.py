@@ -51,10 +51,16 @@ def assert_same(actual, expected, what="", exact=True):
             a,
             b,
             rtol=tolerance,
-            atol=tolerance,
+            atol=max(tolerance, _rounding_of_largest(b)) if rounds else 0,
             equal_nan=True,
             msg=lambda m, i=index: f"{what} {i}: {m}",
         )
+
+
+def _rounding_of_largest(tensor):
+    """A small element may be a sum of terms of the largest one's size, and has their error."""
+    sizes = tensor.detach().to_dense().nan_to_num(0, 0, 0).abs()
+    return 4 * torch.finfo(tensor.dtype).eps * float(sizes.max()) if sizes.numel() else 0
 
 
 def _assert_near(actual, expected, what):

@@ -22,7 +22,7 @@ struct Settings {
   double link_bytes_per_second = kLinkBytesPerSecond;
   bool is_dry = false;             // Large tensors get no values, and so no pages.
   bool checks_with_nvrtc = false;  // Generated kernels also go through the real NVRTC.
-  bool refuses_capture = false;
+  bool refuses_capture = false;    // The next one only.
   bool drops_last_graph_node = false;
 };
 extern "C" Settings* simgpu_settings();

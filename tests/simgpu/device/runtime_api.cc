@@ -317,8 +317,9 @@ cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEve
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*mode*/) {
   const auto lock = lock_device();
   static unsigned long long captures = 0;
+  const bool is_valid = !std::exchange(settings().refuses_capture, false);
   Stream::of(stream).capture =
-      std::make_unique<Graph>(Graph{.id = ++captures, .is_valid = !settings().refuses_capture});
+      std::make_unique<Graph>(Graph{.id = ++captures, .is_valid = is_valid});
   return cudaSuccess;
 }
 
