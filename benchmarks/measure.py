@@ -135,9 +135,9 @@ def peak_above(baseline: int, workload: Workload, module: nn.Module) -> int:
     if workload.device.type != "cuda":
         return allocated_peak(workload, module)
     held = torch.cuda.memory_allocated() - baseline
-    # A CUDA graph works in a private pool, whose blocks count as free while it is replayed. Only
-    # the id of such a pool begins with a number other than zero.
-    pools = [s for s in torch.cuda.memory_snapshot() if s["segment_pool_id"][0]]
+    # A CUDA graph works in a private pool, whose blocks count as free while it is replayed.
+    # PyTorch counts the ids of its pools up from one, and the arena's are far above them.
+    pools = [s for s in torch.cuda.memory_snapshot() if 0 < max(s["segment_pool_id"]) < 1 << 32]
     held += sum(segment["total_size"] - segment["allocated_size"] for segment in pools)
     return held + allocated_peak(workload, module)
 

@@ -19,7 +19,7 @@ def data(rows=8):
 
 def graph_pools():
     torch.cuda.empty_cache()
-    return {pool for s in torch.cuda.memory_snapshot() if (pool := s["segment_pool_id"][0])}
+    return {segment["segment_pool_id"] for segment in torch.cuda.memory_snapshot()} - {(0, 0)}
 
 
 def recorded(model, *args, **options):

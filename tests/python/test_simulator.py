@@ -63,6 +63,29 @@ def test_an_op_with_no_values_is_named():
         torch.ops.aten._thnn_fused_lstm_cell(gates, gates, cell)
 
 
+def test_sparse_tensors_are_refused():
+    embedding = torch.nn.Embedding(8, 2, sparse=True).cuda()
+    with pytest.raises(NotImplementedError, match="no values for sparse"):
+        embedding(torch.arange(3, device="cuda")).sum().backward()
+    with pytest.raises(NotImplementedError, match="no values for sparse"):
+        torch.eye(3, device="cuda").to_sparse()
+
+
+def bags(table):
+    indices = torch.tensor([[0, 2, 2], [3, 1, 0]], device=table.device)
+    return torch.nn.functional.embedding_bag(indices, table, mode="sum")
+
+
+@pytest.mark.parametrize("op", [torch.nn.functional.logsigmoid, bags])
+def test_ops_whose_buffers_differ_from_the_cpus(op):
+    results = []
+    for device in ("cpu", "cuda"):
+        x = torch.linspace(-9, 9, 8).view(4, 2).to(device).requires_grad_()
+        y = op(x)
+        results.append([y.cpu(), torch.autograd.grad(y.sum(), x)[0].cpu()])
+    torch.testing.assert_close(*results)
+
+
 def test_a_triton_kernel_runs_only_in_a_dry_run_and_takes_the_time_of_its_blocks(simulate):
     swiglu = pytest.importorskip("liger_kernel.ops.swiglu").swiglu_forward
     small = torch.ones(4, 1024, device="cuda")

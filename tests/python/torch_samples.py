@@ -18,7 +18,6 @@ from torch.testing._internal import common_methods_invocations as op_samples
 from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-import simulator
 from lowtide import ORTModule
 from twins import Net
 
@@ -34,8 +33,7 @@ def entries(device):
         has_gradient = op.supports_autograd and torch.float32 in op.supported_backward_dtypes(
             device
         )
-        is_lacking = simulator.IS_ACTIVE and "sparse" in op.name
-        if has_gradient and not is_lacking and not op.name.startswith(_UNINITIALIZED):
+        if has_gradient and not op.name.startswith(_UNINITIALIZED):
             found[f"op {op.full_name}"] = lambda op=op: _op_models(op, device)
     for info in module_db:
         found[f"module {info.formatted_name}"] = lambda info=info: _module_models(info, device)

@@ -88,11 +88,33 @@ Values rms_norm_backward(const OpCall& call) {
           (given * unit).sum(0)};
 }
 
+// The CPU's kernels pass values on in a buffer, which CUDA's leave empty.
+Values log_sigmoid(const OpCall& call) {
+  return {at::log_sigmoid(call.tensor("self"))};
+}
+
+Values log_sigmoid_backward(const OpCall& call) {
+  return {call.tensor("grad_output") * call.tensor("self").neg().sigmoid()};
+}
+
+// In 32 bits, the CPU's kernel leaves out the bag of each index, which CUDA's backward expects.
+Values embedding_bag(const OpCall& call) {
+  const Tensor scales = call.tensor("per_sample_weights");
+  return values_of(at::_embedding_bag(
+      call.tensor("weight").to(at::kDouble), call.tensor("indices"), call.tensor("offsets"),
+      call["scale_grad_by_freq"].toBool(), call["mode"].toInt(), call["sparse"].toBool(),
+      scales.defined() ? scales.to(at::kDouble) : scales, call["include_last_offset"].toBool(),
+      call["padding_idx"].toInt()));
+}
+
 }  // namespace
 
 Formula formula_for(const OpCall& call) {
   static const std::map<std::string_view, Formula> formulas{
       {"native_dropout", dropout},
+      {"log_sigmoid_forward", log_sigmoid},
+      {"log_sigmoid_backward", log_sigmoid_backward},
+      {"_embedding_bag", embedding_bag},
       {"cudnn_convolution", convolution},
       {"cudnn_convolution_transpose", convolution},
       {"_conv_depthwise2d", convolution},

@@ -179,6 +179,12 @@ class WrappedKernel final : public c10::OperatorKernel {
   c10::SafeKernelFunction real_;
 };
 
+// A sparse kernel sizes its results by indices that it has computed, and stale ones would crash it.
+void refuse_sparse(const c10::OperatorHandle& op, Values* /*stack*/) {
+  C10_THROW_ERROR(NotImplementedError,
+                  c10::str("the simulated GPU has no values for sparse ", op.operator_name()));
+}
+
 // Its CUDA kernel computes no value of its own.
 bool needs_no_wrapping(std::string_view name) {
   static const std::set<std::string_view> names{"aten::_efficientzerotensor",
@@ -212,7 +218,14 @@ struct Silence final : c10::WarningHandler {
   static auto* const registrations = new std::vector<c10::RegistrationHandleRAII>;
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     const std::optional<c10::OperatorHandle> op = dispatcher.findSchema(name);
-    if (!op || !name.name.starts_with("aten::") || needs_no_wrapping(name.name)) continue;
+    if (!op || !name.name.starts_with("aten::")) continue;
+    for (const auto key : {c10::DispatchKey::SparseCUDA, c10::DispatchKey::SparseCsrCUDA}) {
+      if (!op->hasKernelForDispatchKey(key)) continue;
+      registrations->push_back(dispatcher.registerImpl(
+          name, key, c10::KernelFunction::makeFromBoxedFunction<&refuse_sparse>(), std::nullopt,
+          nullptr, "simgpu"));
+    }
+    if (needs_no_wrapping(name.name)) continue;
     // copy_ has one kernel for all devices, which launches CUDA's directly.
     if (!op->hasKernelForDispatchKey(c10::DispatchKey::CUDA) && name.name != "aten::copy_")
       continue;
