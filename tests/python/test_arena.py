@@ -46,6 +46,11 @@ def failures():
     return statistics["num_alloc_retries"] + statistics["num_ooms"]
 
 
+def has_arena():
+    """Its pool's id is far above those that PyTorch gives to CUDA graphs."""
+    return any(segment["segment_pool_id"][1] > 1 << 32 for segment in torch.cuda.memory_snapshot())
+
+
 def peak_of_step(model, x):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
@@ -99,7 +104,7 @@ def test_steps_in_the_arena_have_eagers_bits():
     x = torch.randn(1 << 15, WIDTH, device="cuda")
     for _ in range(2):
         twins.step(x)
-    assert any(segment["segment_pool_id"][1] for segment in torch.cuda.memory_snapshot())
+    assert has_arena()
     twins.both(lambda model: model(x).backward())  # Earlier gradients are in the way.
     twins.both(lambda model: (model(x) + model(x[1:])).backward())  # So is another call.
     twins.assert_native(5)
@@ -126,7 +131,7 @@ def test_returned_logits_are_not_copied_unless_they_change(large):
         loss.backward()
         peak = torch.cuda.max_memory_allocated() - before
         del loss, logits
-    assert any(segment["segment_pool_id"][1] for segment in torch.cuda.memory_snapshot())
+    assert has_arena()
     assert peak <= wrapper.memory_report().budget_bytes
 
 
@@ -139,7 +144,7 @@ def test_logits_in_the_arena_may_be_edited():
     twins = Twins(classifier_of(WIDTH, 6), exact=False, memory_budget="80%")
     x = torch.randn(1 << 15, WIDTH, device="cuda")
     twins.both(step)
-    assert any(segment["segment_pool_id"][1] for segment in torch.cuda.memory_snapshot())
+    assert has_arena()
     assert_close_gradients(twins, 1e-4)
     twins.assert_native(1)
 

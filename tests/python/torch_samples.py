@@ -19,7 +19,7 @@ from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from lowtide import ORTModule
-from twins import Net
+from twins import Net, largest_finite
 
 SAMPLES = 2  # Of each op or module: the first, and one further on.
 NATIVE_SHARE = 0.97
@@ -139,8 +139,7 @@ def _assert_close(ours, eagers):
     if eagers is None or not (eagers.is_floating_point() or eagers.is_complex()):
         return torch.testing.assert_close(ours, eagers)
     assert ours.requires_grad == eagers.requires_grad
-    values = (eagers if eagers.layout == torch.strided else eagers.to_dense()).detach().abs()
-    scale = values.nan_to_num(0, 0, 0).max().item() if values.numel() else 0
+    scale = largest_finite(eagers)
     share = 1e-4 if eagers.element_size() > 2 else 1e-2
     torch.testing.assert_close(ours, eagers, rtol=share, atol=share * (scale + 1), equal_nan=True)
 

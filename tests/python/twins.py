@@ -57,10 +57,14 @@ def assert_same(actual, expected, what="", exact=True):
         )
 
 
+def largest_finite(tensor):
+    sizes = tensor.detach().to_dense().abs().nan_to_num(0, 0, 0)
+    return sizes.max().item() if sizes.numel() else 0
+
+
 def _rounding_of_largest(tensor):
     """A small element may be a sum of terms of the largest one's size, and has their error."""
-    sizes = tensor.detach().to_dense().nan_to_num(0, 0, 0).abs()
-    return 4 * torch.finfo(tensor.dtype).eps * float(sizes.max()) if sizes.numel() else 0
+    return 4 * torch.finfo(tensor.dtype).eps * largest_finite(tensor)
 
 
 def _assert_near(actual, expected, what):
