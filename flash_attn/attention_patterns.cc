@@ -5,10 +5,10 @@
 #include <set>
 #include <utility>
 
-#include "core/actions/causal_flag.h"
+#include "core/actions/attention/causal_flag.h"
 #include "core/actions/node_builder.h"
-#include "core/dataflow.h"
-#include "core/op_traits.h"
+#include "core/ir/dataflow.h"
+#include "core/ops/op_traits.h"
 #include "flash_attn/mask_analysis.h"
 
 namespace lowtide {

@@ -3,9 +3,9 @@
 #include <functional>
 #include <vector>
 
-#include "core/actions/attention_match.h"
-#include "core/graph.h"
-#include "core/record.h"
+#include "core/actions/attention/attention_match.h"
+#include "core/ir/graph.h"
+#include "core/ir/record.h"
 
 namespace lowtide {
 

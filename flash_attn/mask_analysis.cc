@@ -7,7 +7,7 @@
 #include <utility>
 #include <variant>
 
-#include "core/op_traits.h"
+#include "core/ops/op_traits.h"
 
 namespace lowtide {
 namespace {

@@ -3,7 +3,7 @@
 #include <optional>
 #include <string_view>
 
-#include "core/graph.h"
+#include "core/ir/graph.h"
 
 // What can be proved of an attention mask from the ops that make it, for every size and input.
 namespace lowtide {

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "core/error.h"
-#include "core/graph_editor.h"
+#include "core/ir/graph_editor.h"
 #include "core/providers/portability.h"
 
 namespace lowtide {

@@ -6,9 +6,9 @@
 #include <string_view>
 #include <vector>
 
-#include "core/graph.h"
+#include "core/ir/graph.h"
+#include "core/ir/record.h"
 #include "core/providers/provider.h"
-#include "core/record.h"
 
 namespace lowtide {
 

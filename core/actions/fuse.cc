@@ -6,12 +6,12 @@
 #include <unordered_map>
 #include <utility>
 
-#include "core/dataflow.h"
 #include "core/fusion/decompose.h"
 #include "core/fusion/loop_program.h"
 #include "core/fusion/node_groups.h"
-#include "core/graph_editor.h"
-#include "core/simplify.h"
+#include "core/ir/dataflow.h"
+#include "core/ir/graph_editor.h"
+#include "core/ir/simplify.h"
 
 namespace lowtide {
 namespace {

@@ -4,8 +4,8 @@
 #include <string_view>
 #include <vector>
 
-#include "core/graph.h"
-#include "core/record.h"
+#include "core/ir/graph.h"
+#include "core/ir/record.h"
 
 namespace lowtide {
 

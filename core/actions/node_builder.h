@@ -5,8 +5,8 @@
 #include <utility>
 #include <vector>
 
-#include "core/graph.h"
-#include "core/graph_editor.h"
+#include "core/ir/graph.h"
+#include "core/ir/graph_editor.h"
 
 namespace lowtide {
 

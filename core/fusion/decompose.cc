@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "core/fusion/op_call.h"
-#include "core/op_traits.h"
+#include "core/ops/op_traits.h"
 
 namespace lowtide::fusion {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "core/fusion/decompose.h"
 #include "core/providers/provider.h"
-#include "core/schedule.h"
+#include "core/schedule/schedule.h"
 
 namespace lowtide::fusion {
 

@@ -2,8 +2,8 @@
 
 #include <vector>
 
-#include "core/dataflow.h"
 #include "core/fusion/partition.h"
+#include "core/ir/dataflow.h"
 
 namespace lowtide::fusion {
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "core/fusion/formula.h"
-#include "core/graph.h"
+#include "core/ir/graph.h"
 
 namespace lowtide::fusion {
 

@@ -6,7 +6,7 @@
 #include <set>
 #include <utility>
 
-#include "core/dataflow.h"
+#include "core/ir/dataflow.h"
 
 namespace lowtide::fusion {
 

@@ -3,7 +3,7 @@
 #include <functional>
 #include <vector>
 
-#include "core/graph.h"
+#include "core/ir/graph.h"
 
 namespace lowtide::fusion {
 

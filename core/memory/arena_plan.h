@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "core/memory/offsets.h"
-#include "core/simulate.h"
+#include "core/schedule/simulate.h"
 
 // Plans where a step's large blocks lie in one segment of PyTorch's CUDA allocator, the arena. Left
 // to itself, that allocator reserves up to 1.7 times what a tight schedule allocates.

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "core/error.h"
-#include "core/expr.h"
+#include "core/ir/expr.h"
 
 namespace lowtide {
 

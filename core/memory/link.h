@@ -1,6 +1,6 @@
 #pragma once
 
-#include "core/expr.h"
+#include "core/ir/expr.h"
 
 namespace lowtide {
 

@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "core/expr.h"
+#include "core/ir/expr.h"
 
 // Places buffers with known lifetimes in one block.
 namespace lowtide {

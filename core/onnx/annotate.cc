@@ -2,10 +2,10 @@
 
 #include <utility>
 
-#include "core/files.h"
+#include "core/io/files.h"
+#include "core/io/text_encoding.h"
 #include "core/onnx/saved_graph.h"
 #include "core/strings.h"
-#include "core/text_encoding.h"
 
 namespace lowtide {
 namespace {

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "core/graph.h"
+#include "core/ir/graph.h"
 
 // The config of ONNX Runtime's layer_annotate.py.
 namespace lowtide {

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "core/error.h"
-#include "core/line_reader.h"
+#include "core/text/line_reader.h"
 
 namespace lowtide {
 namespace {

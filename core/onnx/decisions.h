@@ -7,11 +7,11 @@
 #include <string_view>
 #include <vector>
 
-#include "core/graph.h"
-#include "core/measurement.h"
-#include "core/record.h"
-#include "core/schedule.h"
-#include "core/simulate.h"
+#include "core/ir/graph.h"
+#include "core/ir/record.h"
+#include "core/schedule/measurement.h"
+#include "core/schedule/schedule.h"
+#include "core/schedule/simulate.h"
 
 namespace lowtide {
 

@@ -5,12 +5,12 @@
 #include <unordered_set>
 #include <utility>
 
-#include "core/arithmetic.h"
 #include "core/error.h"
-#include "core/graph_parser.h"
-#include "core/graph_text.h"
+#include "core/ir/arithmetic.h"
 #include "core/onnx/saved_graph.h"
 #include "core/onnx/schema.h"
+#include "core/text/graph_parser.h"
+#include "core/text/graph_text.h"
 
 namespace lowtide {
 namespace {

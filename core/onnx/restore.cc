@@ -4,10 +4,10 @@
 #include <set>
 
 #include "core/actions/assign.h"
-#include "core/actions/chunk_node.h"
+#include "core/actions/chunk/chunk_node.h"
+#include "core/actions/replay.h"
 #include "core/error.h"
 #include "core/providers/assignment.h"
-#include "core/replay.h"
 
 namespace lowtide {
 namespace {

@@ -4,9 +4,9 @@
 #include <utility>
 #include <vector>
 
-#include "core/graph.h"
+#include "core/ir/graph.h"
 #include "core/onnx/decisions.h"
-#include "core/program.h"
+#include "core/schedule/program.h"
 
 namespace lowtide {
 

@@ -4,10 +4,10 @@
 #include <optional>
 #include <utility>
 
-#include "core/files.h"
-#include "core/graph_text.h"
-#include "core/line_reader.h"
-#include "core/text_encoding.h"
+#include "core/io/files.h"
+#include "core/io/text_encoding.h"
+#include "core/text/graph_text.h"
+#include "core/text/line_reader.h"
 
 namespace lowtide {
 namespace {

@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/graph.h"
+#include "core/ir/graph.h"
 #include "core/onnx/decisions.h"
 
 // A training graph in a file. docs/saved-graphs.md describes the format.

@@ -6,9 +6,9 @@
 #include <unordered_set>
 #include <utility>
 
-#include "core/dataflow.h"
 #include "core/error.h"
-#include "core/graph_editor.h"
+#include "core/ir/dataflow.h"
+#include "core/ir/graph_editor.h"
 
 namespace lowtide {
 namespace {

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <utility>
 
-#include "core/graph.h"
+#include "core/ir/graph.h"
 
 // The parts of onnx.proto that Lowtide uses, and the names that it adds.
 namespace lowtide::onnx {

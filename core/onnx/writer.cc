@@ -6,9 +6,9 @@
 #include <utility>
 
 #include "core/error.h"
-#include "core/graph_text.h"
 #include "core/onnx/saved_graph.h"
 #include "core/onnx/schema.h"
+#include "core/text/graph_text.h"
 
 namespace lowtide {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <vector>
 
-#include "core/dataflow.h"
-#include "core/graph.h"
+#include "core/ir/dataflow.h"
+#include "core/ir/graph.h"
 #include "core/providers/node_statistics.h"
 
 namespace lowtide {

@@ -7,7 +7,7 @@
 
 #include "core/actions/assign.h"
 #include "core/error.h"
-#include "core/op_traits.h"
+#include "core/ops/op_traits.h"
 #include "core/providers/accountant.h"
 #include "core/providers/portability.h"
 

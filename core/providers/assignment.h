@@ -4,11 +4,11 @@
 #include <string>
 #include <vector>
 
-#include "core/graph.h"
+#include "core/ir/graph.h"
+#include "core/ir/record.h"
 #include "core/providers/layer_rules.h"
 #include "core/providers/node_statistics.h"
 #include "core/providers/provider.h"
-#include "core/record.h"
 
 namespace lowtide {
 

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "core/graph.h"
+#include "core/ir/graph.h"
 #include "core/providers/setting.h"
 
 namespace lowtide {

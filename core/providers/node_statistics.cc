@@ -5,8 +5,8 @@
 #include <unordered_map>
 #include <utility>
 
+#include "core/ir/record.h"
 #include "core/providers/setting.h"
-#include "core/record.h"
 
 namespace lowtide {
 namespace {

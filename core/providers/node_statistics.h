@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/graph.h"
+#include "core/ir/graph.h"
 
 // ONNX Runtime's file of memory statistics: one row per node.
 namespace lowtide {

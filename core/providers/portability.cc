@@ -5,7 +5,7 @@
 #include <string_view>
 #include <unordered_map>
 
-#include "core/op_traits.h"
+#include "core/ops/op_traits.h"
 
 namespace lowtide {
 namespace {

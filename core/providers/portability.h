@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/graph.h"
+#include "core/ir/graph.h"
 
 namespace lowtide {
 

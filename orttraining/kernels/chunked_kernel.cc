@@ -8,9 +8,9 @@
 #include <atomic>
 #include <utility>
 
-#include "core/simplify.h"
-#include "orttraining/subprogram.h"
-#include "orttraining/tensors.h"
+#include "core/ir/simplify.h"
+#include "orttraining/executor/subprogram.h"
+#include "orttraining/executor/tensors.h"
 
 namespace lowtide {
 namespace {

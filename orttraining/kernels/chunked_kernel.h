@@ -6,8 +6,8 @@
 #include <span>
 #include <vector>
 
-#include "core/actions/chunk_node.h"
-#include "orttraining/kernel.h"
+#include "core/actions/chunk/chunk_node.h"
+#include "orttraining/executor/kernel.h"
 
 namespace lowtide {
 

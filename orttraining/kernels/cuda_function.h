@@ -7,7 +7,7 @@
 #include <span>
 #include <string>
 
-#include "core/disk_cache.h"
+#include "core/io/disk_cache.h"
 
 namespace lowtide::cuda {
 

@@ -5,8 +5,8 @@
 #include <span>
 #include <vector>
 
-#include "core/disk_cache.h"
 #include "core/fusion/cuda_source.h"
+#include "core/io/disk_cache.h"
 #include "orttraining/kernels/cuda_function.h"
 
 namespace lowtide::fusion {

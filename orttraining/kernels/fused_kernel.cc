@@ -14,10 +14,10 @@
 
 #include "core/fusion/decompose.h"
 #include "core/fusion/op_call.h"
+#include "orttraining/executor/subprogram.h"
+#include "orttraining/executor/tensors.h"
 #include "orttraining/kernels/cuda_program.h"
 #include "orttraining/kernels/tiled_loop.h"
-#include "orttraining/subprogram.h"
-#include "orttraining/tensors.h"
 
 namespace lowtide {
 namespace {

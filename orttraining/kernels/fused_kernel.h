@@ -2,9 +2,9 @@
 
 #include <memory>
 
-#include "core/disk_cache.h"
-#include "core/graph.h"
-#include "orttraining/kernel.h"
+#include "core/io/disk_cache.h"
+#include "core/ir/graph.h"
+#include "orttraining/executor/kernel.h"
 
 namespace lowtide {
 

@@ -13,8 +13,8 @@
 #include <cmath>
 #include <utility>
 
-#include "core/actions/attention_kernels.h"
-#include "orttraining/aten_kernel.h"
+#include "core/actions/attention/attention_kernels.h"
+#include "orttraining/executor/aten_kernel.h"
 
 namespace lowtide {
 namespace {

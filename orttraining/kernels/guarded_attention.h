@@ -2,8 +2,8 @@
 
 #include <memory>
 
-#include "core/graph.h"
-#include "orttraining/kernel.h"
+#include "core/ir/graph.h"
+#include "orttraining/executor/kernel.h"
 
 namespace lowtide {
 

@@ -8,8 +8,8 @@
 #include <numeric>
 #include <unordered_map>
 
-#include "orttraining/kernel_scope.h"
-#include "orttraining/tensors.h"
+#include "orttraining/executor/kernel_scope.h"
+#include "orttraining/executor/tensors.h"
 
 namespace lowtide {
 namespace {

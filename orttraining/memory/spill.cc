@@ -2,8 +2,8 @@
 
 #include <vector>
 
-#include "orttraining/kernel_scope.h"
-#include "orttraining/tensors.h"
+#include "orttraining/executor/kernel_scope.h"
+#include "orttraining/executor/tensors.h"
 
 namespace lowtide {
 

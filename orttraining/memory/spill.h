@@ -6,7 +6,7 @@
 #include <span>
 #include <unordered_map>
 
-#include "core/expr.h"
+#include "core/ir/expr.h"
 
 namespace lowtide {
 

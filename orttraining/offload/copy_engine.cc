@@ -8,9 +8,9 @@
 
 #include <utility>
 
-#include "orttraining/kernel_scope.h"
-#include "orttraining/stopwatch.h"
-#include "orttraining/tensors.h"
+#include "orttraining/executor/kernel_scope.h"
+#include "orttraining/executor/stopwatch.h"
+#include "orttraining/executor/tensors.h"
 
 namespace lowtide {
 namespace {

@@ -7,7 +7,7 @@
 #include <cmath>
 #include <utility>
 
-#include "orttraining/kernel_scope.h"
+#include "orttraining/executor/kernel_scope.h"
 
 namespace lowtide {
 namespace {

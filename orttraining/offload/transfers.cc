@@ -7,9 +7,9 @@
 #include <ranges>
 #include <utility>
 
-#include "orttraining/kernel_scope.h"
+#include "orttraining/executor/kernel_scope.h"
+#include "orttraining/executor/tensors.h"
 #include "orttraining/profiler/tracer.h"
-#include "orttraining/tensors.h"
 
 namespace lowtide {
 namespace {

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "core/memory/offsets.h"
-#include "core/program.h"
-#include "orttraining/frame.h"
+#include "core/schedule/program.h"
+#include "orttraining/executor/frame.h"
 #include "orttraining/offload/offloader.h"
 
 // Carries out a program's transfers. Between the two halves, an offloaded slot holds a capsule with

@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include "core/expr.h"
+#include "core/ir/expr.h"
 #include "orttraining/profiler/phase.h"
 #include "orttraining/profiler/work.h"
 

@@ -5,7 +5,7 @@
 
 #include <atomic>
 
-#include "core/simulate.h"
+#include "core/schedule/simulate.h"
 #include "orttraining/profiler/placeholders.h"
 #include "orttraining/profiler/tracer.h"
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/expr.h"
+#include "core/ir/expr.h"
 
 namespace lowtide {
 

@@ -3,7 +3,7 @@
 #include <optional>
 #include <vector>
 
-#include "core/program.h"
+#include "core/schedule/program.h"
 #include "orttraining/profiler/work.h"
 
 namespace lowtide::profiler {

@@ -2,7 +2,7 @@
 
 #include <c10/core/Allocator.h>
 
-#include "core/expr.h"
+#include "core/ir/expr.h"
 
 namespace lowtide::profiler {
 

@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "core/simulate.h"
+#include "core/schedule/simulate.h"
 #include "orttraining/profiler/cuda_blocks.h"
 #include "orttraining/profiler/op_observer.h"
 #include "orttraining/profiler/phase_detection.h"

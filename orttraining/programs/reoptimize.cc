@@ -5,12 +5,12 @@
 #include <utility>
 
 #include "core/actions/assign.h"
-#include "core/actions/chunk_node.h"
+#include "core/actions/chunk/chunk_node.h"
+#include "core/actions/replay.h"
 #include "core/onnx/restore.h"
-#include "core/replay.h"
 #include "recompute/budget/budget_planner.h"
-#include "recompute/chunking/ladder.h"
-#include "recompute/cost_model.h"
+#include "recompute/chunking/chunk_sizes.h"
+#include "recompute/cost/cost_model.h"
 
 namespace lowtide {
 namespace {

@@ -4,9 +4,9 @@
 #include <vector>
 
 #include "core/onnx/saved_graph.h"
-#include "orttraining/pipeline.h"
-#include "recompute/memory_budget.h"
-#include "recompute/plan_table.h"
+#include "recompute/plans/plan_table.h"
+#include "recompute/step/memory_budget.h"
+#include "recompute/step/pipeline.h"
 
 namespace lowtide {
 

@@ -4,11 +4,11 @@
 #include <iostream>
 #include <limits>
 
-#include "core/files.h"
+#include "core/io/files.h"
+#include "orttraining/executor/stopwatch.h"
 #include "orttraining/profiler/allocation_meter.h"
 #include "orttraining/programs/command_line.h"
 #include "orttraining/programs/saved_model.h"
-#include "orttraining/stopwatch.h"
 
 namespace lowtide {
 namespace {

@@ -5,8 +5,8 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
-#include "core/arithmetic.h"
-#include "core/graph_text.h"
+#include "core/ir/arithmetic.h"
+#include "core/text/graph_text.h"
 
 namespace lowtide {
 namespace {

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/files.h"
+#include "core/io/files.h"
 
 // The safetensors format: a length, a JSON header of that length, and row-major bytes.
 namespace lowtide {

@@ -12,14 +12,14 @@
 #include <set>
 #include <utility>
 
-#include "core/actions/chunk_node.h"
-#include "core/arithmetic.h"
+#include "core/actions/chunk/chunk_node.h"
+#include "core/ir/arithmetic.h"
 #include "core/onnx/saved_graph.h"
-#include "orttraining/autograd_glue.h"
+#include "orttraining/executor/autograd_glue.h"
+#include "orttraining/executor/tensors.h"
 #include "orttraining/offload/offloader.h"
 #include "orttraining/programs/allowed_ops.h"
 #include "orttraining/programs/safetensors.h"
-#include "orttraining/tensors.h"
 
 namespace lowtide {
 namespace {

@@ -2,7 +2,7 @@
 
 #include "python/bindings/bindings.h"
 #include "recompute/budget/budget_planner.h"
-#include "recompute/plan.h"
+#include "recompute/plans/plan.h"
 
 namespace py = pybind11;
 

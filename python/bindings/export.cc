@@ -4,11 +4,11 @@
 #include <tuple>
 #include <utility>
 
-#include "core/disk_cache.h"
-#include "core/files.h"
+#include "core/io/disk_cache.h"
+#include "core/io/files.h"
 #include "core/onnx/annotate.h"
 #include "core/onnx/saved_graph.h"
-#include "orttraining/session.h"
+#include "orttraining/session/session.h"
 #include "python/bindings/bindings.h"
 
 namespace py = pybind11;

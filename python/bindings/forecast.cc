@@ -1,10 +1,10 @@
-#include "orttraining/forecast.h"
+#include "recompute/step/forecast.h"
 
 #include <pybind11/stl.h>
 
 #include <string>
 
-#include "core/graph_text.h"
+#include "core/text/graph_text.h"
 #include "python/bindings/bindings.h"
 
 namespace py = pybind11;

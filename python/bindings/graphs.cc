@@ -3,8 +3,8 @@
 
 #include <utility>
 
-#include "orttraining/graphs/graph_cache.h"
-#include "orttraining/session.h"
+#include "orttraining/cuda_graphs/graph_cache.h"
+#include "orttraining/session/session.h"
 #include "python/bindings/bindings.h"
 #include "python/bindings/values.h"
 

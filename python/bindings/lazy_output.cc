@@ -1,8 +1,8 @@
-#include "orttraining/lazy_output.h"
+#include "orttraining/session/lazy_output.h"
 
 #include <utility>
 
-#include "orttraining/autograd_glue.h"
+#include "orttraining/executor/autograd_glue.h"
 #include "python/bindings/bindings.h"
 #include "python/bindings/values.h"
 

@@ -6,7 +6,7 @@
 #include "orttraining/memory/arena.h"
 #include "orttraining/offload/offloader.h"
 #include "python/bindings/bindings.h"
-#include "recompute/memory_budget.h"
+#include "recompute/step/memory_budget.h"
 
 namespace py = pybind11;
 

@@ -4,9 +4,9 @@
 
 #include "core/actions/assign.h"
 #include "core/providers/setting.h"
-#include "orttraining/session.h"
+#include "orttraining/session/session.h"
 #include "python/bindings/bindings.h"
-#include "recompute/plan_source.h"
+#include "recompute/plans/plan_source.h"
 
 namespace py = pybind11;
 

@@ -1,4 +1,4 @@
-#include "recompute/plan.h"
+#include "recompute/plans/plan.h"
 
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
@@ -8,7 +8,7 @@
 
 #include "flash_attn/recompute_rules.h"
 #include "python/bindings/bindings.h"
-#include "recompute/plan_table.h"
+#include "recompute/plans/plan_table.h"
 
 namespace py = pybind11;
 

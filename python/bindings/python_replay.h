@@ -4,7 +4,7 @@
 
 #include <memory>
 
-#include "orttraining/eager_replay.h"
+#include "orttraining/executor/eager_replay.h"
 
 namespace lowtide {
 

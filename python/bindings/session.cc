@@ -1,18 +1,18 @@
-#include "orttraining/session.h"
+#include "orttraining/session/session.h"
 
 #include <pybind11/stl.h>
 
 #include <chrono>
 #include <utility>
 
-#include "core/disk_cache.h"
-#include "core/graph_text.h"
-#include "core/op_traits.h"
-#include "orttraining/attention_probe.h"
-#include "orttraining/autograd_glue.h"
-#include "orttraining/checksums.h"
-#include "orttraining/lazy_output.h"
+#include "core/io/disk_cache.h"
+#include "core/ops/op_traits.h"
+#include "core/text/graph_text.h"
+#include "orttraining/executor/autograd_glue.h"
+#include "orttraining/executor/checksums.h"
 #include "orttraining/offload/offloader.h"
+#include "orttraining/session/attention_probe.h"
+#include "orttraining/session/lazy_output.h"
 #include "python/bindings/bindings.h"
 #include "python/bindings/python_replay.h"
 #include "python/bindings/values.h"

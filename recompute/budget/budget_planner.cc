@@ -6,10 +6,10 @@
 #include <optional>
 #include <utility>
 
-#include "core/program.h"
+#include "core/schedule/program.h"
 #include "recompute/budget/frontier.h"
 #include "recompute/budget/graph_problem.h"
-#include "recompute/offload.h"
+#include "recompute/offload/transfer_planner.h"
 
 namespace lowtide {
 namespace {

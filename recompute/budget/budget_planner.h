@@ -6,12 +6,12 @@
 #include <vector>
 
 #include "core/error.h"
-#include "core/graph.h"
+#include "core/ir/graph.h"
 #include "core/memory/arena_plan.h"
-#include "core/schedule.h"
-#include "core/simulate.h"
-#include "recompute/constraints.h"
-#include "recompute/cost_table.h"
+#include "core/schedule/schedule.h"
+#include "core/schedule/simulate.h"
+#include "recompute/cost/cost_table.h"
+#include "recompute/select/constraints.h"
 
 namespace lowtide {
 

@@ -4,7 +4,7 @@
 #include <optional>
 #include <utility>
 
-#include "core/dataflow.h"
+#include "core/ir/dataflow.h"
 
 namespace lowtide::budget {
 namespace {

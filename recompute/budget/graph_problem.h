@@ -2,13 +2,13 @@
 
 #include <vector>
 
-#include "core/graph.h"
-#include "core/program.h"
-#include "core/schedule.h"
-#include "core/simulate.h"
+#include "core/ir/graph.h"
+#include "core/schedule/program.h"
+#include "core/schedule/schedule.h"
+#include "core/schedule/simulate.h"
 #include "recompute/budget/problem.h"
-#include "recompute/constraints.h"
-#include "recompute/cost_table.h"
+#include "recompute/cost/cost_table.h"
+#include "recompute/select/constraints.h"
 
 namespace lowtide::budget {
 

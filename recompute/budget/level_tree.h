@@ -4,7 +4,7 @@
 #include <limits>
 #include <vector>
 
-#include "core/expr.h"
+#include "core/ir/expr.h"
 
 namespace lowtide::budget {
 

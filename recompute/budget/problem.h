@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "core/expr.h"
+#include "core/ir/expr.h"
 
 // The budget planner's problem, free of graphs: tasks that read and write buffers.
 namespace lowtide::budget {

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/actions/chunk_ops.h"
-#include "core/actions/chunk_region.h"
-#include "recompute/roofline.h"
+#include "core/actions/chunk/chunk_ops.h"
+#include "core/actions/chunk/chunk_region.h"
+#include "recompute/cost/roofline.h"
 
 namespace lowtide {
 namespace {

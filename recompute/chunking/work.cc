@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "core/actions/chunk_node.h"
+#include "core/actions/chunk/chunk_node.h"
 
 namespace lowtide {
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "core/graph.h"
-#include "recompute/roofline.h"
+#include "core/ir/graph.h"
+#include "recompute/cost/roofline.h"
 
 namespace lowtide {
 

@@ -3,8 +3,8 @@
 #include <string>
 #include <utility>
 
-#include "core/actions/chunk_fusion.h"
-#include "core/replay.h"
+#include "core/actions/chunk/chunk_fusion.h"
+#include "core/actions/replay.h"
 #include "recompute/fusion/fuser.h"
 
 namespace lowtide {

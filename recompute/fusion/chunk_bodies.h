@@ -2,8 +2,8 @@
 
 #include <vector>
 
-#include "core/graph.h"
-#include "core/record.h"
+#include "core/ir/graph.h"
+#include "core/ir/record.h"
 
 namespace lowtide {
 

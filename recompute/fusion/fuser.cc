@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "core/actions/fuse.h"
+#include "core/actions/replay.h"
 #include "core/error.h"
-#include "core/replay.h"
 #include "recompute/fusion/grouping.h"
 #include "recompute/fusion/inlining.h"
 

@@ -7,8 +7,8 @@
 #include <utility>
 
 #include "core/fusion/node_groups.h"
+#include "recompute/cost/roofline.h"
 #include "recompute/fusion/kernel_cost.h"
-#include "recompute/roofline.h"
 
 namespace lowtide::fusion {
 namespace {

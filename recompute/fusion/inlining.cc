@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "core/fusion/node_groups.h"
-#include "core/op_traits.h"
+#include "core/ops/op_traits.h"
 #include "recompute/budget/min_cut.h"
 #include "recompute/fusion/kernel_cost.h"
 

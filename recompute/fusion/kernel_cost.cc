@@ -4,7 +4,7 @@
 
 #include "core/fusion/decompose.h"
 #include "core/fusion/loop_program.h"
-#include "recompute/roofline.h"
+#include "recompute/cost/roofline.h"
 
 namespace lowtide::fusion {
 namespace {

@@ -4,8 +4,8 @@
 #include <unordered_map>
 #include <utility>
 
-#include "recompute/activations.h"
-#include "recompute/scheduler.h"
+#include "recompute/select/activations.h"
+#include "recompute/select/scheduler.h"
 
 namespace lowtide {
 namespace {

@@ -2,10 +2,10 @@
 
 #include <vector>
 
-#include "core/graph.h"
-#include "core/schedule.h"
+#include "core/ir/graph.h"
+#include "core/schedule/schedule.h"
 #include "recompute/fusion/fuser.h"
-#include "recompute/memory_optimizer.h"
+#include "recompute/select/memory_optimizer.h"
 
 // A plan speaks of plain nodes. These carry what it asks for over to the fused graph, and back.
 namespace lowtide {

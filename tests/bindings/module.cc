@@ -7,9 +7,9 @@
 #include <utility>
 #include <vector>
 
-#include "core/graph_text.h"
 #include "core/memory/offsets.h"
-#include "orttraining/session.h"
+#include "core/text/graph_text.h"
+#include "orttraining/session/session.h"
 #include "python/bindings/bindings.h"
 #include "tests/bindings/trace.h"
 

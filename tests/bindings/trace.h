@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "core/expr.h"
+#include "core/ir/expr.h"
 
 // The budget planner on a recorded step, which has storages and measured times but no graph.
 namespace lowtide::budget {

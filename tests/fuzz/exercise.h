@@ -1,8 +1,8 @@
 #pragma once
 
-#include "core/graph_text.h"
 #include "core/onnx/restore.h"
 #include "core/onnx/saved_graph.h"
+#include "core/text/graph_text.h"
 
 namespace lowtide {
 

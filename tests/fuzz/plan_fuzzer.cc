@@ -3,7 +3,7 @@
 #include <string_view>
 
 #include "core/error.h"
-#include "recompute/plan.h"
+#include "recompute/plans/plan.h"
 
 // NOLINTNEXTLINE(readability-identifier-naming): libFuzzer's name.
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {

@@ -8,7 +8,7 @@
 #include "recompute/budget/frontier.h"
 #include "recompute/budget/graph_problem.h"
 #include "recompute/budget/reorder.h"
-#include "recompute/scheduler.h"
+#include "recompute/select/scheduler.h"
 #include "tests/cpp/budget/naive.h"
 #include "tests/cpp/recompute/test_models.h"
 

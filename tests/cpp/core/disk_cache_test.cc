@@ -1,4 +1,4 @@
-#include "core/disk_cache.h"
+#include "core/io/disk_cache.h"
 
 #include <gtest/gtest.h>
 
@@ -6,7 +6,7 @@
 #include <thread>
 #include <vector>
 
-#include "core/files.h"
+#include "core/io/files.h"
 #include "tests/cpp/core/scratch_folder.h"
 
 namespace lowtide {

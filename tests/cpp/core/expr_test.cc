@@ -1,4 +1,4 @@
-#include "core/expr.h"
+#include "core/ir/expr.h"
 
 #include <gtest/gtest.h>
 
@@ -7,7 +7,7 @@
 #include <random>
 
 #include "core/error.h"
-#include "core/line_reader.h"
+#include "core/text/line_reader.h"
 
 namespace lowtide {
 namespace {

@@ -1,4 +1,4 @@
-#include "core/graph_text.h"
+#include "core/text/graph_text.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -8,8 +8,8 @@
 #include <sstream>
 
 #include "core/error.h"
-#include "core/simplify.h"
-#include "core/verifier.h"
+#include "core/ir/simplify.h"
+#include "core/ir/verifier.h"
 
 namespace lowtide {
 namespace {

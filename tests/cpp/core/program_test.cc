@@ -1,4 +1,4 @@
-#include "core/program.h"
+#include "core/schedule/program.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -6,10 +6,10 @@
 #include <algorithm>
 #include <random>
 
-#include "core/dataflow.h"
 #include "core/error.h"
-#include "core/graph_text.h"
-#include "core/simulate.h"
+#include "core/ir/dataflow.h"
+#include "core/schedule/simulate.h"
+#include "core/text/graph_text.h"
 
 namespace lowtide {
 namespace {

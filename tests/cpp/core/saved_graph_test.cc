@@ -4,9 +4,9 @@
 #include <gtest/gtest.h>
 #include <sys/stat.h>
 
-#include "core/files.h"
-#include "core/graph_text.h"
+#include "core/io/files.h"
 #include "core/onnx/restore.h"
+#include "core/text/graph_text.h"
 #include "tests/cpp/core/scratch_folder.h"
 
 namespace lowtide {

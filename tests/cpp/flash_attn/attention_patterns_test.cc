@@ -3,9 +3,9 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include "core/actions/replay.h"
 #include "core/error.h"
-#include "core/graph_text.h"
-#include "core/replay.h"
+#include "core/text/graph_text.h"
 #include "flash_attn/mask_analysis.h"
 
 namespace lowtide {

@@ -1,10 +1,10 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include "core/graph_text.h"
-#include "core/replay.h"
-#include "core/simulate.h"
-#include "orttraining/pipeline.h"
+#include "core/actions/replay.h"
+#include "core/schedule/simulate.h"
+#include "core/text/graph_text.h"
+#include "recompute/step/pipeline.h"
 
 namespace lowtide {
 namespace {

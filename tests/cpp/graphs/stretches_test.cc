@@ -1,9 +1,9 @@
-#include "orttraining/graphs/stretches.h"
+#include "orttraining/cuda_graphs/stretches.h"
 
 #include <gtest/gtest.h>
 
 #include "core/error.h"
-#include "core/graph_text.h"
+#include "core/text/graph_text.h"
 
 namespace lowtide {
 namespace {

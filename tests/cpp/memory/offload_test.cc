@@ -1,10 +1,10 @@
-#include "recompute/offload.h"
+#include "recompute/offload/transfer_planner.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include "recompute/budget/budget_planner.h"
-#include "recompute/saved_plan.h"
+#include "recompute/plans/saved_plan.h"
 #include "tests/cpp/recompute/test_models.h"
 
 namespace lowtide::test {

@@ -6,11 +6,11 @@
 #include <fstream>
 
 #include "core/actions/assign.h"
-#include "core/graph_text.h"
+#include "core/actions/replay.h"
 #include "core/providers/accountant.h"
 #include "core/providers/portability.h"
 #include "core/providers/setting.h"
-#include "core/replay.h"
+#include "core/text/graph_text.h"
 
 namespace lowtide {
 namespace {

@@ -3,14 +3,14 @@
 
 #include <string>
 
-#include "core/actions/chunk.h"
-#include "core/actions/chunk_node.h"
+#include "core/actions/chunk/chunk.h"
+#include "core/actions/chunk/chunk_node.h"
 #include "core/actions/pad_product.h"
-#include "core/graph_text.h"
-#include "core/replay.h"
-#include "core/simulate.h"
-#include "orttraining/pipeline.h"
-#include "recompute/chunking/ladder.h"
+#include "core/actions/replay.h"
+#include "core/schedule/simulate.h"
+#include "core/text/graph_text.h"
+#include "recompute/chunking/chunk_sizes.h"
+#include "recompute/step/pipeline.h"
 
 namespace lowtide {
 namespace {

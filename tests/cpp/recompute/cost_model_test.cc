@@ -1,9 +1,9 @@
-#include "recompute/cost_model.h"
+#include "recompute/cost/cost_model.h"
 
 #include <gtest/gtest.h>
 
-#include "core/graph_text.h"
-#include "recompute/memory_budget.h"
+#include "core/text/graph_text.h"
+#include "recompute/step/memory_budget.h"
 
 namespace lowtide {
 namespace {

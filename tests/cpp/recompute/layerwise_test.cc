@@ -3,8 +3,8 @@
 
 #include <filesystem>
 
-#include "recompute/layers.h"
-#include "recompute/saved_plan.h"
+#include "recompute/plans/saved_plan.h"
+#include "recompute/select/layers.h"
 #include "tests/cpp/recompute/test_models.h"
 
 namespace lowtide::test {

@@ -1,4 +1,4 @@
-#include "recompute/padding.h"
+#include "recompute/rewrite/padding.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -6,9 +6,9 @@
 #include <random>
 
 #include "core/actions/pad_product.h"
+#include "core/actions/replay.h"
 #include "core/error.h"
-#include "core/graph_text.h"
-#include "core/replay.h"
+#include "core/text/graph_text.h"
 
 namespace lowtide {
 namespace {

@@ -1,4 +1,4 @@
-#include "recompute/plan.h"
+#include "recompute/plans/plan.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>

@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <random>
 
-#include "recompute/saved_plan.h"
-#include "recompute/scheduler.h"
+#include "recompute/plans/saved_plan.h"
+#include "recompute/select/scheduler.h"
 #include "tests/cpp/recompute/test_models.h"
 
 // The scheduler and saved plans, on random graphs against naive checks.

@@ -1,7 +1,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include "recompute/plan_table.h"
+#include "recompute/plans/plan_table.h"
 #include "tests/cpp/recompute/test_models.h"
 
 // What ids and rules select, and what the plan table says of it.

@@ -6,10 +6,10 @@
 #include <vector>
 
 #include "core/error.h"
-#include "core/graph_text.h"
-#include "core/program.h"
-#include "core/simulate.h"
-#include "recompute/memory_optimizer.h"
+#include "core/schedule/program.h"
+#include "core/schedule/simulate.h"
+#include "core/text/graph_text.h"
+#include "recompute/select/memory_optimizer.h"
 
 namespace lowtide::test {
 

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "core/ir/graph.h"
+#include "core/ir/record.h"
+
+namespace lowtide {
+
+inline constexpr std::string_view kChunkAction = "chunk";
+
+// Asks for `nodes`, a ChunkRegion, to run at most `rows` rows at a time. With `early`, its backward
+// runs in the forward pass.
+Record chunk_record(const Graph& graph, const std::vector<NodeId>& nodes, std::int64_t rows,
+                    bool early);
+
+// The action "chunk". It replaces each region by `lowtide.chunked` nodes. If a region held a large
+// output, that becomes lazy (see LazyOutputSpec), and further outputs follow the graph's own.
+void chunk_regions(Graph& graph, std::span<const Record> records,
+                   std::vector<SkippedRecord>& skipped);
+
+}  // namespace lowtide

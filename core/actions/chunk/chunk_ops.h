@@ -1,0 +1,28 @@
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "core/ir/graph.h"
+
+// What chunking knows about ops.
+namespace lowtide {
+
+inline constexpr std::string_view kMean = "aten.mean.default";
+inline constexpr std::string_view kNllLoss = "aten.nll_loss_forward.default";
+inline constexpr std::string_view kNllLossBackward = "aten.nll_loss_backward.default";
+
+// Each element of its result depends on the same element of its broadcast operands.
+bool is_elementwise(const Node& node);
+// For an op that works along some dimensions and leaves the others apart: the position of the
+// argument that names the former. Else kNone.
+int dims_argument(const Node& node);
+// The view only regroups dimensions.
+bool is_reshape(const Node& node);
+// The position of the argument that gives the sizes of the node's result, or kNone.
+int size_argument(const Node& node);
+// The node's results are linear in those operands that `gradient` marks, by value. That holds for
+// backward nodes, unless they come from a hook or a Function of the user's.
+bool is_linear(const Node& node, const std::vector<bool>& gradient);
+
+}  // namespace lowtide

@@ -1,0 +1,154 @@
+#include "orttraining/executor/executable.h"
+
+#include <algorithm>
+#include <iterator>
+#include <set>
+#include <utility>
+
+#include "core/ir/dataflow.h"
+#include "core/ops/op_traits.h"
+#include "core/schedule/simulate.h"
+#include "orttraining/executor/aten_kernel.h"
+#include "orttraining/kernels/chunked_kernel.h"
+#include "orttraining/kernels/fused_kernel.h"
+#include "orttraining/kernels/guarded_attention.h"
+
+namespace lowtide {
+namespace {
+
+Executable::Kind kind_of(const std::string& op) {
+  using enum Executable::Kind;
+  if (op == ops::kTangent) return kTangent;
+  if (op == ops::kShare) return kShare;
+  if (op == ops::kGradient) return kGradient;
+  if (op == ops::kSnapshot) return kSnapshot;
+  if (op == ops::kExpect) return kExpect;
+  if (op == ops::kPython) return kPython;
+  if (op == ops::kPythonBackward) return kPythonBackward;
+  return kKernel;
+}
+
+std::unique_ptr<const Kernel> make_kernel(const Node& node,
+                                          const std::shared_ptr<const DiskCache>& cache) {
+  if (node.op == ops::kFused) return make_fused_kernel(node, cache);
+  if (node.op == ops::kChunked) return std::make_unique<ChunkedKernel>(node, cache);
+  if (!node.formula.empty()) return make_guarded_attention(node);
+  return std::make_unique<AtenKernel>(node);
+}
+
+bool is_plain_sum(const Graph& graph, const Node& node) {
+  if (node.op != "aten.add.Tensor" || node.arguments.size() != 3) return false;
+  const std::vector<ValueId> terms = operands(node);
+  const auto* alpha = std::get_if<Expr>(&node.arguments[2].data);
+  return terms.size() == 2 && alpha != nullptr && *alpha == 1 &&
+         graph.values[terms[0]].shape == graph.values[terms[1]].shape &&
+         graph.values[terms[0]].dtype == graph.values[terms[1]].dtype;
+}
+
+bool reads_indices(const Graph& graph, const Node& node) {
+  // Its mask acts as a count of the source's elements.
+  if (node.op.starts_with("aten.masked_scatter")) return true;
+  return std::ranges::any_of(operands(node), [&](ValueId id) {
+    return graph.values[id].dtype.find("int") != std::string::npos;
+  });
+}
+
+std::vector<bool> find_strays(const Graph& graph) {
+  std::vector<bool> strays(graph.values.size(), true);
+  for (const Node& node : graph.nodes) {
+    for (const Write& write : node.writes) strays[graph.root(write.target)] = false;
+    if (node.op.find("as_strided") == std::string::npos) continue;
+    for (const ValueId value : operands(node)) strays[graph.root(value)] = false;
+  }
+  for (const Output& output : graph.outputs) {
+    if (graph.root(output.value) != output.value) strays[graph.root(output.value)] = false;
+  }
+  return strays;
+}
+
+// By node: see Op::fed_by.
+std::vector<std::vector<int>> trace_tangents(const Graph& graph) {
+  std::vector<std::vector<int>> fed_by(graph.nodes.size());
+  std::vector<std::vector<int>> sources(graph.values.size());  // Sorted.
+  std::vector<int> earlier;
+  for (std::size_t n = 0; n < graph.nodes.size(); ++n) {
+    const Node& node = graph.nodes[n];
+    std::vector<int> reaching;
+    for (const ValueId value : operands(node)) {
+      std::vector<int> merged;
+      std::ranges::set_union(reaching, sources[value], std::back_inserter(merged));
+      reaching = std::move(merged);
+    }
+    const bool tangent = node.op == ops::kTangent;
+    if (hands_over(node)) {
+      // A constant gradient shows no source, yet some output must lead to it.
+      fed_by[n] = reaching.empty() && !operands(node).empty() ? earlier : reaching;
+      reaching.clear();
+    }
+    if (tangent) {
+      reaching = {index_argument(node)};
+      earlier.push_back(reaching.front());
+    }
+    for (const ValueId value : defined_values(node)) sources[value] = reaching;
+  }
+  return fed_by;
+}
+
+}  // namespace
+
+std::vector<int> outputs_feeding(const Graph& graph, int output) {
+  const std::vector<std::vector<int>> fed_by = trace_tangents(graph);
+  std::set<int> found;
+  for (std::size_t n = 0; n < graph.nodes.size(); ++n) {
+    const Node& node = graph.nodes[n];
+    if (!hands_over(node) || node.op == ops::kGradient || index_argument(node) != output) continue;
+    found.insert(fed_by[n].begin(), fed_by[n].end());
+  }
+  return {found.begin(), found.end()};
+}
+
+Executable::Executable(Graph graph_to_run, std::shared_ptr<Host> embedding_host,
+                       std::shared_ptr<const DiskCache> disk_cache)
+    : graph(std::move(graph_to_run)),
+      host(std::move(embedding_host)),
+      cache(std::move(disk_cache)),
+      devices{c10::kCPU},
+      planned(planned_device(graph)) {
+  const std::vector<std::vector<std::string>> bound = bound_symbols(graph);
+  std::vector<std::vector<int>> fed_by = trace_tangents(graph);
+  for (NodeId n = 0; std::cmp_less(n, graph.nodes.size()); ++n) {
+    const Node& node = graph.nodes[n];
+    Op op{.kind = kind_of(node.op), .view = graph.is_view(n), .hands_over = hands_over(node)};
+    op.accumulates = node.phase == Phase::kBackward && is_plain_sum(graph, node);
+    op.fed_by = std::move(fed_by[n]);
+    op.any_strides = accepts_any_strides(node.op);
+    const bool is_aten = node.op.starts_with("aten.") || node.body;
+    op.opaque =
+        !is_aten && !op.view && (op.kind == Kind::kKernel || node.op.starts_with(ops::kPython));
+    op.can_run_alone =
+        is_aten && !op.view && !node.effect && bound[n].empty() &&
+        (accepts_zero_indices(node.op) || node.op == ops::kFused || !reads_indices(graph, node));
+    try {
+      if (op.kind == Kind::kKernel) op.kernel = make_kernel(node, cache);
+      if (op.kind == Kind::kPython && !host) throw GraphError("it needs Python");
+    } catch (const GraphError& error) {
+      throw GraphError(concat("cannot run ", graph.describe(n), ": ", error.what()));
+    }
+    ops.push_back(std::move(op));
+  }
+  may_stray = find_strays(graph);
+  std::set<std::string> names;
+  for (const Value& value : graph.values) names.insert(value.device);
+  names.erase("cpu");
+  for (const std::string& name : names) devices.emplace_back(name);
+}
+
+std::vector<std::string> Executable::fallbacks() const {
+  std::vector<std::string> reasons;
+  for (const Op& op : ops) {
+    if (op.kernel) op.kernel->list_fallbacks(reasons);
+  }
+  return reasons;
+}
+
+}  // namespace lowtide

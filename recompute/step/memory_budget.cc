@@ -1,0 +1,106 @@
+#include "recompute/step/memory_budget.h"
+#include "core/strings.h"
+
+#include <algorithm>
+#include <cctype>
+#include <charconv>
+#include <cmath>
+#include <string>
+
+namespace lowtide {
+namespace {
+
+constexpr double kLargest = 0x1p62;
+// "auto" leaves this share of free memory to fragmentation. Free memory may fall by half of that,
+// or rise by kGrowth, before the limit follows.
+constexpr double kFreeMargin = 0.08;
+constexpr double kGrowth = 1.15;
+constexpr double kAfterFailure = 0.8;
+
+Bytes scaled(Bytes bytes, double factor) {
+  return static_cast<Bytes>(std::min(static_cast<double>(bytes) * factor, kLargest));
+}
+
+std::optional<double> unit_bytes(std::string_view unit) {
+  if (unit.empty() || unit == "b" || unit == "byte" || unit == "bytes") return 1;
+  const std::size_t power = std::string_view("kmgt").find(unit.front());
+  const std::string_view rest = unit.substr(1);
+  const bool binary = rest == "i" || rest == "ib";
+  if (power == std::string_view::npos || !(binary || rest.empty() || rest == "b")) return {};
+  return std::pow(binary ? 1024 : 1000, power + 1);
+}
+
+}  // namespace
+
+std::optional<MemoryBudget> parse_budget(std::string_view text) {
+  using enum MemoryBudget::Kind;
+  std::string lower(trim(text));
+  for (char& c : lower) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  if (lower == "auto") return MemoryBudget{kAuto};
+  if (lower == "min") return MemoryBudget{kMin};
+
+  double number = 0;
+  const auto read = std::from_chars(lower.data(), lower.data() + lower.size(), number);
+  if (read.ec != std::errc() || !std::isfinite(number) || number <= 0) return {};
+  const std::string_view unit = trim(std::string_view(lower).substr(read.ptr - lower.data()));
+  if (unit == "%") return MemoryBudget{kShare, number / 100};
+  const std::optional<double> bytes = unit_bytes(unit);
+  if (!bytes || number * *bytes < 1) return {};
+  return MemoryBudget{kBytes, std::min(std::round(number * *bytes), kLargest)};
+}
+
+void BudgetState::set_free_memory(Bytes bytes) {
+  const std::scoped_lock lock(mutex_);
+  bytes = std::max<Bytes>(bytes, 0);
+  if (bytes < scaled(free_, 1 - (kFreeMargin / 2)) || bytes > scaled(free_, kGrowth)) free_ = bytes;
+  if (free_ > scaled(free_at_failure_, kGrowth) && free_at_failure_ != Limit::kUnlimited) {
+    cap_ = free_at_failure_ = Limit::kUnlimited;
+  }
+}
+
+Limit BudgetState::limit(Bytes unoptimized_peak) {
+  const std::scoped_lock lock(mutex_);
+  largest_peak_ = std::max(largest_peak_, unoptimized_peak);
+  const auto strict = [&](Bytes bytes) { return Limit{std::min(bytes, cap_), bytes}; };
+  switch (budget_.kind) {
+    case MemoryBudget::Kind::kBytes: {
+      const auto bytes = static_cast<Bytes>(budget_.amount);
+      return {std::clamp<Bytes>(bytes - lasting_, 1, std::max<Bytes>(cap_, 1)), bytes};
+    }
+    case MemoryBudget::Kind::kShare: {
+      const Bytes fixed = largest_peak_ > passing_ ? passing_ : 0;
+      return strict(fixed + scaled(largest_peak_ - fixed, budget_.amount));
+    }
+    case MemoryBudget::Kind::kMin:
+      return {.bytes = 0};
+    case MemoryBudget::Kind::kAuto:
+      return {.bytes = std::min(scaled(free_, 1 - kFreeMargin), cap_)};
+    case MemoryBudget::Kind::kNone:
+      break;
+  }
+  return {};
+}
+
+void BudgetState::note_out_of_memory(Bytes predicted_peak) {
+  const std::scoped_lock lock(mutex_);
+  note_available(scaled(std::min(cap_, predicted_peak), kAfterFailure));
+}
+
+void BudgetState::note_available(Bytes bytes) {
+  const std::scoped_lock lock(mutex_);
+  cap_ = std::min(cap_, bytes);
+  free_at_failure_ = free_;
+}
+
+void BudgetState::set_workspaces(Bytes lasting, Bytes passing) {
+  const std::scoped_lock lock(mutex_);
+  lasting_ = lasting;
+  passing_ = passing;
+}
+
+Bytes BudgetState::passing_workspace() const {
+  const std::scoped_lock lock(mutex_);
+  return passing_;
+}
+
+}  // namespace lowtide

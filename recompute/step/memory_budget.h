@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cstdint>
+#include <mutex>
+#include <optional>
+#include <string_view>
+
+#include "core/ir/expr.h"
+
+namespace lowtide {
+
+// What the user asked for.
+struct MemoryBudget {
+  enum class Kind : std::uint8_t {
+    kNone,   // A plan or level decides alone.
+    kBytes,  // `amount` bytes.
+    kShare,  // `amount` times the unoptimized peak.
+    kMin,
+    kAuto,
+  };
+  Kind kind = Kind::kNone;
+  double amount = 0;
+};
+
+// Reads "12GiB", "12 gb", "1.5G", "12e9", "40%", "min" or "auto". Units without an "i" are powers
+// of 1000. Gives nothing for any other text, or for a size below one byte.
+std::optional<MemoryBudget> parse_budget(std::string_view text);
+
+// What one call may use.
+struct Limit {
+  static constexpr Bytes kUnlimited = INT64_MAX;
+
+  Bytes bytes = kUnlimited;  // The plan should fit this; if none does, the smallest is taken.
+  Bytes hard = kUnlimited;   // Unless it exceeds this, which is an error.
+  bool operator==(const Limit&) const = default;
+};
+
+// Turns a budget into each call's limit. All the graphs of one wrapper share it, and their
+// backward passes report from autograd's threads.
+class BudgetState {
+ public:
+  explicit BudgetState(MemoryBudget budget) : budget_(budget) {}
+
+  [[nodiscard]] MemoryBudget::Kind kind() const { return budget_.kind; }
+  // Small changes are ignored, so that a steady run keeps its plan.
+  void set_free_memory(Bytes bytes);
+  // A share is one of the largest unoptimized peak so far, so short batches recompute less.
+  Limit limit(Bytes unoptimized_peak);
+  // Lowers later limits to well below the plan that failed, until more memory comes free.
+  void note_out_of_memory(Bytes predicted_peak);
+  // The same, where it is known how much the device has for a step.
+  void note_available(Bytes bytes);
+  // The workspaces of libraries, which no schedule changes. What a call has just allocated for good
+  // comes out of a budget in bytes. What each product takes for a while comes on top of a share.
+  void set_workspaces(Bytes lasting, Bytes passing);
+  [[nodiscard]] Bytes passing_workspace() const;
+
+ private:
+  MemoryBudget budget_;
+  mutable std::recursive_mutex mutex_;
+  Bytes largest_peak_ = 0;
+  Bytes lasting_ = 0, passing_ = 0;
+  Bytes free_ = Limit::kUnlimited;
+  Bytes cap_ = Limit::kUnlimited;
+  Bytes free_at_failure_ = Limit::kUnlimited;
+};
+
+}  // namespace lowtide
