@@ -21,13 +21,13 @@ class Over {
         shape_(call[like].shape()),
         strides_(call.strides(like)) {
     require(is_floating(call.type(like)), "reals to reduce");
-    for (const int d : dimensions_) count_ *= static_cast<double>(shape_.at(d));
+    for (const int d : dimensions_) count_ *= shape_.at(d);
   }
 
-  [[nodiscard]] double count() const { return count_; }
+  [[nodiscard]] Size count() const { return count_; }
   [[nodiscard]] Array sum(const Array& x) const { return reduce(Fn::kAdd, x); }
   [[nodiscard]] Array max(const Array& x) const { return reduce(Fn::kMax, x); }
-  [[nodiscard]] Array mean(const Array& x) const { return sum(x) / count_; }
+  [[nodiscard]] Array mean(const Array& x) const { return sum(x) / x.constant(Real::of(count_)); }
   // An array with one element per result, given the reduced dimensions again.
   [[nodiscard]] Array kept(const Array& x) const {
     Sizes shape = shape_;
@@ -42,7 +42,7 @@ class Over {
 
   std::vector<int> dimensions_;
   Sizes shape_, strides_;
-  double count_ = 1;
+  Size count_ = 1;
 };
 
 std::vector<int> span_of(std::size_t first, std::size_t end) {
@@ -114,7 +114,7 @@ struct Labels {
             "rows of classes that a float can count");
     const Array label = call[at + 1].reshaped({shape[0], 1});
     const Array is_ignored = equal(label, static_cast<double>(ignored));
-    const Array is_class = less_equal(0, label) * less(label, static_cast<double>(shape[1]));
+    const Array is_class = less_equal(0, label) * less(label, call.constant(Real::of(shape[1])));
     counts = map(Fn::kRequire, {map(Fn::kMax, {is_ignored, is_class})}) - is_ignored;
     const Array classes(label.formula(), {.kind = Term::Kind::kIndex, .shape = {shape[1]}});
     is_picked = equal(classes, where(is_ignored, call.constant(-1), label));
@@ -165,7 +165,7 @@ Moments moments(const OpCall& call, const Over& over) {
   const Array squares = over.sum(centred * centred);
   if (call.type(0) != Type::kFloat) return {mean, centred, squares};
   const Array residue = over.mean(centred);
-  const Array corrected = squares - residue * residue * over.count();
+  const Array corrected = squares - residue * residue * call.constant(Real::of(over.count()));
   return {mean + residue, centred - residue, map(Fn::kMax, {corrected, call.constant(0)})};
 }
 
@@ -173,7 +173,7 @@ void layer_norm(const OpCall& call) {
   const std::size_t rank = call[0].shape().size();
   const Over row(call, 0, span_of(rank - call.integers(1).size(), rank));
   const auto [mean, centred, squares] = moments(call, row);
-  const Array scale = inverse_root(squares / row.count() + call[4]);
+  const Array scale = inverse_root(squares / call.constant(Real::of(row.count())) + call[4]);
   const Array weighted = call.has(2) ? centred * scale * call[2] : centred * scale;
   call.define(0, call.has(3) ? weighted + call[3] : weighted);
   call.define(1, mean);
@@ -203,7 +203,7 @@ void batch_norm(const OpCall& call) {
   require(call.number(5) != 0, "batch norm in training");
   const Over batch = all_but_channels(call, 0);
   const auto [mean, centred, squares] = moments(call, batch);
-  const Array scale = inverse_root(squares / batch.count() + call[7]);
+  const Array scale = inverse_root(squares / call.constant(Real::of(batch.count())) + call[7]);
   const Array weighted = centred * (call.has(1) ? scale * batch.kept(call[1]) : scale);
   call.define(1, mean);
   call.define(2, scale);
@@ -213,7 +213,7 @@ void batch_norm(const OpCall& call) {
       call.overwrite(at, call[6] * statistic + (1 - call[6]) * batch.kept(call[at]));
   };
   track(3, mean);
-  track(4, squares / (batch.count() - 1));
+  track(4, squares / call.constant(Real::of(batch.count() - 1)));
 }
 
 void batch_norm_backward(const OpCall& call) {
@@ -223,7 +223,8 @@ void batch_norm_backward(const OpCall& call) {
   const Array centred = call[1] - batch.kept(call[5]);
   const Array total = batch.sum(call[0]);
   const Array moment = batch.sum(call[0] * centred) * scale;
-  const Array slope = call[0] - total / batch.count() - centred * (moment * scale / batch.count());
+  const auto averaged = [&](const Array& x) { return x / call.constant(Real::of(batch.count())); };
+  const Array slope = call[0] - averaged(total) - centred * averaged(moment * scale);
   call.define(0, slope * (call.has(2) ? scale * batch.kept(call[2]) : scale));
   call.define(1, moment);
   call.define(2, total);
@@ -238,11 +239,11 @@ void slice_backward(const OpCall& call) {
   require(call.integer(5) == 1, "a slice with no step");
   Sizes shape = call.result_shape();
   const int d = dimension_in(call.integer(2), shape.size());
-  const std::int64_t length = shape[d];
-  const std::int64_t start = call.integer(3);
-  const std::int64_t before = std::clamp<std::int64_t>(start + (start < 0 ? length : 0), 0, length);
+  const Size length = shape[d];
+  const Size start = call.integer(3);
+  const Size before = smaller(larger(start < 0 ? start + length : start, 0), length);
   std::vector<Array> parts;
-  const auto add_zeros = [&](std::int64_t count) {
+  const auto add_zeros = [&](const Size& count) {
     shape[d] = count;
     if (count > 0) parts.push_back(call.constant(0).expanded(shape));
   };

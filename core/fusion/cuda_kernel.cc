@@ -101,8 +101,8 @@ class KernelWriter {
     return concat("w.at[", words_.size() - 1, ']');
   }
 
-  std::string integer(std::int64_t value) {
-    reach_ = std::max(reach_, value);
+  std::string integer(Size value) {
+    reach_ = larger(reach_, value);
     return "(I)" + word({.value = value});
   }
 
@@ -121,13 +121,13 @@ class KernelWriter {
   // Of the thread's first lane, without the access's offset.
   std::string position(const Access& access) {
     std::string text = "0";
-    std::int64_t highest = 0;
+    Size highest = 0;
     for (std::size_t a = 0; a < access.strides.size(); ++a) {
-      const std::int64_t stride = access.strides[a];
+      const Size stride = access.strides[a];
       if (stride != 0) text += concat(" + i", a, stride == 1 ? "" : " * " + integer(stride));
       highest += stride * loop_.extents[a];
     }
-    reach_ = std::max(reach_, highest);
+    reach_ = larger(reach_, highest);
     return text;
   }
 
@@ -139,7 +139,7 @@ class KernelWriter {
 
   [[nodiscard]] bool is_packed(const Access& access) const {
     const int unit = std::min(geometry_.lanes, 16 / width(program_.buffers[access.buffer]));
-    const auto is_whole = [&](std::int64_t count) { return count % unit == 0; };
+    const auto is_whole = [&](Size count) { return count % unit == 0; };
     return access.strides.back() == 1 && is_whole(access.offset) &&
            std::all_of(access.strides.begin(), access.strides.end() - 1, is_whole) &&
            !(std::cmp_less(access.buffer, misaligned_.size()) && misaligned_[access.buffer]);
@@ -149,13 +149,15 @@ class KernelWriter {
     return concat('v', i, code_[i].by_column ? "[j]" : "");
   }
 
-  std::string constant(double number) {
+  std::string constant(const Real& number) {
     if (program_.arithmetic == Type::kDouble) {
-      return concat("__longlong_as_double(", word({.value = std::bit_cast<std::int64_t>(number)}),
-                    ')');
+      return concat("__longlong_as_double(", word({.value = number.bits}), ')');
     }
-    const auto bits = std::bit_cast<std::uint32_t>(static_cast<float>(number));
-    return concat("__uint_as_float((unsigned)", word({.value = bits}), ')');
+    const auto narrowed = [](std::int64_t bits, std::int64_t) -> std::int64_t {
+      return std::bit_cast<std::uint32_t>(static_cast<float>(std::bit_cast<double>(bits)));
+    };
+    return concat("__uint_as_float((unsigned)", word({.value = Size::apply(narrowed, number.bits)}),
+                  ')');
   }
 
   std::string expression(const Instruction& instruction) {
@@ -278,7 +280,7 @@ class KernelWriter {
   std::vector<int> sums_;
   std::ostringstream body_;
   std::vector<CudaLaunch::Word> words_;
-  std::int64_t reach_ = 0;  // The highest position that the kernel computes.
+  Size reach_ = 0;  // The highest position that the kernel computes.
 };
 
 }  // namespace

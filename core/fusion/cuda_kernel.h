@@ -9,7 +9,9 @@ namespace lowtide::fusion {
 // How the threads of a launch share out a loop.
 struct CudaGeometry {
   int lanes = 1;
-  std::array<unsigned, 2> grid{}, block{};  // Along the columns, and along the rows.
+  // Along the columns, and along the rows.
+  std::array<Size, 2> grid{};
+  std::array<unsigned, 2> block{};
   // Each thread has one set of columns, so values stay in registers from sweep to sweep. Otherwise
   // a block streams over a row once for each sweep.
   bool resident = true;

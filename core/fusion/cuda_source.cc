@@ -1,7 +1,7 @@
 #include "core/fusion/cuda_source.h"
 
 #include <algorithm>
-#include <bit>
+#include <limits>
 #include <utility>
 
 #include "core/fusion/cuda_kernel.h"
@@ -17,7 +17,7 @@ constexpr int64_t kMaxGridRows = 65535;
 // For each multiprocessor. Column sums take fewer, since each block leaves a row of partial sums.
 constexpr int64_t kBlocks = 64, kBlocksWithSums = 8;
 
-int64_t ceil_div(int64_t a, int64_t b) {
+Size ceil_div(const Size& a, const Size& b) {
   return (a + b - 1) / b;
 }
 
@@ -37,26 +37,28 @@ int lanes_of(const LoopProgram& program, const Loop& loop) {
 
 CudaGeometry geometry_of(const LoopProgram& program, const Loop& loop, int multiprocessors) {
   const int lanes = lanes_of(program, loop);
-  const int64_t packs = loop.columns() / lanes;
+  const Size packs = loop.columns() / lanes;
   const bool whole_rows = loop.reduces_rows();
   const bool has_sums = !loop.stores_of(Store::Kind::kColumnSum).empty();
   const int64_t widest = whole_rows ? kMaxThreadsInRow : has_sums ? 32 : kThreads;
-  const auto across = static_cast<int64_t>(std::bit_ceil<std::uint64_t>(std::min(packs, widest)));
+  int64_t across = widest;  // A power of two.
+  while (across > 1 && packs <= across / 2) across /= 2;
   const int64_t down = std::max<int64_t>(kThreads / across, 1);
-  const int64_t grid_across = whole_rows ? 1 : ceil_div(packs, across);
+  const Size grid_across = whole_rows ? Size(1) : ceil_div(packs, across);
   const int64_t blocks = multiprocessors * (has_sums ? kBlocksWithSums : kBlocks);
-  const int64_t grid_down =
-      std::min({ceil_div(loop.rows(), down), ceil_div(blocks, grid_across), kMaxGridRows});
-  if (!std::in_range<std::int32_t>(grid_across)) throw Unfusable("a loop is too wide for a grid");
+  const Size grid_down =
+      smaller(ceil_div(loop.rows(), down), smaller(ceil_div(blocks, grid_across), kMaxGridRows));
+  if (grid_across > std::numeric_limits<std::int32_t>::max())
+    throw Unfusable("a loop is too wide for a grid");
   return {.lanes = lanes,
-          .grid = {static_cast<unsigned>(grid_across), static_cast<unsigned>(grid_down)},
+          .grid = {grid_across, grid_down},
           .block = {static_cast<unsigned>(across), static_cast<unsigned>(down)},
           .resident = !whole_rows || packs <= across};
 }
 
 // Adds up the partial sums that `loop` left, in a fixed order.
 Loop summing_loop(const Loop& loop, const CudaGeometry& geometry) {
-  const int64_t parts = geometry.grid[1];
+  const Size parts = geometry.grid[1];
   Loop sum{.extents = {parts}, .row_axes = 1};
   sum.extents.insert(sum.extents.end(), loop.extents.begin() + loop.row_axes, loop.extents.end());
   for (const int s : loop.stores_of(Store::Kind::kColumnSum)) {
@@ -86,12 +88,11 @@ CudaPlan plan_for_cuda(LoopProgram program, const std::vector<bool>& misaligned,
     const auto sums = std::ssize(loop.stores_of(Store::Kind::kColumnSum));
     if (sums > 0 && (geometry.grid[1] > 1 || !geometry.resident)) {
       geometry.partial_buffer = partial_buffer;
-      plan.partial_sums = std::max(plan.partial_sums, sums * geometry.grid[1] * loop.columns());
+      plan.partial_sums = larger(plan.partial_sums, sums * geometry.grid[1] * loop.columns());
     }
     plan.launches.push_back(write_cuda_kernel(program, loop, geometry, misaligned));
     if (geometry.partial_buffer < 0) continue;
-    const CudaGeometry tall{.grid = {static_cast<unsigned>(ceil_div(loop.columns(), 16)), 1},
-                            .block = {16, 32}};
+    const CudaGeometry tall{.grid = {ceil_div(loop.columns(), 16), 1}, .block = {16, 32}};
     plan.launches.push_back(write_cuda_kernel(program, summing_loop(loop, geometry), tall, {}));
   }
   return plan;

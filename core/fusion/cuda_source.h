@@ -15,20 +15,21 @@ inline constexpr const char* kCudaKernelName = "lowtide_fused";
 struct CudaLaunch {
   struct Word {
     int buffer = -1;  // If set, the word is that buffer's address plus `value` bytes.
-    std::int64_t value = 0;
+    Size value;
   };
 
   // It needs no header. Sizes, strides and constants are words, so one source serves many sizes,
   // and it holds no name or other text of the user's.
   std::string source;
   std::vector<Word> words;
-  std::array<unsigned, 2> grid{}, block{};
+  std::array<Size, 2> grid{};
+  std::array<unsigned, 2> block{};
 };
 
 struct CudaPlan {
   std::vector<CudaLaunch> launches;
   // The elements of one more scratch buffer, after the program's, for partial column sums.
-  std::int64_t partial_sums = 0;
+  Size partial_sums;
 };
 
 // `misaligned` is by input: its address is not a multiple of 16.

@@ -20,7 +20,7 @@ std::string_view elementwise_name(const Node& node) {
 }
 
 // Where a view's result number `result` begins, from the beginning of what it is a view of.
-std::int64_t view_offset(const Node& node, const OpCall& call, std::size_t result) {
+Size view_offset(const Node& node, const OpCall& call, std::size_t result) {
   static constexpr auto kUnmoved = std::to_array<std::string_view>(
       {"aten.view", "aten._unsafe_view", "aten._reshape_alias", "aten.t", "aten.transpose",
        "aten.permute", "aten.expand", "aten.squeeze", "aten.unsqueeze"});
@@ -32,7 +32,7 @@ std::int64_t view_offset(const Node& node, const OpCall& call, std::size_t resul
   require(splits || op == "aten.slice" || op == "aten.select" || op == "aten.unbind",
           "a view that it knows");
   const int d = dimension_in(call.integer(splits ? 2 : 1), shape.size());
-  auto start = static_cast<std::int64_t>(result);
+  Size start = static_cast<std::int64_t>(result);
   if (op == "aten.split") {
     start *= call.integer(1);
   } else if (splits) {
@@ -40,15 +40,15 @@ std::int64_t view_offset(const Node& node, const OpCall& call, std::size_t resul
     start = 0;
     for (std::size_t i = 0; i < result; ++i) start += lengths.at(i);
   } else if (op != "aten.unbind") {
-    start = call.has(2) ? call.integer(2) : 0;
-    start = std::clamp<std::int64_t>(start < 0 ? start + shape[d] : start, 0, shape[d]);
+    start = call.has(2) ? call.integer(2) : Size();
+    start = smaller(larger(start < 0 ? start + shape[d] : start, 0), shape[d]);
   }
   return start * call.strides(0)[d];
 }
 
 class Decomposition {
  public:
-  Decomposition(const Graph& graph, const Bindings& sizes) : graph_(graph), sizes_(sizes) {}
+  Decomposition(const Graph& graph, const Evaluator& sizes) : graph_(graph), sizes_(sizes) {}
 
   Formula run(const Partition& partition, std::span<const Sizes> strides) {
     require(!partition.results.empty(), "a result");
@@ -90,13 +90,12 @@ class Decomposition {
 
   [[nodiscard]] Layout layout_of(ValueId id) const {
     const Value& value = graph_.values[id];
-    return {type_named(value.dtype), evaluate(value.shape, sizes_),
-            evaluate(value.strides, sizes_)};
+    return {type_named(value.dtype), sizes_.integers(value.shape), sizes_.integers(value.strides)};
   }
 
   [[nodiscard]] Layout dense_layout_of(ValueId id) const {
     Layout layout = layout_of(id);
-    std::int64_t inner = element_count(layout.shape);
+    Size inner = element_count(layout.shape);
     for (const int d : memory_order(layout.shape, layout.strides)) {
       inner /= layout.shape[d];
       require(layout.strides[d] == inner, "dense results");
@@ -142,10 +141,10 @@ class Decomposition {
   }
 
   const Graph& graph_;
-  const Bindings& sizes_;
+  const Evaluator& sizes_;
   Formula formula_;
   std::unordered_map<ValueId, Array> arrays_;
-  std::unordered_map<ValueId, std::int64_t> offsets_;  // Of views, in their root.
+  std::unordered_map<ValueId, Size> offsets_;  // Of views, in their root.
 };
 
 }  // namespace
@@ -163,7 +162,7 @@ bool has_rule(const Node& node) {
   return composite_rules().contains(std::string_view(node.op).substr(kAten.size()));
 }
 
-Formula decompose(const Graph& graph, const Partition& partition, const Bindings& sizes,
+Formula decompose(const Graph& graph, const Partition& partition, const Evaluator& sizes,
                   std::span<const Sizes> strides) {
   try {
     return Decomposition(graph, sizes).run(partition, strides);

@@ -20,8 +20,8 @@ Array binary(const OpCall& call) {
   return map(kFn, {call[0], call[1]});
 }
 
-Array scaled(const Array& array, double factor) {
-  return factor == 1 ? array : array * factor;
+Array scaled(const Array& array, const Real& factor) {
+  return factor.bits == Real(1).bits ? array : array * array.constant(factor);
 }
 
 Array sigmoid(const Array& x) {

@@ -10,8 +10,8 @@ Sizes broadcast(Sizes a, Sizes b) {
   if (a.size() < b.size()) std::swap(a, b);
   b.insert(b.begin(), a.size() - b.size(), 1);
   for (std::size_t d = 0; d < a.size(); ++d) {
-    if (a[d] != b[d] && std::min(a[d], b[d]) != 1) throw Unfusable("shapes do not broadcast");
-    a[d] = std::max(a[d], b[d]);
+    if (a[d] != b[d] && a[d] != 1 && b[d] != 1) throw Unfusable("shapes do not broadcast");
+    if (a[d] == 1) a[d] = b[d];
   }
   return a;
 }
@@ -20,14 +20,14 @@ Sizes broadcast(Sizes a, Sizes b) {
 
 Array::Array(Formula& formula, Term term)
     : formula_(&formula), id_(static_cast<TermId>(formula.terms.size())) {
-  if (std::ranges::any_of(term.shape, [](std::int64_t size) { return size < 1; })) {
+  if (std::ranges::any_of(term.shape, [](Size size) { return size < 1; })) {
     throw Unfusable("a tensor is empty");
   }
   element_count(term.shape);
   formula.terms.push_back(std::move(term));
 }
 
-Array Array::constant(double value) const {
+Array Array::constant(Real value) const {
   return {*formula_, {.kind = Term::Kind::kConstant, .value = value}};
 }
 
@@ -58,7 +58,7 @@ Array Array::expanded(const Sizes& shape) const {
   const Sizes base_strides = dense_strides(before);
   Sizes strides(shape.size() - before.size());
   for (std::size_t d = 0; d < before.size(); ++d) {
-    strides.push_back(before[d] == 1 ? 0 : base_strides[d]);
+    strides.push_back(before[d] == 1 ? Size() : base_strides[d]);
   }
   return {*formula_,
           {.kind = Term::Kind::kView,
@@ -92,7 +92,7 @@ Array map(Fn fn, const std::vector<Array>& arguments) {
 
 Array join(const std::vector<Array>& parts, int dimension) {
   Term term{.kind = Term::Kind::kJoin, .shape = parts.at(0).shape(), .number = dimension};
-  std::int64_t length = 0;
+  Size length = 0;
   for (const Array& part : parts) {
     Sizes shape = part.shape();
     if (shape.size() != term.shape.size()) throw Unfusable("parts have different ranks");

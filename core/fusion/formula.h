@@ -29,8 +29,8 @@ struct Term {
   Sizes shape;
   std::vector<TermId> arguments;
   Fn fn = Fn::kAdd;
-  double value = 0;
-  std::int64_t number = 0;
+  Real value;
+  Size number = 0;
   Sizes strides, base_strides;
 };
 
@@ -54,7 +54,7 @@ class Array {
   [[nodiscard]] Sizes shape() const { return formula_->terms[id_].shape; }
   [[nodiscard]] Formula& formula() const { return *formula_; }
 
-  [[nodiscard]] Array constant(double value) const;
+  [[nodiscard]] Array constant(Real value) const;
   // To the nearest value of the type, as storing it would.
   [[nodiscard]] Array rounded(Type type) const;
   [[nodiscard]] Array reshaped(const Sizes& shape) const;

@@ -4,13 +4,13 @@
 
 namespace lowtide::fusion {
 
-std::int64_t Affine::highest(const Sizes& extents) const {
-  std::int64_t position = offset;
+Size Affine::highest(const Sizes& extents) const {
+  Size position = offset;
   for (std::size_t a = 0; a < extents.size(); ++a) position += steps[a] * (extents[a] - 1);
   return position;
 }
 
-Affine flatten(const Index& index, const Sizes& strides, std::int64_t offset) {
+Affine flatten(const Index& index, const Sizes& strides, Size offset) {
   Affine flat{.offset = offset};
   for (std::size_t d = 0; d < index.size(); ++d) {
     flat.offset += index[d].offset * strides[d];
@@ -32,13 +32,13 @@ Index through_view(const Index& index, const Term& view, const Sizes& argument_s
   Affine left = flatten(index, view.strides, view.number);
   Index result(argument_shape.size());
   for (const int d : memory_order(argument_shape, view.base_strides)) {
-    const std::int64_t stride = view.base_strides[d];
-    const std::int64_t size = argument_shape[d];
+    const Size stride = view.base_strides[d];
+    const Size size = argument_shape[d];
     result[d].offset = left.offset / stride;
     left.offset %= stride;
     for (std::size_t a = 0; a < extents.size(); ++a) {
       if (left.steps[a] < stride || left.steps[a] % stride != 0) continue;
-      const std::int64_t step = result[d].steps[a] = left.steps[a] / stride;
+      const Size step = result[d].steps[a] = left.steps[a] / stride;
       left.steps[a] = 0;
       if (step * (extents[a] - 1) >= size && size % step == 0 && size > step &&
           extents[a] % (size / step) == 0) {
@@ -57,11 +57,11 @@ Index through_view(const Index& index, const Term& view, const Sizes& argument_s
 TermId through_join(Index& index, const Term& join, const Formula& formula, const Sizes& extents) {
   Affine& position = index[join.number];
   for (const TermId part : join.arguments) {
-    const std::int64_t length = formula.terms[part].shape[join.number];
+    const Size length = formula.terms[part].shape[join.number];
     if (position.highest(extents) < length) return part;
     if (position.offset < length) {
       const auto axis = std::ranges::max_element(position.steps) - position.steps.begin();
-      const std::int64_t at = (length - position.offset) / position.steps[axis];
+      const Size at = (length - position.offset) / position.steps[axis];
       if (at == 0 || at >= extents[axis]) break;
       throw AxisChange{AxisChange::Kind::kCut, static_cast<std::size_t>(axis), at};
     }

@@ -13,11 +13,11 @@ namespace lowtide::fusion {
 inline constexpr std::size_t kMaxAxes = 8;
 
 struct Affine {
-  std::int64_t offset = 0;
-  std::array<std::int64_t, kMaxAxes> steps{};  // By axis. None is negative.
-  auto operator<=>(const Affine&) const = default;
+  Size offset = 0;
+  std::array<Size, kMaxAxes> steps{};  // By axis. None is negative.
+  std::strong_ordering operator<=>(const Affine&) const = default;
 
-  [[nodiscard]] std::int64_t highest(const Sizes& extents) const;
+  [[nodiscard]] Size highest(const Sizes& extents) const;
 };
 
 using Index = std::vector<Affine>;  // By dimension.
@@ -28,14 +28,14 @@ struct AxisChange : std::exception {
     kFactor,  // The axis must become two, the inner one of extent `at`.
     kCut,     // The positions before `at` and the others need loops of their own.
   };
-  AxisChange(Kind kind, std::size_t axis, std::int64_t at) : kind(kind), axis(axis), at(at) {}
+  AxisChange(Kind kind, std::size_t axis, Size at) : kind(kind), axis(axis), at(at) {}
 
   Kind kind;
   std::size_t axis;
-  std::int64_t at;
+  Size at;
 };
 
-Affine flatten(const Index& index, const Sizes& strides, std::int64_t offset = 0);
+Affine flatten(const Index& index, const Sizes& strides, Size offset = 0);
 
 // Each of these gives the index into an argument, from that into the term.
 Index through_broadcast(const Index& index, const Sizes& argument_shape);

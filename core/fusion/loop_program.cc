@@ -23,11 +23,11 @@ std::vector<bool> needed_for(const Loop& loop, const std::vector<int>& wanted) {
 
 }  // namespace
 
-std::int64_t Loop::rows() const {
+Size Loop::rows() const {
   return element_count({extents.begin(), extents.begin() + row_axes});
 }
 
-std::int64_t Loop::columns() const {
+Size Loop::columns() const {
   return element_count({extents.begin() + row_axes, extents.end()});
 }
 

@@ -9,7 +9,7 @@ namespace lowtide::fusion {
 // An element of a buffer at each point of a loop.
 struct Access {
   int buffer = 0;
-  std::int64_t offset = 0;
+  Size offset = 0;
   Sizes strides;  // By axis.
   bool operator==(const Access&) const = default;
 };
@@ -27,7 +27,7 @@ struct Instruction {
   Fn fn = Fn::kAdd;
   std::vector<int> arguments;  // Earlier instructions.
   Access access;
-  double value = 0;
+  Real value;
   bool by_row = false, by_column = false;  // What it varies with.
   int sweep = 0;  // The number of sweeps over a row that must come before it.
 };
@@ -47,8 +47,8 @@ struct Loop {
   std::vector<Instruction> instructions;
   std::vector<Store> stores;
 
-  [[nodiscard]] std::int64_t rows() const;
-  [[nodiscard]] std::int64_t columns() const;
+  [[nodiscard]] Size rows() const;
+  [[nodiscard]] Size columns() const;
   [[nodiscard]] bool reduces_rows() const;
   [[nodiscard]] std::vector<int> stores_of(Store::Kind kind) const;
 };

@@ -49,7 +49,7 @@ void remove_unused(Loop& loop) {
 }
 
 // Joins neighbouring axes that every access walks as one, and tells rows from columns.
-void join_axes(Loop& loop, std::int64_t columns) {
+void join_axes(Loop& loop, Size columns) {
   const std::vector<Access*> accesses = accesses_of(loop);
   if (accesses.size() > kMaxAccesses) throw Unfusable("a loop reads too many tensors");
   Sizes& extents = loop.extents;
@@ -58,7 +58,7 @@ void join_axes(Loop& loop, std::int64_t columns) {
     for (Access* access : accesses) access->strides.push_back(0);
   }
   int column_axes = 1;
-  std::int64_t inner = extents.back();
+  Size inner = extents.back();
   for (auto a = std::ssize(extents) - 1; a > 0; --a) {
     const bool continues = inner != columns && std::ranges::all_of(accesses, [&](Access* access) {
                              return access->strides[a - 1] == access->strides[a] * extents[a];
@@ -116,7 +116,7 @@ void LoopWriter::add(const Task& task) {
   loop_.stores.push_back(std::move(store));
 }
 
-Loop LoopWriter::finish(std::int64_t columns, const std::vector<bool>& is_wanted) && {
+Loop LoopWriter::finish(Size columns, const std::vector<bool>& is_wanted) && {
   std::erase_if(loop_.stores, [&](const Store& store) { return !is_wanted[store.access.buffer]; });
   remove_unused(loop_);
   join_axes(loop_, columns);

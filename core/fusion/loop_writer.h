@@ -33,7 +33,7 @@ class LoopWriter {
   void add(const Task& task);
   // With the stores that `is_wanted` accepts, by buffer, and the fewest axes. `columns` is the size
   // of the inner axes, or zero if no task cares.
-  Loop finish(std::int64_t columns, const std::vector<bool>& is_wanted) &&;
+  Loop finish(Size columns, const std::vector<bool>& is_wanted) &&;
 
  private:
   int value_at(TermId id, const Index& index);

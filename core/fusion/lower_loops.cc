@@ -16,7 +16,7 @@ constexpr std::size_t kMaxTasks = 32;
 struct Nest {
   std::vector<Task> tasks;
   Nesting nesting;
-  std::int64_t columns = 0;
+  Size columns = 0;
 };
 
 // Gives each output and reduction, in order, to the latest loop that can take it.
@@ -91,8 +91,8 @@ class LoopLowering {
   }
 
   [[nodiscard]] std::optional<Nest> join(const Nest& nest, Task task, int number) const {
-    const std::int64_t points = *nest.nesting.rbegin();
-    const std::int64_t size = element_count(task.extents);
+    const Size points = *nest.nesting.rbegin();
+    const Size size = element_count(task.extents);
     const bool is_per_row =
         task.kind == Task::Kind::kElement && nest.columns > 1 && size == points / nest.columns;
     if (size != points && !is_per_row) return {};
@@ -100,7 +100,7 @@ class LoopLowering {
     try {
       if (is_per_row) task = task.per_row(nest.columns);
       Nest joined = nest;
-      joined.columns = std::max(nest.columns, task.columns);
+      joined.columns = larger(nest.columns, task.columns);
       joined.nesting.merge(task.nesting());
       if (!is_chain(joined.nesting)) return {};
       joined.tasks.push_back(std::move(task));

@@ -5,13 +5,6 @@
 
 namespace lowtide::fusion {
 
-Sizes evaluate(const std::vector<Expr>& sizes, const Bindings& bindings) {
-  Sizes result;
-  result.reserve(sizes.size());
-  for (const Expr& size : sizes) result.push_back(size.evaluate_integer(bindings));
-  return result;
-}
-
 void require(bool condition, std::string_view what) {
   if (!condition) throw Unfusable(concat("a kernel needs ", what));
 }
@@ -60,19 +53,19 @@ const Value& OpCall::value(int at) const {
   return graph_.values[get<ValueRef>(argument(at)).id];
 }
 
-double OpCall::number(int at) const {
-  if (const auto* truth = std::get_if<bool>(&argument(at).data)) return *truth ? 1 : 0;
-  return as_double(get<Expr>(argument(at)).evaluate(sizes_));
+Real OpCall::number(int at) const {
+  if (const auto* truth = std::get_if<bool>(&argument(at).data)) return *truth ? 1.0 : 0.0;
+  return sizes_.real(get<Expr>(argument(at)));
 }
 
-std::int64_t OpCall::integer(int at) const {
-  return get<Expr>(argument(at)).evaluate_integer(sizes_);
+Size OpCall::integer(int at) const {
+  return sizes_.integer(get<Expr>(argument(at)));
 }
 
 Sizes OpCall::integers(int at) const {
   Sizes found;
   for (const Argument& item : get<Argument::List>(argument(at))) {
-    found.push_back(get<Expr>(item).evaluate_integer(sizes_));
+    found.push_back(sizes_.integer(get<Expr>(item)));
   }
   return found;
 }
@@ -81,7 +74,7 @@ std::string OpCall::text(int at) const {
   return get<std::string>(argument(at));
 }
 
-Array OpCall::constant(double value) const {
+Array OpCall::constant(Real value) const {
   return {formula_, {.kind = Term::Kind::kConstant, .value = value}};
 }
 
@@ -90,7 +83,7 @@ Type OpCall::result_type() const {
 }
 
 Sizes OpCall::result_shape() const {
-  return evaluate(graph_.values[defined_values(node_).front()].shape, sizes_);
+  return sizes_.integers(graph_.values[defined_values(node_).front()].shape);
 }
 
 bool OpCall::wants(int result) const {
@@ -99,7 +92,7 @@ bool OpCall::wants(int result) const {
 
 void OpCall::assign(ValueId id, const Array& array) const {
   const Value& value = graph_.values[id];
-  const Sizes shape = evaluate(value.shape, sizes_);
+  const Sizes shape = sizes_.integers(value.shape);
   const Array rounded = array.rounded(type_named(value.dtype));
   const bool is_whole = element_count(shape) == element_count(array.shape());
   arrays_[id] = is_whole ? rounded.reshaped(shape) : rounded.expanded(shape);

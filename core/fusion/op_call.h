@@ -6,11 +6,10 @@
 #include <vector>
 
 #include "core/fusion/formula.h"
+#include "core/fusion/size_trace.h"
 #include "core/ir/graph.h"
 
 namespace lowtide::fusion {
-
-Sizes evaluate(const std::vector<Expr>& sizes, const Bindings& bindings);
 
 // Throws Unfusable unless the condition holds.
 void require(bool condition, std::string_view what);
@@ -20,7 +19,7 @@ void require(bool condition, std::string_view what);
 class OpCall {
  public:
   // `arrays` has the node's operands, and gets its results.
-  OpCall(const Graph& graph, const Node& node, const Bindings& sizes, Formula& formula,
+  OpCall(const Graph& graph, const Node& node, const Evaluator& sizes, Formula& formula,
          std::unordered_map<ValueId, Array>& arrays)
       : graph_(graph), node_(node), sizes_(sizes), formula_(formula), arrays_(arrays) {}
 
@@ -32,12 +31,12 @@ class OpCall {
   [[nodiscard]] std::vector<Array> arrays(int at) const;
   [[nodiscard]] const Value& value(int at) const;
   [[nodiscard]] Type type(int at) const { return type_named(value(at).dtype); }
-  [[nodiscard]] Sizes strides(int at) const { return evaluate(value(at).strides, sizes_); }
-  [[nodiscard]] double number(int at) const;
-  [[nodiscard]] std::int64_t integer(int at) const;
+  [[nodiscard]] Sizes strides(int at) const { return sizes_.integers(value(at).strides); }
+  [[nodiscard]] Real number(int at) const;
+  [[nodiscard]] Size integer(int at) const;
   [[nodiscard]] Sizes integers(int at) const;
   [[nodiscard]] std::string text(int at) const;
-  [[nodiscard]] Array constant(double value) const;
+  [[nodiscard]] Array constant(Real value) const;
 
   // Of the first value that the node defines.
   [[nodiscard]] Type result_type() const;
@@ -57,7 +56,7 @@ class OpCall {
 
   const Graph& graph_;
   const Node& node_;
-  const Bindings& sizes_;
+  const Evaluator& sizes_;
   Formula& formula_;
   std::unordered_map<ValueId, Array>& arrays_;
 };

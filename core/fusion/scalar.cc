@@ -28,10 +28,14 @@ int width(Type type) {
   return kTypes[static_cast<std::size_t>(type)].second;
 }
 
-std::int64_t element_count(const Sizes& shape) {
-  std::int64_t count = 1;
-  for (const std::int64_t size : shape) {
-    if (__builtin_mul_overflow(count, size, &count)) throw Unfusable("a tensor is too large");
+Size element_count(const Sizes& shape) {
+  const auto overflows = [](std::int64_t a, std::int64_t b) -> std::int64_t {
+    return __builtin_mul_overflow(a, b, &a) ? 1 : 0;
+  };
+  Size count = 1;
+  for (const Size& size : shape) {
+    if (Size::apply(overflows, count, size) != 0) throw Unfusable("a tensor is too large");
+    count *= size;
   }
   return count;
 }

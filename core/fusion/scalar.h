@@ -5,12 +5,13 @@
 #include <vector>
 
 #include "core/error.h"
+#include "core/fusion/size.h"
 
 // The fuser. A partition's nodes become a Formula over tensors, and that a LoopProgram, which the
 // CPU interprets and CUDA compiles. docs/fusion.md has the method.
 namespace lowtide::fusion {
 
-using Sizes = std::vector<std::int64_t>;
+using Sizes = std::vector<Size>;
 
 // The nodes cannot be one kernel, at least at these sizes.
 class Unfusable : public Error {
@@ -56,7 +57,7 @@ enum class Fn : std::uint8_t {
   kWhere,
 };
 
-std::int64_t element_count(const Sizes& shape);
+Size element_count(const Sizes& shape);
 Sizes dense_strides(const Sizes& shape);
 // The dimensions of more than one element, outermost first.
 std::vector<int> memory_order(const Sizes& shape, const Sizes& strides);

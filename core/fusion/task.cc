@@ -62,7 +62,7 @@ Task Task::refined(const Nesting& finer) const {
   return result;
 }
 
-Task Task::per_row(std::int64_t row_length) const {
+Task Task::per_row(Size row_length) const {
   Task result = *this;
   result.kind = Kind::kRow;
   result.extents.push_back(row_length);
@@ -71,7 +71,7 @@ Task Task::per_row(std::int64_t row_length) const {
 }
 
 std::vector<Task> Task::changed(const AxisChange& change) const {
-  const std::int64_t inner = dense_strides(extents)[change.axis];
+  const Size inner = dense_strides(extents)[change.axis];
   if (change.kind == AxisChange::Kind::kFactor) {
     Nesting finer = nesting();
     finer.insert(inner * change.at);

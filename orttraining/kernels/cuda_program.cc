@@ -1,17 +1,6 @@
 #include "orttraining/kernels/cuda_program.h"
 
-#include <string>
-
 namespace lowtide::fusion {
-
-CudaProgram::CudaProgram(const LoopProgram& program, const std::vector<bool>& misaligned,
-                         c10::Device device, const DiskCache* cache)
-    : plan_(plan_for_cuda(program, misaligned, cuda::multiprocessors(device))) {
-  for (CudaLaunch& launch : plan_.launches) {
-    functions_.emplace_back(launch.source, device, cache);
-    std::string().swap(launch.source);
-  }
-}
 
 void CudaProgram::run(std::span<void* const> buffers) const {
   std::vector<std::int64_t> words;
@@ -21,7 +10,9 @@ void CudaProgram::run(std::span<void* const> buffers) const {
     for (const auto& [buffer, value] : launch.words) {
       words.push_back(value + (buffer < 0 ? 0 : reinterpret_cast<std::intptr_t>(buffers[buffer])));
     }
-    functions_[i].launch(launch.grid, launch.block, words);
+    const cuda::Function::Extent grid{static_cast<unsigned>(launch.grid[0]),
+                                      static_cast<unsigned>(launch.grid[1])};
+    functions_[i].launch(grid, launch.block, words);
   }
 }
 

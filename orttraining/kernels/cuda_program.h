@@ -1,23 +1,19 @@
 #pragma once
 
-#include <c10/core/Device.h>
-
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "core/fusion/cuda_source.h"
-#include "core/io/disk_cache.h"
 #include "orttraining/kernels/cuda_function.h"
 
 namespace lowtide::fusion {
 
-// A loop program, compiled and loaded for one GPU.
+// A loop program, at one set of sizes, with its kernels loaded on one GPU.
 class CudaProgram {
  public:
-  // The device must be the current one. `cache` may be null. Throws Error if NVRTC or the driver
-  // is missing or fails.
-  CudaProgram(const LoopProgram& program, const std::vector<bool>& misaligned, c10::Device device,
-              const DiskCache* cache);
+  CudaProgram(CudaPlan plan, std::vector<cuda::Function> functions)
+      : plan_(std::move(plan)), functions_(std::move(functions)) {}
 
   // The elements of the one more buffer that it needs.
   [[nodiscard]] std::int64_t partial_sums() const { return plan_.partial_sums; }

@@ -7,38 +7,26 @@
 
 #include <algorithm>
 #include <bit>
-#include <map>
 #include <mutex>
 #include <optional>
 #include <utility>
 
-#include "core/fusion/decompose.h"
 #include "core/fusion/op_call.h"
 #include "orttraining/executor/subprogram.h"
 #include "orttraining/executor/tensors.h"
-#include "orttraining/kernels/cuda_program.h"
-#include "orttraining/kernels/tiled_loop.h"
+#include "orttraining/kernels/kernel_cache.h"
 
 namespace lowtide {
 namespace {
 
 using c10::IValue;
-using fusion::Sizes;
+using CallKey = SharedBody::CallKey;
 
-constexpr std::size_t kMaxSpecializations = 64;
+constexpr std::size_t kRememberedFailures = 64;
 
 bool is_misaligned(const at::Tensor& tensor) {
   return reinterpret_cast<std::uintptr_t>(tensor.const_data_ptr()) % 16 != 0;
 }
-
-// The program for one set of sizes and strides.
-struct Specialization {
-  fusion::LoopProgram program;
-  std::vector<fusion::Layout> outputs;
-  std::vector<bool> may_overwrite;  // By operand.
-  std::vector<fusion::TiledLoop> tiled;
-  std::optional<fusion::CudaProgram> cuda;
-};
 
 class FusedKernel final : public Kernel {
  public:
@@ -47,9 +35,6 @@ class FusedKernel final : public Kernel {
         graph_(body_->graph),
         cache_(std::move(cache)),
         place_(node.location.empty() ? "" : concat(" at ", node.location)) {
-    for (const Argument& symbol : std::get<Argument::List>(node.arguments.at(1).data)) {
-      symbols_.push_back(std::get<Expr>(symbol.data));
-    }
     for (const Output& output : graph_.outputs) {
       options_.push_back(options_of(graph_.values[output.value]));
     }
@@ -76,9 +61,21 @@ class FusedKernel final : public Kernel {
   // Null for empty tensors and others that hold no plain elements, as well as after a failure.
   std::shared_ptr<const Specialization> specialize(std::span<const IValue> operands,
                                                    const Bindings& symbols) const {
-    Sizes key;
-    for (const Expr& symbol : symbols_) {
-      key.push_back(std::bit_cast<std::int64_t>(as_double(symbol.evaluate(symbols))));
+    std::call_once(is_shared_, [&] {
+      fusion::BodyKey key = fusion::body_key(graph_);
+      shared_ = SharedBody::of(body_, key);
+      symbols_ = std::move(key.symbols);
+    });
+    CallKey key;
+    for (const std::string& name : symbols_) {
+      const auto found = symbols.find(name);
+      if (found == symbols.end()) {
+        key.push_back(-1);
+        continue;
+      }
+      const auto bits = [](auto number) { return std::bit_cast<std::int64_t>(number); };
+      key.insert(key.end(), {static_cast<std::int64_t>(found->second.index()),
+                             std::visit(bits, found->second)});
     }
     for (const IValue& operand : operands) {
       const at::Tensor& tensor = operand.toTensor();
@@ -86,65 +83,50 @@ class FusedKernel final : public Kernel {
           tensor.key_set().has_any(c10::python_ks)) {
         return nullptr;
       }
-      // A fake tensor can be wrong about a kernel's result, which make() must then get to see.
+      // A fake tensor can be wrong about a kernel's result, which sizes_of() must then get to see.
       key.insert(key.end(), {static_cast<std::int64_t>(tensor.scalar_type()), tensor.get_device(),
                              tensor.dim()});
       key.insert(key.end(), tensor.sizes().begin(), tensor.sizes().end());
       key.insert(key.end(), tensor.strides().begin(), tensor.strides().end());
       key.push_back(static_cast<std::int64_t>(!tensor.is_cpu() && is_misaligned(tensor)));
     }
+    if (auto known = shared_->find(key)) return known;
     const std::scoped_lock lock(mutex_);
-    if (const auto found = specializations_.find(key); found != specializations_.end()) {
-      return found->second;
-    }
-    if (specializations_.size() == kMaxSpecializations) specializations_.clear();
-    std::shared_ptr<const Specialization>& made = specializations_[key];
+    if (failed_.find(key) != nullptr) return nullptr;
     try {
-      if (!has_empty_value(symbols)) made = make(operands, symbols);
+      if (has_empty_value(symbols)) return nullptr;
+      return shared_->specialize(key, sizes_of(operands, symbols), symbols_,
+                                 options_.front().device(), cache_.get());
     } catch (const Error& error) {
+      failed_.put(std::move(key), true);
       failure_ =
           concat("a kernel failed: the fused kernel", place_, " runs op by op: ", error.what());
+      return nullptr;
     }
-    return made;
   }
 
   [[nodiscard]] bool has_empty_value(const Bindings& symbols) const {
+    const auto is_zero = [&](const Expr& size) { return size.evaluate_integer(symbols) == 0; };
     return std::ranges::any_of(graph_.values, [&](const Value& value) {
-      return product(value.shape).evaluate_integer(symbols) == 0;
+      return std::ranges::any_of(value.shape, is_zero);
     });
   }
 
-  std::shared_ptr<const Specialization> make(std::span<const IValue> operands,
-                                             const Bindings& symbols) const {
-    std::vector<Sizes> strides;
-    std::vector<bool> misaligned;
+  [[nodiscard]] fusion::CallSizes sizes_of(std::span<const IValue> operands,
+                                           const Bindings& symbols) const {
+    fusion::CallSizes sizes{.symbols = symbols};
+    const auto evaluate = [&](const Expr& size) { return size.evaluate_integer(symbols); };
     for (std::size_t i = 0; i < operands.size(); ++i) {
       const at::Tensor& tensor = operands[i].toTensor();
       const Value& declared = graph_.values[graph_.inputs[i].value];
-      fusion::require(tensor.sizes() == fusion::evaluate(declared.shape, symbols) &&
+      fusion::require(std::ranges::equal(tensor.sizes(), declared.shape, {}, {}, evaluate) &&
                           tensor.dtype() == options_of(declared).dtype() &&
                           tensor.device() == options_.front().device(),
                       "the tensors that it was captured with");
-      strides.push_back(tensor.strides().vec());
-      misaligned.push_back(is_misaligned(tensor));
+      sizes.strides.insert(sizes.strides.end(), tensor.strides().begin(), tensor.strides().end());
+      sizes.misaligned.push_back(!tensor.is_cpu() && is_misaligned(tensor));
     }
-    fusion::Formula formula = decompose(graph_, fusion::whole_body(graph_), symbols, strides);
-    auto made = std::make_shared<Specialization>();
-    made->program = lower_to_loops(formula);
-    made->outputs = std::move(formula.outputs);
-    for (int i = 0; std::cmp_less(i, operands.size()); ++i) {
-      made->may_overwrite.push_back(made->program.may_overwrite(i));
-    }
-    const c10::Device device = options_.front().device();
-    if (device.is_cpu()) {
-      for (const fusion::Loop& loop : made->program.loops) {
-        made->tiled.emplace_back(made->program, loop);
-      }
-    } else {
-      fusion::require(device.is_cuda() && device.has_index(), "a CPU or a CUDA device");
-      made->cuda.emplace(made->program, misaligned, device, cache_.get());
-    }
-    return made;
+    return sizes;
   }
 
   bool launch(const Specialization& special, std::span<const IValue> operands,
@@ -157,7 +139,7 @@ class FusedKernel final : public Kernel {
       if (reuses && tensor.is_alias_of(out) && !special.may_overwrite[i]) reuses = false;
     }
     for (std::size_t k = 0; k < special.outputs.size(); ++k) {
-      const fusion::Layout& layout = special.outputs[k];
+      const Specialization::Output& layout = special.outputs[k];
       at::Tensor result = k == 0 && reuses && (out.is_cpu() || !is_misaligned(out))
                               ? out
                               : at::empty_strided(layout.shape, layout.strides, options_[k]);
@@ -165,8 +147,8 @@ class FusedKernel final : public Kernel {
       results.emplace_back(std::move(result));
     }
 
-    Sizes counts = special.program.scratch;
-    if (special.cuda) counts.push_back(special.cuda->partial_sums());
+    fusion::Sizes counts = special.program.scratch;
+    if (special.cuda) counts.emplace_back(special.cuda->partial_sums());
     const at::TensorOptions options = options_.front().dtype(
         special.program.arithmetic == fusion::Type::kDouble ? at::kDouble : at::kFloat);
     std::vector<at::Tensor> scratch;
@@ -189,11 +171,16 @@ class FusedKernel final : public Kernel {
   const Graph& graph_;
   std::shared_ptr<const DiskCache> cache_;
   std::string place_;
-  std::vector<Expr> symbols_;
   std::vector<at::TensorOptions> options_;  // By result.
 
+  // Set at the first run, since most variants of a graph never run.
+  mutable std::once_flag is_shared_;
+  mutable std::shared_ptr<SharedBody> shared_;
+  mutable std::vector<std::string> symbols_;  // In the order of the body's key.
+
   mutable std::mutex mutex_;
-  mutable std::map<Sizes, std::shared_ptr<const Specialization>> specializations_;
+  // Kept by the node, so that another model tries again and reports a place of its own.
+  mutable LruCache<CallKey, bool> failed_{kRememberedFailures};
   mutable std::optional<Subprogram> unfused_;
   mutable std::string failure_;
 };

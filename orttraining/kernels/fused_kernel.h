@@ -8,9 +8,9 @@
 
 namespace lowtide {
 
-// Runs a `lowtide.fused` node as a loop program, which is made for the sizes and strides of each
-// call and remembered. Where that fails, it runs the body in LibTorch and says so. `cache` keeps
-// CUDA code between processes, and may be null.
+// Runs a `lowtide.fused` node as a loop program. Nodes with equal bodies share it, and a call with
+// new sizes only binds them; see kernel_cache.h. Where that fails, it runs the body in LibTorch and
+// says so. `cache` keeps CUDA code between processes, and may be null.
 std::unique_ptr<Kernel> make_fused_kernel(const Node& node, std::shared_ptr<const DiskCache> cache);
 
 }  // namespace lowtide

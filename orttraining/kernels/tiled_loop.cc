@@ -167,7 +167,8 @@ class TiledLoop::Worker {
     rows_ = std::min(plan_.tile_rows_, end_row - row);
     for (int a = loop_.row_axes; a-- > 0; row /= loop_.extents[a]) {
       position_[a] = row % loop_.extents[a];
-      if (a + 1 == loop_.row_axes) rows_ = std::min(rows_, loop_.extents[a] - position_[a]);
+      if (a + 1 == loop_.row_axes)
+        rows_ = std::min<int64_t>(rows_, loop_.extents[a] - position_[a]);
     }
   }
 
@@ -185,12 +186,14 @@ class TiledLoop::Worker {
 
   [[nodiscard]] int64_t offset(const Access& access) const {
     int64_t at = access.offset;
-    for (std::size_t a = 0; a < position_.size(); ++a) at += position_[a] * access.strides[a];
+    for (std::size_t a = 0; a < position_.size(); ++a) {
+      at += position_[a] * int64_t{access.strides[a]};
+    }
     return at;
   }
 
   [[nodiscard]] int64_t row_stride(const Access& access) const {
-    return loop_.row_axes == 0 ? 0 : access.strides[loop_.row_axes - 1];
+    return loop_.row_axes == 0 ? 0 : int64_t{access.strides[loop_.row_axes - 1]};
   }
 
   [[nodiscard]] Patch patch(const Access& access, int64_t rows, int64_t columns) const {
@@ -354,7 +357,7 @@ class TiledLoop::Worker {
   std::vector<Operand<T>> values_;  // By instruction.
   std::vector<double> totals_;
   double* sums_ = nullptr;
-  Sizes position_;  // Of the tile's first point.
+  std::vector<int64_t> position_;  // Of the tile's first point.
   int64_t rows_ = 1, columns_ = 1, first_column_ = 0;
   std::vector<const T*> ahead_;
   bool is_in_place_ = false;

@@ -10,6 +10,7 @@ void bind_errors(pybind11::module_& module);
 void bind_export(pybind11::module_& module);
 void bind_forecast(pybind11::module_& module);
 void bind_graphs(pybind11::module_& module);
+void bind_kernels(pybind11::module_& module);
 void bind_lazy_output(pybind11::module_& module);
 void bind_placement(pybind11::module_& module);
 void bind_memory(pybind11::module_& module);

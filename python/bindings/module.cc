@@ -5,6 +5,7 @@ PYBIND11_MODULE(_C, module) {
   lowtide::bind_export(module);
   lowtide::bind_forecast(module);
   lowtide::bind_graphs(module);
+  lowtide::bind_kernels(module);
   lowtide::bind_lazy_output(module);
   lowtide::bind_placement(module);
   lowtide::bind_memory(module);

@@ -29,7 +29,8 @@ class Emulator {
       words.push_back(value + (buffer < 0 ? 0 : reinterpret_cast<std::intptr_t>(buffers[buffer])));
     }
     simgpu::emulate(kernels_[numbers_.at(launch.source)], words.data(),
-                    {launch.grid[0], launch.grid[1]}, {launch.block[0], launch.block[1]});
+                    {static_cast<unsigned>(launch.grid[0]), static_cast<unsigned>(launch.grid[1])},
+                    {launch.block[0], launch.block[1]});
   }
 
  private:
