@@ -22,17 +22,6 @@ constexpr std::string_view kAttentionFunctions[] = {
     "FlashAttnVarlenFunc", "FlashAttnVarlenKVPackedFunc", "FlashAttnVarlenQKVPackedFunc",
 };
 
-constexpr std::string_view kAttentionKernels[] = {
-    "aten._cudnn_attention_forward",
-    "aten._efficient_attention_forward",
-    "aten._flash_attention_forward",
-    "aten._scaled_dot_product_cudnn_attention",
-    "aten._scaled_dot_product_efficient_attention",
-    "aten._scaled_dot_product_flash_attention",
-    "aten._scaled_dot_product_flash_attention_for_cpu",
-    "aten._scaled_dot_product_fused_attention_overrideable",
-};
-
 }  // namespace
 
 bool is_flash_attn_function(std::string_view qualified_name) {
@@ -40,11 +29,6 @@ bool is_flash_attn_function(std::string_view qualified_name) {
   return std::ranges::count(kPaddingFunctions, qualified_name) != 0 ||
          (std::ranges::count(kInterfaces, qualified_name.substr(0, dot)) != 0 &&
           std::ranges::count(kAttentionFunctions, qualified_name.substr(dot + 1)) != 0);
-}
-
-bool is_attention_kernel(std::string_view op) {
-  const std::size_t overload = op.find('.', op.find('.') + 1);
-  return std::ranges::count(kAttentionKernels, op.substr(0, overload)) != 0;
 }
 
 }  // namespace lowtide

@@ -11,8 +11,4 @@ namespace lowtide {
 // cannot show that, since without dropout they save a random state that they never wrote.
 bool is_flash_attn_function(std::string_view qualified_name);
 
-// True for the forward op of PyTorch's flash, memory-efficient, cuDNN and CPU attention kernels.
-// `op` is a Node::op, with or without its overload.
-bool is_attention_kernel(std::string_view op);
-
 }  // namespace lowtide

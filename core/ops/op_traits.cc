@@ -1,118 +1,82 @@
 #include "core/ops/op_traits.h"
 
 #include <algorithm>
-#include <array>
 #include <unordered_map>
 
+#include "core/error.h"
+#include "core/strings.h"
+
 namespace lowtide {
+namespace {
+
+// The other flags rest on how the op treats an operand that its in-place form writes.
+constexpr unsigned kFlagsOfInPlaceForm = kPortable | kPortableInOneFloat | kPortableInFullFloat |
+                                         kCapturable | kAlgorithmBySize | kAddressesStorage;
+
+const OpInfo* find_row(std::string_view name) {
+  static const auto by_name = [] {
+    std::unordered_map<std::string_view, const OpInfo*> rows;
+    for (const OpInfo& row : op_table()) rows.emplace(row.name, &row);
+    return rows;
+  }();
+  const auto found = by_name.find(name);
+  return found == by_name.end() ? nullptr : found->second;
+}
+
+bool has_out_overload(const OpInfo& info, std::string_view op) {
+  if (info.out.name.empty() || op.size() <= info.name.size()) return false;
+  return std::ranges::count(split(info.out.replaces, " "), op.substr(info.name.size() + 1)) > 0;
+}
+
+}  // namespace
 
 std::string_view without_overload(std::string_view op) {
   return op.substr(0, op.find('.', op.find('.') + 1));
 }
 
+OpInfo op_info(std::string_view op) {
+  const std::string_view name = without_overload(op);
+  for (const std::string_view key : {op, name}) {
+    if (const OpInfo* row = find_row(key)) return *row;
+  }
+  const OpInfo* plain = name.ends_with('_') ? find_row(name.substr(0, name.size() - 1)) : nullptr;
+  if (plain == nullptr) return {};
+  return {plain->name, plain->flags & kFlagsOfInPlaceForm, plain->kind, plain->ort_name};
+}
+
 bool is_discrete_choice(std::string_view op) {
-  static constexpr auto kChoices = std::to_array<std::string_view>(
-      {"aten.topk", "aten.sort", "aten.argsort", "aten.argmax", "aten.argmin", "aten.kthvalue",
-       "aten.median", "aten.nanmedian", "aten.mode", "aten.multinomial", "aten.bucketize",
-       "aten.searchsorted", "aten.histc", "aten.bincount"});
-  return op == "aten.max.dim" || op == "aten.min.dim" ||
-         std::ranges::find(kChoices, without_overload(op)) != kChoices.end();
+  return op_info(op).has(kDiscrete);
 }
 
 bool is_collective(std::string_view op) {
-  return op.starts_with("c10d") || op.starts_with("_c10d_functional") ||
-         op.starts_with("_dtensor.") || op.starts_with("symm_mem.");
+  return op.starts_with("c10d") || op.starts_with("_c10d") || op.starts_with("_dtensor.") ||
+         op.starts_with("symm_mem.");
 }
 
-std::string_view overwriting_overload(std::string_view op) {
-  // Listed by hand: other `out` overloads compute into a temporary, or in several passes.
-  static const std::unordered_map<std::string_view, std::string_view> overloads{
-      {"aten.add.Tensor", "aten.add.out"},
-      {"aten.add.Scalar", "aten.add.out"},
-      {"aten.sub.Tensor", "aten.sub.out"},
-      {"aten.sub.Scalar", "aten.sub.out"},
-      {"aten.mul.Tensor", "aten.mul.out"},
-      {"aten.mul.Scalar", "aten.mul.out"},
-      {"aten.div.Tensor", "aten.div.out"},
-      {"aten.div.Scalar", "aten.div.out"},
-      {"aten.pow.Tensor_Scalar", "aten.pow.Tensor_Scalar_out"},
-      {"aten.where.self", "aten.where.self_out"},
-      {"aten.neg.default", "aten.neg.out"},
-      {"aten.exp.default", "aten.exp.out"},
-      {"aten.log.default", "aten.log.out"},
-      {"aten.sqrt.default", "aten.sqrt.out"},
-      {"aten.rsqrt.default", "aten.rsqrt.out"},
-      {"aten.erf.default", "aten.erf.out"},
-      {"aten.tanh.default", "aten.tanh.out"},
-      {"aten.sigmoid.default", "aten.sigmoid.out"},
-      {"aten.silu.default", "aten.silu.out"},
-      {"aten.gelu.default", "aten.gelu.out"},
-      {"aten.tanh_backward.default", "aten.tanh_backward.grad_input"},
-      {"aten.sigmoid_backward.default", "aten.sigmoid_backward.grad_input"},
-      {"aten.silu_backward.default", "aten.silu_backward.grad_input"},
-      {"aten.gelu_backward.default", "aten.gelu_backward.grad_input"},
-      {"aten.threshold_backward.default", "aten.threshold_backward.grad_input"},
-      // These read a whole row before they write any of it.
-      {"aten._softmax.default", "aten._softmax.out"},
-      {"aten._log_softmax.default", "aten._log_softmax.out"},
-      {"aten._softmax_backward_data.default", "aten._softmax_backward_data.out"},
-      {"aten._log_softmax_backward_data.default", "aten._log_softmax_backward_data.out"},
-  };
-  const auto found = overloads.find(op);
-  return found == overloads.end() ? std::string_view() : found->second;
+std::string overwriting_overload(std::string_view op) {
+  const OpInfo info = op_info(op);
+  return has_out_overload(info, op) ? concat(info.name, '.', info.out.name) : "";
 }
 
 bool accepts_zero_indices(std::string_view op) {
-  static constexpr auto kPrefixes = std::to_array<std::string_view>(
-      {"aten.embedding.", "aten.embedding_dense_backward.", "aten.nll_loss", "aten.gather.",
-       "aten.scatter", "aten.index", "aten._unsafe_index", "aten.max_pool",
-       "aten.adaptive_max_pool", "aten._scaled_dot_product", "aten.cudnn_batch_norm",
-       "aten._to_copy.", "aten.cumsum.", "aten.sum.", "aten.sort.", "aten.mul.", "aten.add.",
-       "lowtide.chunked"});
-  return std::ranges::any_of(kPrefixes, [&](auto prefix) { return op.starts_with(prefix); });
+  return op_info(op).has(kZeroIndices);
 }
 
 bool accepts_any_strides(std::string_view op) {
-  static constexpr auto kOthers =
-      std::to_array<std::string_view>({"aten.t",
-                                       "aten.transpose",
-                                       "aten.permute",
-                                       "aten.slice",
-                                       "aten.select",
-                                       "aten.expand",
-                                       "aten.squeeze",
-                                       "aten.unsqueeze",
-                                       "aten.sum",
-                                       "aten.mm",
-                                       "aten.bmm",
-                                       "aten.clone",
-                                       "aten._to_copy",
-                                       "aten.cat",
-                                       "aten.flip",
-                                       "aten.cumsum",
-                                       "aten.masked_fill",
-                                       "aten.elu_backward",
-                                       "aten.leaky_relu_backward",
-                                       "aten.rrelu_with_noise_backward",
-                                       "aten.convolution_backward",
-                                       "aten.native_batch_norm",
-                                       "aten.addmm",
-                                       "aten.sin",
-                                       "aten.cos",
-                                       "aten.sort",
-                                       "lowtide.fused",
-                                       "lowtide.python",
-                                       "aten.native_batch_norm_backward",
-                                       "aten.native_layer_norm_backward",
-                                       "lowtide.python_backward"});
-  return !overwriting_overload(op).empty() ||
-         std::ranges::find(kOthers, without_overload(op)) != kOthers.end();
+  const OpInfo info = op_info(op);
+  return info.has(kAnyStrides) || has_out_overload(info, op);
 }
 
 bool chooses_algorithm_by_size(std::string_view op) {
-  static constexpr auto kWords = std::to_array<std::string_view>(
-      {"conv", "attention", "rnn", "fft", "sort", "topk", "embedding", "index", "chunked"});
-  return std::ranges::any_of(kWords, [&](auto word) { return op.find(word) != op.npos; });
+  return op_info(op).has(kAlgorithmBySize);
+}
+
+bool is_attention_kernel(std::string_view op) {
+  return op_info(op).has(kAttentionKernel);
+}
+
+bool addresses_storage(std::string_view op) {
+  return op_info(op).has(kAddressesStorage);
 }
 
 }  // namespace lowtide

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "core/ir/graph.h"
@@ -24,9 +23,6 @@ class Portability {
   std::vector<bool> addressed_;  // By root: an op reaches into its storage by position.
   std::vector<bool> exposed_;    // By root: it is returned or updated.
 };
-
-// One of the everyday ops, in place or not, that are known to have plain kernels on every device.
-bool is_common_op(std::string_view op);
 
 // That of the node's first tensor result, or else of its first operand, or else the CPU.
 std::string device_of(const Graph& graph, NodeId node);

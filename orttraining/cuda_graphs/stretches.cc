@@ -14,20 +14,8 @@ namespace {
 // Fewer launches cost less than the copies into and out of a graph.
 constexpr int kMinKernels = 8;
 
-// The op never waits for the device, and behaves alike whether it is recorded or not. The efficient
-// attention kernel, for one, keeps its seed on the host or on the device accordingly.
+// Its op is capturable, and has no arguments for which it waits for the device.
 bool only_launches(const Graph& graph, const Node& node) {
-  static const std::set<std::string_view> further{
-      "aten._fused_rms_norm",
-      "aten._fused_rms_norm_backward",
-      "aten._scaled_dot_product_flash_attention",
-      "aten._scaled_dot_product_flash_attention_backward",
-      "aten.cudnn_batch_norm",
-      "aten.cudnn_batch_norm_backward",
-      "aten.native_batch_norm",
-      "aten.native_batch_norm_backward",
-      "aten.native_dropout",
-      "lowtide.snapshot"};
   if (node.op == ops::kFused) {
     const Graph& body = node.body->graph;
     for (NodeId n = 0; std::cmp_less(n, body.nodes.size()); ++n) {
@@ -44,9 +32,7 @@ bool only_launches(const Graph& graph, const Node& node) {
                      node.op == "aten.pow.Scalar" ||
                      (op.starts_with("aten.masked_fill") && read.size() > 2) ||
                      (op == "aten.index" && std::any_of(read.begin() + 1, read.end(), is_mask));
-  // Its result may leave the stretch unwritten, and could not be compared with a replay's.
-  if (op.find("empty") != std::string_view::npos) return false;
-  return !waits && !node.effect && (further.contains(op) || is_common_op(node.op));
+  return !waits && !node.effect && op_info(node.op).has(kCapturable);
 }
 
 class Finder {
@@ -105,7 +91,7 @@ class Finder {
                           });
       const bool reads_unfit = std::ranges::any_of(step.reads, is_unfit);
       // A copy of a storage need not have its offset.
-      if (varies || (is_view(s) && (reads_unfit || node.op.find("as_strided") != node.op.npos))) {
+      if (varies || (is_view(s) && (reads_unfit || addresses_storage(node.op)))) {
         for (const SlotId slot : step.fills) {
           if (slot != kNone) unfit[slot] = true;
         }

@@ -179,7 +179,7 @@ class AtenKernel::Overload {
 
 AtenKernel::AtenKernel(const Node& node)
     : plain_(std::make_unique<Overload>(node.op, node.arguments)) {
-  if (const std::string_view op = overwriting_overload(node.op); node.pointwise && !op.empty()) {
+  if (const std::string op = overwriting_overload(node.op); node.pointwise && !op.empty()) {
     with_out_ = std::make_unique<Overload>(op, node.arguments);
   }
 }

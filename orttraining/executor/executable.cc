@@ -57,7 +57,7 @@ std::vector<bool> find_strays(const Graph& graph) {
   std::vector<bool> strays(graph.values.size(), true);
   for (const Node& node : graph.nodes) {
     for (const Write& write : node.writes) strays[graph.root(write.target)] = false;
-    if (node.op.find("as_strided") == std::string::npos) continue;
+    if (!addresses_storage(node.op)) continue;
     for (const ValueId value : operands(node)) strays[graph.root(value)] = false;
   }
   for (const Output& output : graph.outputs) {

@@ -12,6 +12,7 @@ void bind_forecast(pybind11::module_& module);
 void bind_graphs(pybind11::module_& module);
 void bind_kernels(pybind11::module_& module);
 void bind_lazy_output(pybind11::module_& module);
+void bind_ops(pybind11::module_& module);
 void bind_placement(pybind11::module_& module);
 void bind_memory(pybind11::module_& module);
 void bind_plan(pybind11::module_& module);

@@ -7,6 +7,7 @@ PYBIND11_MODULE(_C, module) {
   lowtide::bind_graphs(module);
   lowtide::bind_kernels(module);
   lowtide::bind_lazy_output(module);
+  lowtide::bind_ops(module);
   lowtide::bind_placement(module);
   lowtide::bind_memory(module);
   lowtide::bind_plan(module);

@@ -1,60 +1,27 @@
 #include "recompute/cost/roofline.h"
 
 #include <algorithm>
-#include <array>
 #include <vector>
 
 #include "core/ops/op_traits.h"
-#include "flash_attn/recompute_rules.h"
 #include "recompute/chunking/work.h"
 
 namespace lowtide {
 namespace {
 
-// Each element of `outer` takes one multiply-add per element of `inner`, but for one dimension.
-struct Contraction {
-  std::string_view op;
-  int outer, inner;  // Positions among the operands; -1 is the result.
-  int skipped;       // The dimension of `inner` that `outer` shares; negative from the end.
-  double passes = 1;
-};
-
-constexpr std::array kContractions{
-    Contraction{"aten.mm", -1, 1, -1},
-    Contraction{"aten.addmm", -1, 2, -1},
-    Contraction{"aten._scaled_mm", -1, 1, -1},
-    Contraction{"aten.convolution", -1, 1, 0},
-    Contraction{"aten.convolution_backward", 0, 2, 0, 2},
-};
-
 double flops_of(const Graph& graph, const Node& node, const Bindings& sizes) {
-  const std::vector<ValueId> read = operands(node);
-  const std::vector<ValueId> made = defined_values(node);
+  const Contraction rule = op_info(node.op).contraction;
+  if (rule.products == 0) return 0;
   const auto operand = [&](int at) -> const Value& {
-    return graph.values[at < 0 ? made.at(0) : read.at(at)];
+    return graph.values[at < 0 ? defined_values(node).at(0) : operands(node).at(at)];
   };
-  const auto size = [&](const Value& value, int dimension) {
-    const auto rank = static_cast<int>(value.shape.size());
-    const Expr& extent = value.shape.at(dimension < 0 ? rank + dimension : dimension);
-    return std::max(1.0, static_cast<double>(extent.evaluate_integer(sizes)));
-  };
-  const std::string_view op = without_overload(node.op);
-  for (const Contraction& rule : kContractions) {
-    if (rule.op != op) continue;
-    const Value& inner = operand(rule.inner);
-    return 2 * rule.passes * element_count(operand(rule.outer), sizes) *
-           element_count(inner, sizes) / size(inner, rule.skipped);
+  const std::vector<Expr>& inner = operand(rule.inner).shape;
+  const auto dimension = [&](int d) { return d < 0 ? std::ssize(inner) + d : d; };
+  double flops = 2 * rule.products * element_count(operand(rule.outer), sizes);
+  for (auto d = dimension(rule.first); d <= dimension(rule.last); ++d) {
+    flops *= static_cast<double>(inner.at(d).evaluate_integer(sizes));
   }
-  if (op == "aten.bmm" || op == "aten.baddbmm") {
-    return 2 * element_count(operand(-1), sizes) * size(graph.values[read.back()], -2);
-  }
-  // Attention has two products of queries by keys, and its backward five.
-  if (is_attention_kernel(node.op))
-    return 4 * element_count(operand(0), sizes) * size(operand(1), -2);
-  if (op.starts_with("aten._scaled_dot_product") && op.ends_with("_backward")) {
-    return 10 * element_count(operand(1), sizes) * size(operand(2), -2);
-  }
-  return 0;
+  return flops;
 }
 
 double median_or(std::vector<double> rates, double otherwise) {

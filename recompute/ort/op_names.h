@@ -1,20 +1,14 @@
 #pragma once
 
-#include <cstdint>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "core/ops/op_table.h"
+
 // The dictionary between ATen's ops and the ONNX Runtime ops that cluster ids are made of.
 namespace lowtide {
-
-enum class OpClass : std::uint8_t {
-  kLight,       // Costs about as much as reading its arguments.
-  kHeavy,       // A matrix product, a convolution, attention, or opaque code.
-  kAllocation,  // Makes an uninitialized tensor for the op that reads it.
-  kUnknown,
-};
 
 struct OpName {
   std::string name;

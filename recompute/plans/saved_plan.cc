@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "core/ops/op_traits.h"
-#include "flash_attn/recompute_rules.h"
 #include "recompute/plans/pinned_schedule.h"
 #include "recompute/plans/plan_source.h"
 #include "recompute/select/activations.h"

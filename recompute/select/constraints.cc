@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "flash_attn/recompute_rules.h"
+#include "core/ops/op_traits.h"
 #include "recompute/ort/cluster_match.h"
 #include "recompute/plans/plan_source.h"
 #include "recompute/plans/rule_form.h"

@@ -18,5 +18,8 @@ def plan_trace(
 def plan_offsets(buffers: Sequence[tuple[int, int, int]], /) -> tuple[list[int], int, int]:
     """The offsets, the block's size and its lower bound, for (begin, end, bytes) each."""
 
+def op_table() -> list[tuple[str, str, str]]:
+    """Each row's op, the overloads that its `out` overload replaces, and that overload."""
+
 def graph_text(session: Session, /) -> str:
     """The graph that the latest call ran."""

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "core/memory/offsets.h"
+#include "core/ops/op_table.h"
 #include "core/text/graph_text.h"
 #include "orttraining/session/session.h"
 #include "python/bindings/bindings.h"
@@ -50,6 +51,13 @@ PYBIND11_MODULE(_lowtide_testing, module) {
   lowtide::bind_errors(module);
   module.def("plan_trace", &lowtide::plan_trace);
   module.def("plan_offsets", &lowtide::place);
+  module.def("op_table", [] {
+    py::list rows;
+    for (const lowtide::OpInfo& row : lowtide::op_table()) {
+      rows.append(py::make_tuple(row.name, row.out.replaces, row.out.name));
+    }
+    return rows;
+  });
   module.def("graph_text",
              [](const lowtide::Session& session) { return lowtide::to_text(session.graph()); });
 }

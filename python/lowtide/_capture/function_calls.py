@@ -19,6 +19,7 @@ from lowtide._capture.evaluate import evaluate, real_execution
 from lowtide._capture.function_site import FunctionSite
 from lowtide._capture.sources import is_modified, refusal
 from lowtide._errors import CaptureError
+from lowtide._native import C
 from lowtide._python_ops.invocation import Invocation, Operand, Shared
 from lowtide._python_ops.record import Record, TensorKind, preserved_buffers, record
 from lowtide._python_ops.registry import qualified_name, verdict
@@ -146,7 +147,7 @@ class _NoCollectives(TorchDispatchMode):
         self._tx, self._name = tx, name
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if "c10d" in func.namespace:
+        if C.is_collective(str(func)):
             raise refusal(self._tx, f"{self._name} communicates with other processes")
         return func(*args, **(kwargs or {}))
 

@@ -19,6 +19,7 @@ from lowtide._capture.ir import Graph, Input, Node, Site, Value
 from lowtide._capture.schemas import bind_arguments, written_tensors
 from lowtide._capture.symbols import SYMBOLIC, Symbols
 from lowtide._errors import CaptureError, UnsupportedDataError, UnsupportedDeviceError
+from lowtide._native import C
 
 aten = torch.ops.aten
 
@@ -180,7 +181,7 @@ class Recorder(TorchDispatchMode):
         node = self.emit(str(func), arguments, written=written)
         node.results = [self._result(item, written) for item in results]
         node.random = torch.Tag.nondeterministic_seeded in func.tags
-        node.effect = not (results or written) or func.namespace.startswith(("c10d", "_c10d"))
+        node.effect = not (results or written) or C.is_collective(node.op)
         if func._opname in _SELECTIONS:
             self._bound_sizes(func, arguments, tensors)
 

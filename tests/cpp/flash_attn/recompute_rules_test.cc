@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include "core/ops/op_traits.h"
+
 namespace lowtide {
 namespace {
 
