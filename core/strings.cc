@@ -1,5 +1,10 @@
 #include "core/strings.h"
 
+#include <array>
+#include <iomanip>
+
+#include "core/error.h"
+
 namespace lowtide {
 
 std::string_view trim(std::string_view text) {
@@ -23,6 +28,15 @@ std::vector<std::string_view> split(std::string_view text, std::string_view sepa
     if (end == std::string_view::npos) return pieces;
     text.remove_prefix(end + 1);
   }
+}
+
+std::string size_text(Bytes bytes) {
+  if (bytes < 1024) return concat(bytes, " bytes");
+  constexpr std::array kUnits = {"KiB", "MiB", "GiB", "TiB"};
+  double size = static_cast<double>(bytes) / 1024;
+  std::size_t unit = 0;
+  for (; size >= 1024 && unit + 1 < kUnits.size(); ++unit) size /= 1024;
+  return concat(std::fixed, std::setprecision(2), size, ' ', kUnits[unit]);
 }
 
 }  // namespace lowtide

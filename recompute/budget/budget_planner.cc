@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "core/schedule/program.h"
+#include "core/strings.h"
 #include "recompute/budget/frontier.h"
 #include "recompute/budget/graph_problem.h"
 #include "recompute/offload/transfer_planner.h"
@@ -20,15 +21,6 @@ constexpr Bytes kAllThatHelp = 0;
 // After a layout that does not fit, the next schedule aims lower by half of the excess, since it
 // may well pack better, and by this share for each try so far.
 constexpr double kLayoutMargin = 0.003;
-
-std::string size_text(Bytes bytes) {
-  if (bytes < 1024) return concat(bytes, " bytes");
-  constexpr std::array kUnits = {"KiB", "MiB", "GiB", "TiB"};
-  double size = static_cast<double>(bytes) / 1024;
-  std::size_t unit = 0;
-  for (; size >= 1024 && unit + 1 < kUnits.size(); ++unit) size /= 1024;
-  return concat(std::fixed, std::setprecision(2), size, ' ', kUnits[unit]);
-}
 
 // "aten.mm.default in lm_head, backward (model.py:41)"
 std::string origin_text(const Graph& graph, NodeId n) {
