@@ -97,10 +97,10 @@ packages: build ## Build the sdist and the wheel into dist, and check that they 
 gpu: ## With this machine's own PyTorch and no network: the GPU checks, or only those in PARTS
 	$(PYTHON) scripts/gpu.py $(PARTS)
 
-offline-deps: ## Copy Debian's nlohmann_json and protozero into .deps, to take to a machine with no network
+offline-deps: ## Copy Debian's nlohmann_json, protozero and CLI11 into .deps, to take to a machine with no network
 	sh scripts/install-system-packages.sh
 	mkdir -p .deps/include .deps/share/cmake
-	cp -r /usr/include/nlohmann /usr/include/protozero .deps/include
+	cp -r /usr/include/nlohmann /usr/include/protozero /usr/include/CLI .deps/include
 	cp -r /usr/share/cmake/nlohmann_json .deps/share/cmake
 
 clean: ## Remove what was built, and keep the environments

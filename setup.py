@@ -114,7 +114,7 @@ class CMakeBuild(build_ext):
         steps = {
             "CMake could not configure Lowtide; its reason is above. If a download failed, install "
             "those headers instead (Debian or Ubuntu: apt install nlohmann-json3-dev "
-            "libprotozero-dev).": ["-S", ROOT, "-B", folder, *options],
+            "libprotozero-dev libcli11-dev).": ["-S", ROOT, "-B", folder, *options],
             "Lowtide did not compile; the reason is above. If the compiler was killed, memory ran "
             "out: set CMAKE_BUILD_PARALLEL_LEVEL=2.": ["--build", folder, "-t", "lowtide_python"],
             f"Lowtide could not be copied to {prefix}.": [

@@ -1,4 +1,4 @@
-# nlohmann_json, protozero and GoogleTest: from the system, else from a pinned download.
+# nlohmann_json, protozero, CLI11 and GoogleTest: from the system, else from a pinned download.
 include(FetchContent)
 
 # A machine with no network finds in .deps what `make offline-deps` put there.
@@ -18,6 +18,15 @@ if(NOT PROTOZERO_INCLUDE_DIR)
     URL_HASH SHA256=27e0017d5b3ba06d646a3ec6391d5ccc8500db821be480aefd2e4ddc3de5ff99)
   FetchContent_MakeAvailable(protozero)
   set(PROTOZERO_INCLUDE_DIR ${protozero_SOURCE_DIR}/include)
+endif()
+
+find_path(CLI11_INCLUDE_DIR CLI/App.hpp PATHS ${PROJECT_SOURCE_DIR}/.deps/include)
+if(NOT CLI11_INCLUDE_DIR)
+  FetchContent_Declare(cli11 SOURCE_SUBDIR include
+    URL https://github.com/CLIUtils/CLI11/archive/refs/tags/v2.4.2.tar.gz
+    URL_HASH SHA256=f2d893a65c3b1324c50d4e682c0cdc021dd0477ae2c048544f39eed6654b699a)
+  FetchContent_MakeAvailable(cli11)
+  set(CLI11_INCLUDE_DIR ${cli11_SOURCE_DIR}/include)
 endif()
 
 if(LOWTIDE_TESTS)

@@ -41,7 +41,8 @@ if(LOWTIDE_RUNTIME)
 endif()
 
 install(DIRECTORY core flash_attn orttraining recompute
-  DESTINATION include/lowtide COMPONENT cpp FILES_MATCHING PATTERN *.h)
+  DESTINATION include/lowtide COMPONENT cpp FILES_MATCHING PATTERN *.h
+  PATTERN command_line.h EXCLUDE)
 install(EXPORT Lowtide NAMESPACE Lowtide:: FILE LowtideConfig.cmake
   DESTINATION lib/cmake/Lowtide COMPONENT cpp)
 write_basic_package_version_file(LowtideConfigVersion.cmake COMPATIBILITY SameMinorVersion)

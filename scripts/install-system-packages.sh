@@ -8,7 +8,7 @@ command -v apt-get >/dev/null || exit 0
 
 missing=
 command -v "${CXX:-c++}" >/dev/null || missing="g++"
-packages="ccache nlohmann-json3-dev libprotozero-dev libgtest-dev libgmock-dev $*"
+packages="ccache nlohmann-json3-dev libprotozero-dev libcli11-dev libgtest-dev libgmock-dev $*"
 case "$(command -v "${PYTHON:-python3}" || true)" in
   /usr/bin/* | /bin/* | "") packages="$packages python3-dev python3-venv" ;;
 esac

@@ -1,5 +1,6 @@
-lowtide_library(lowtide_command_line SOURCES command_line.cc USES lowtide_core)
-target_compile_definitions(lowtide_command_line PRIVATE LOWTIDE_VERSION="${PROJECT_VERSION}")
+add_library(lowtide_command_line INTERFACE)
+target_include_directories(lowtide_command_line SYSTEM INTERFACE ${CLI11_INCLUDE_DIR})
+target_compile_definitions(lowtide_command_line INTERFACE LOWTIDE_VERSION="${PROJECT_VERSION}")
 
 lowtide_library(lowtide_reoptimize SOURCES reoptimize.cc USES lowtide_onnx lowtide_optimizer)
 add_executable(lowtide-opt opt_main.cc)

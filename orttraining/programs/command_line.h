@@ -1,55 +1,57 @@
 #pragma once
 
+#include <CLI/App.hpp>
+#include <CLI/Config.hpp>
+#include <CLI/Formatter.hpp>
 #include <functional>
-#include <map>
-#include <optional>
-#include <span>
+#include <iostream>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "core/error.h"
+#include "core/strings.h"
 
+// What the two programs share. CLI11 is slow to compile, so only their main files include this.
 namespace lowtide {
 
-// The command line is wrong. The exit status is 2.
-class UsageError : public Error {
- public:
-  using Error::Error;
-};
+// Adds --version, reads the arguments and calls `run`. Returns the exit status: 2 for a
+// CLI::ParseError, which `run` may throw too, and 1 for any other error.
+inline int run_command(CLI::App& app, int count, char** arguments,
+                       const std::function<void()>& run) {
+  app.set_version_flag("--version", app.get_name() + " " LOWTIDE_VERSION);
+  app.get_formatter()->column_width(30);
+  try {
+    try {
+      app.parse(count, arguments);
+      run();
+    } catch (const CLI::Success& answered) {
+      app.exit(answered);
+    }
+    if (!std::cout.flush()) throw Error("cannot write to the standard output");
+    return 0;
+  } catch (const CLI::ParseError& error) {
+    std::cerr << app.get_name() << ": " << error.what() << '\n'
+              << CLI::Formatter().make_usage(&app, app.get_name());
+    return 2;
+  } catch (const std::exception& error) {
+    std::cerr << app.get_name() << ": " << error.what() << '\n';
+    return 1;
+  }
+}
 
-struct Flag {
-  const char* name;
-  std::string_view value;  // What the help calls it. Empty if the flag takes none.
-  std::string_view help;
-  char letter = 0;
-};
+// None for an empty text.
+inline std::vector<std::string> comma_separated(std::string_view text) {
+  std::vector<std::string> pieces;
+  for (const std::string_view piece : split(text, ",")) {
+    if (!piece.empty()) pieces.emplace_back(piece);
+  }
+  return pieces;
+}
 
-struct CommandLine {
-  std::vector<std::string> positional;
-  std::map<std::string, std::string> flags;
-
-  [[nodiscard]] bool has(const std::string& name) const { return flags.contains(name); }
-  [[nodiscard]] std::string text(const std::string& name) const;
-  // The pieces between commas.
-  [[nodiscard]] std::vector<std::string> list(const std::string& name) const;
-  // These throw UsageError.
-  [[nodiscard]] std::int64_t integer(const std::string& name, std::int64_t fallback,
-                                     std::int64_t least, std::int64_t most) const;
-  [[nodiscard]] double real(const std::string& name, double fallback) const;
-};
-
-struct Command {
-  std::string_view name, usage, description;
-  std::vector<Flag> flags;
-  std::function<void(const CommandLine&)> run;
-};
-
-// Reads the arguments, answers --help and --version, and turns any error into a message and an exit
-// status.
-int run_command(const Command& command, std::span<char*> arguments);
-
-// "1234567 bytes (1.18 MiB)"
-std::string bytes_text(std::int64_t bytes);
+// "1234567 bytes (1.18 MiB)". Scripts read the first number.
+inline std::string peak_text(Bytes bytes) {
+  return concat(bytes, " bytes (", size_text(bytes), ')');
+}
 
 }  // namespace lowtide

@@ -68,7 +68,7 @@ def test_the_version_one_samples_replay(tmp_path):
 def test_the_scripts_start_the_programs():
     for function, name in (("run", "lowtide-run"), ("optimize", "lowtide-opt")):
         code = f"import _lowtide_programs as programs; programs.{function}()"
-        assert output_of(sys.executable, "-c", code, "--help").startswith(f"usage: {name} ")
+        assert f"Usage: {name} " in output_of(sys.executable, "-c", code, "--help")
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,34 @@ def test_a_bad_graph_gets_a_message(program, tmp_path):
         (tmp_path / "graph").write_bytes(contents)
         assert cause in call(program, tmp_path / "graph", "-o", tmp_path / "out", status=1)
     assert [path.name for path in tmp_path.iterdir()] == ["graph"]
-    assert "no option --wrong" in call(program, MODEL, "--wrong", status=2)
+
+
+@pytest.mark.parametrize(
+    ("program", "arguments", "named"),
+    [
+        ("lowtide-opt", [], "GRAPH"),
+        ("lowtide-opt", [MODEL, "second"], "second"),
+        ("lowtide-opt", [MODEL, "--wrong"], "--wrong"),
+        ("lowtide-opt", [MODEL, "--budget"], "--budget"),
+        ("lowtide-opt", [MODEL, "--budget", "auto"], "--budget"),
+        ("lowtide-opt", [MODEL, "--level", "3"], "--level"),
+        ("lowtide-opt", [MODEL, "--passes", "fuse,fold"], "fold"),
+        ("lowtide-run", [MODEL, "--wrong"], "--wrong"),
+        ("lowtide-run", [MODEL, "--steps", "0"], "--steps"),
+        ("lowtide-run", [MODEL, "--seed", "1.5"], "--seed"),
+        ("lowtide-run", [MODEL, "--lr", "nan"], "--lr"),
+    ],
+)
+def test_bad_usage_is_named_and_exits_with_2(program, arguments, named):
+    message, usage = call(program, *arguments, status=2).split("\n", 1)
+    assert message.startswith(f"{program}: ") and named in message
+    assert f"Usage: {program} " in usage
+
+
+def test_options_may_come_between_batches_and_the_last_of_two_counts():
+    printed = call("lowtide-run", "--steps", "9", MODEL, BATCH, "--lr", "-0.1", BATCH, "--steps=3")
+    assert re.findall(r"step (\d+):", printed) == ["1", "2", "3"]
+    assert re.fullmatch(r"lowtide-opt \d+\.\d+\.\d+\n", call("lowtide-opt", "--version"))
 
 
 def test_bad_inputs_get_a_message(tmp_path):
@@ -127,7 +154,6 @@ def test_bad_inputs_get_a_message(tmp_path):
         path.write_bytes(contents)
         assert cause in call("lowtide-run", MODEL, path, status=1)
     assert "the input x is missing" in call("lowtide-run", MODEL, status=1)
-    assert "--steps takes a whole number" in call("lowtide-run", MODEL, "--steps", "0", status=2)
 
 
 @pytest.mark.slow
