@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from compare_contenders import PEERS
 from compare_results import Run
 from compare_targets import LOWTIDE
-from lowtide._files import write_atomically
+from lowtide._native import C
 
 _COLUMNS = 3
 _OURS = "#0072b2"
@@ -49,7 +49,7 @@ def draw(runs: list[Run], path: Path) -> None:
         figure.suptitle("\n".join(dict.fromkeys(run.machine for run in runs)), fontsize=9)
         text = io.StringIO()
         figure.savefig(text, format="svg", metadata={"Date": None})
-    write_atomically(path, text.getvalue())
+    C.write_atomically(path, text.getvalue())
 
 
 def _draw_panel(axes: Any, run: Run) -> None:

@@ -6,7 +6,7 @@ import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from lowtide._files import write_atomically
+from lowtide._native import C
 
 VERSION = 1
 
@@ -76,7 +76,7 @@ class Results:
 
     def save(self, path: Path) -> None:
         fields = {"version": VERSION, **dataclasses.asdict(self)}
-        write_atomically(path, json.dumps(fields, indent=1) + "\n")
+        C.write_atomically(path, json.dumps(fields, indent=1) + "\n")
 
 
 def load(path: Path) -> Results:

@@ -14,7 +14,7 @@ import torch
 import transformers
 
 import simulator
-from lowtide._files import write_atomically
+from lowtide._native import C
 from lowtide._report import MemoryReport
 
 MS = "modelled ms" if simulator.IS_ACTIVE else "ms"
@@ -32,7 +32,7 @@ class _Transcript:
     def save(self) -> None:
         if self.path is not None:
             fields = {name: value for name, value in vars(self).items() if name != "path"}
-            write_atomically(self.path, json.dumps({"version": 1, **fields}, indent=1) + "\n")
+            C.write_atomically(self.path, json.dumps({"version": 1, **fields}, indent=1) + "\n")
 
 
 _transcript = _Transcript()

@@ -67,7 +67,7 @@ void DiskCache::put(std::string_view kind, std::string_view key, std::string_vie
   fs::create_directories(folder_, shown_by_the_write);
   try {
     // It is not synced: what a power cut leaves fails the checksum.
-    AtomicFile file(path_of(kind, head));
+    AtomicFile file(path_of(kind, head), AtomicFile::Link::kReplace);
     file.write(head + checksum(bytes));
     file.write(bytes);
     file.commit();

@@ -26,6 +26,19 @@ std::string hexadecimal(std::uint64_t number) {
   return digits;
 }
 
+// Unlike fs::canonical, this also follows a link to a file that does not exist yet.
+fs::path behind_links(const fs::path& path) {
+  constexpr int kMaxLinks = 40;  // Linux's own limit.
+  fs::path target = path;
+  for (int i = 0; i <= kMaxLinks; ++i) {
+    std::error_code not_a_link;
+    const fs::path next = fs::read_symlink(target, not_a_link);
+    if (not_a_link) return target;
+    target = target.parent_path() / next;
+  }
+  throw FileError(path, ELOOP);
+}
+
 }  // namespace
 
 FileError::FileError(const fs::path& path, int code, std::string_view cause)
@@ -67,7 +80,8 @@ void InputFile::read(Bytes offset, std::span<char> into) const {
   }
 }
 
-AtomicFile::AtomicFile(fs::path path) : path_(std::move(path)) {
+AtomicFile::AtomicFile(fs::path path, Link link)
+    : path_(std::move(path)), target_(link == Link::kFollow ? behind_links(path_) : path_) {
   struct stat status{};
   const bool exists = stat(path_.c_str(), &status) == 0;
   if (exists && !S_ISREG(status.st_mode)) {
@@ -75,7 +89,7 @@ AtomicFile::AtomicFile(fs::path path) : path_(std::move(path)) {
   }
   std::random_device random;
   const std::string unique = hexadecimal((std::uint64_t{random()} << 32) | random());
-  scratch_ = path_.parent_path() / concat(kScratchPrefix, unique, ".tmp");
+  scratch_ = target_.parent_path() / concat(kScratchPrefix, unique, ".tmp");
   descriptor_ = open(scratch_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
   if (descriptor_ < 0) throw FileError(path_, errno);
   if (exists) fchmod(descriptor_, status.st_mode & 0777);
@@ -101,7 +115,8 @@ void AtomicFile::sync() {
 }
 
 void AtomicFile::commit() {
-  if (close(std::exchange(descriptor_, -1)) != 0 || rename(scratch_.c_str(), path_.c_str()) != 0) {
+  if (close(std::exchange(descriptor_, -1)) != 0 ||
+      rename(scratch_.c_str(), target_.c_str()) != 0) {
     throw FileError(path_, errno);
   }
   scratch_.clear();

@@ -42,12 +42,17 @@ class InputFile {
   Bytes size_ = 0;
 };
 
-// Takes the place of `path` when it is committed, and leaves no trace otherwise.
+// Takes the place of `path`, with its permissions, when it is committed, and leaves no trace
+// otherwise.
 class AtomicFile {
  public:
   static constexpr std::string_view kScratchPrefix = ".lowtide-";
 
-  explicit AtomicFile(std::filesystem::path path);
+  // What to do if `path` is a symbolic link. A path that the user named is followed. At one that
+  // Lowtide chose, a link could lead to a file that the user never meant to change.
+  enum class Link : std::uint8_t { kFollow, kReplace };
+
+  explicit AtomicFile(std::filesystem::path path, Link link = Link::kFollow);
   AtomicFile(const AtomicFile&) = delete;
   AtomicFile& operator=(const AtomicFile&) = delete;
   ~AtomicFile();
@@ -59,7 +64,8 @@ class AtomicFile {
   void commit();
 
  private:
-  std::filesystem::path path_, scratch_;
+  std::filesystem::path path_;  // As it was given, for messages.
+  std::filesystem::path target_, scratch_;
   int descriptor_ = -1;
   Bytes size_ = 0;
 };

@@ -121,14 +121,13 @@ void save_graph(const fs::path& path, SavedGraph saved, WeightSource source) {
       return buffer;
     };
   }
-  std::error_code error;
-  const fs::path linked = fs::is_symlink(path, error) ? fs::canonical(path, error) : fs::path();
-  AtomicFile model(linked.empty() ? path : linked);
+  AtomicFile model(path);
   std::optional<AtomicFile> data;
   const bool is_text = path.extension() == ".txt";
   if (!is_text && !saved.weights.empty()) {
     const std::string location = path.filename().string() + ".data";
-    write_weights(data.emplace(path.parent_path() / location), location, saved.weights, source);
+    data.emplace(path.parent_path() / location, AtomicFile::Link::kReplace);
+    write_weights(*data, location, saved.weights, source);
     data->sync();
   }
   model.write(is_text ? to_text(saved) : to_onnx(saved));

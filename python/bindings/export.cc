@@ -1,11 +1,9 @@
 #include <pybind11/stl.h>
 
-#include <cerrno>
 #include <tuple>
 #include <utility>
 
 #include "core/io/disk_cache.h"
-#include "core/io/files.h"
 #include "core/onnx/annotate.h"
 #include "core/onnx/saved_graph.h"
 #include "orttraining/session/session.h"
@@ -18,16 +16,8 @@ namespace {
 
 using WeightType = std::tuple<int, std::string, std::vector<std::int64_t>>;
 
-// A fault of the system is an OSError, as it is for Python's own files.
 void save(const std::string& path, SavedGraph saved, const WeightSource& source = {}) {
-  try {
-    save_graph(path, std::move(saved), source);
-  } catch (const FileError& error) {
-    if (error.code() == 0) throw;
-    errno = error.code();
-    PyErr_SetFromErrnoWithFilename(PyExc_OSError, path.c_str());
-    throw py::error_already_set();
-  }
+  with_os_errors(path, [&] { save_graph(path, std::move(saved), source); });
 }
 
 SavedGraph saved_from(const Session& session) {

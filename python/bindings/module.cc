@@ -3,6 +3,7 @@
 PYBIND11_MODULE(_C, module) {
   lowtide::bind_errors(module);
   lowtide::bind_export(module);
+  lowtide::bind_files(module);
   lowtide::bind_forecast(module);
   lowtide::bind_graphs(module);
   lowtide::bind_kernels(module);

@@ -1,3 +1,4 @@
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -167,6 +168,9 @@ class AnnotationCounts:
     nodes: int
     annotated: dict[str, int]
     unmatched: list[str]
+
+def write_atomically(path: str | os.PathLike[str], text: str, /) -> None:
+    """Writes UTF-8, whole or not at all. It follows links and keeps a file's permissions."""
 
 def annotate(source: bytes, config: bytes, target: bytes, /) -> AnnotationCounts: ...
 def export_graph(

@@ -16,8 +16,8 @@ import torch
 from lowtide._cache import CacheSource
 from lowtide._cublas import prepare_workspaces
 from lowtide._engine import Engine
-from lowtide._files import write_atomically
 from lowtide._ladder.layers import is_sharded
+from lowtide._native import C
 from lowtide._offload import OffloadSource
 from lowtide._optimizer import BackwardStepper
 from lowtide._options import (
@@ -106,11 +106,11 @@ class ORTModule(torch.nn.Module):
 
     def save_plan(self, path: str | os.PathLike[str]) -> None:
         """Writes a JSON plan that gives the latest call's schedule again."""
-        write_atomically(path, self._lowtide_engine.plan_json())
+        C.write_atomically(path, self._lowtide_engine.plan_json())
 
     def save_node_statistics(self, path: str | os.PathLike[str]) -> None:
         """Writes each node's memory in the latest call, as a file for `resource_limits`."""
-        write_atomically(path, self._lowtide_engine.statistics_csv())
+        C.write_atomically(path, self._lowtide_engine.statistics_csv())
 
     def step_in_backward(
         self, *optimizers: torch.optim.Optimizer, assume_independent: bool = False

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from lowtide._files import write_atomically
+from lowtide._native import C
 from lowtide._profiler.json_format import to_json
 from lowtide._profiler.page import to_html
 from lowtide._profiler.perfetto import to_perfetto
@@ -122,7 +122,7 @@ class MemoryProfile:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes, by extension, a page (.html), the data (.json) or a Perfetto trace (.pftrace)."""
         write = writer_for(path)
-        write_atomically(path, write(self._recording.trace_with_curve()))
+        C.write_atomically(path, write(self._recording.trace_with_curve()))
 
     def __str__(self) -> str:
         return summary(self._recording.trace())
