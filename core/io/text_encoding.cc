@@ -9,19 +9,22 @@ namespace {
 
 constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
 
-// The text starts with an ASCII character, so UTF-16 shows in its first two bytes, marked or not.
+// iconv must be told the encoding. The first character is a byte-order mark or ASCII, so the mark
+// or the zeros among its bytes tell it.
 const char* encoding_of(std::string_view bytes) {
-  if (bytes.size() < 2) return "UTF-8";
-  if (bytes.starts_with("\xFF\xFE") || bytes[1] == '\0') return "UTF-16LE";
-  if (bytes.starts_with("\xFE\xFF") || bytes[0] == '\0') return "UTF-16BE";
-  return "UTF-8";
+  const auto is_zero = [&](std::size_t at) { return at < bytes.size() && bytes[at] == '\0'; };
+  if (is_zero(0) && is_zero(1)) return "UTF-32BE";
+  if (is_zero(0) || bytes.starts_with("\xFE\xFF")) return "UTF-16BE";
+  if (!is_zero(1) && !bytes.starts_with("\xFF\xFE")) return "UTF-8";
+  return is_zero(2) && is_zero(3) ? "UTF-32LE" : "UTF-16LE";
 }
 
 // Fills `text` up to the first invalid character. Returns whether that was all of `bytes`.
 bool decode(std::string_view bytes, const char* encoding, std::string& text) {
   iconv_t converter = iconv_open("UTF-8", encoding);
   if (reinterpret_cast<std::intptr_t>(converter) == -1) return false;
-  text.resize(2 * bytes.size());
+  // Only UTF-16 can grow, from two bytes to three.
+  text.resize(bytes.size() + (bytes.size() / 2));
   char* in = const_cast<char*>(bytes.data());  // iconv only reads it.
   char* out = text.data();
   std::size_t in_left = bytes.size();

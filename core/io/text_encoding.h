@@ -11,7 +11,8 @@ struct DecodedText {
   bool valid = false;
 };
 
-// Reads UTF-8 or UTF-16 text whose first character is ASCII, with or without a byte-order mark.
+// Every file of the user's becomes text here, also for Python. It reads UTF-8, UTF-16 or UTF-32
+// whose first character is ASCII, with or without a byte-order mark.
 DecodedText decode_text(std::string_view bytes);
 
 }  // namespace lowtide

@@ -169,6 +169,9 @@ class AnnotationCounts:
     annotated: dict[str, int]
     unmatched: list[str]
 
+def decode_text(data: bytes, /) -> str:
+    """From UTF-8, UTF-16 or UTF-32, marked or not. Raises ValueError for anything else."""
+
 def write_atomically(path: str | os.PathLike[str], text: str, /) -> None:
     """Writes UTF-8, whole or not at all. It follows links and keeps a file's permissions."""
 

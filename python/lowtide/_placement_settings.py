@@ -71,15 +71,9 @@ def _read_statistics(path: str) -> str:
             data = file.read(_MAX_STATISTICS_BYTES + 1)
         if len(data) > _MAX_STATISTICS_BYTES:
             raise ValueError(f"it is larger than {_MAX_STATISTICS_BYTES >> 20} MiB")
-        text = data.decode(_encoding_of(data)).removeprefix("\ufeff")
+        text = C.decode_text(data)
     except (OSError, ValueError) as error:
         cause = f"cannot read the statistics file: {getattr(error, 'strerror', None) or error}"
         raise PlanError(f"{path}: {cause}", path, cause=cause) from None
     C.check_statistics(text, path.encode(errors="replace").decode())
     return text
-
-
-def _encoding_of(data: bytes) -> str:
-    if data.startswith(b"\xff\xfe") or data[1:2] == b"\0":
-        return "utf-16-le"
-    return "utf-16-be" if data.startswith((b"\xfe\xff", b"\0")) else "utf-8"

@@ -11,7 +11,7 @@ namespace lowtide {
 // A plan's text with its name, so that a fault can be reported where it is.
 class PlanSource {
  public:
-  // Decodes UTF-8 or UTF-16. Throws PlanError for anything else, or for more than kMaxPlanBytes.
+  // Throws PlanError for what decode_text() refuses, or for more than kMaxPlanBytes.
   PlanSource(std::string_view bytes, std::string name);
 
   // UTF-8, without a byte-order mark. Offsets count its bytes.

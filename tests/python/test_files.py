@@ -34,3 +34,15 @@ def test_a_failed_write_names_the_given_path_and_leaves_nothing(tmp_path):
             C.write_atomically(tmp_path / name, "text")
         assert (raised.value.errno, raised.value.filename) == (code, str(tmp_path / name))
     assert [path.name for path in tmp_path.iterdir()] == ["loop"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+def test_text_is_read_in_any_unicode_encoding(encoding, mark):
+    for text in ("", "7", '["é", "日本", "\U0001f30a"]'):
+        assert C.decode_text((mark + text).encode(encoding)) == text
+
+
+def test_other_bytes_are_refused():
+    with pytest.raises(ValueError, match="not UTF-8 text"):
+        C.decode_text("café".encode("latin-1"))

@@ -12,6 +12,7 @@ import torch
 
 from lowtide._errors import LowtideError
 from lowtide._estimate.subject import Inputs, Size, Subject, optional_package
+from lowtide._native import C
 
 _MAX_CONFIG_BYTES = 16 << 20
 # Where a configuration names no class, the first of these that has one for it.
@@ -84,7 +85,7 @@ def _local_config(transformers: Any, path: Path) -> Any:
     if file.stat().st_size > _MAX_CONFIG_BYTES:
         raise LowtideError(f"{file} is over {_MAX_CONFIG_BYTES >> 20} MiB, so not a configuration")
     try:
-        fields = json.loads(file.read_bytes())  # From bytes, it copes with a BOM and UTF-16.
+        fields = json.loads(C.decode_text(file.read_bytes()))
     except (ValueError, RecursionError) as error:
         raise LowtideError(f"{file} is not JSON: {error}") from error
     kind = fields.get("model_type") if isinstance(fields, dict) else None

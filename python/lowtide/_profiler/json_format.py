@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from lowtide._errors import LowtideError
+from lowtide._native import C
 from lowtide._profiler.trace import (
     CATEGORIES,
     OLDER,
@@ -74,14 +75,18 @@ def _document_in(path: Path) -> dict[str, Any]:
         data = file.read(MAX_FILE_BYTES + 1)  # A pipe has no size.
     if len(data) > MAX_FILE_BYTES:
         raise too_large
-    start = data[:400].decode(json.detect_encoding(data), "ignore").lstrip()
+    try:
+        text = C.decode_text(data)
+    except ValueError as error:
+        raise _Refusal(f"this is not a Lowtide profile: {error}") from None
+    start = text[:400].lstrip()
     if not start:
         raise _Refusal("the file is empty")
     if start.startswith("<") or '"traceEvents"' in start:
         kind = "a page" if start.startswith("<") else "a Perfetto trace"
         raise _Refusal(f"this is {kind}; give a profile that was saved as .json")
     try:
-        document = json.loads(data)
+        document = json.loads(text)
     except (ValueError, RecursionError):
         if FORMAT in start:
             raise _Refusal("the profile is cut short or damaged: it is not valid JSON") from None
