@@ -90,10 +90,10 @@ struct ReplayedRun {
 };
 
 // Connects the autograd nodes of one call to its backward passes, one per run of the engine.
-class Junction : public std::enable_shared_from_this<Junction> {
+class BackwardContext : public std::enable_shared_from_this<BackwardContext> {
  public:
-  Junction(std::unique_ptr<Call> call, BackwardObserver observer,
-           std::shared_ptr<EagerReplay> replay)
+  BackwardContext(std::unique_ptr<Call> call, BackwardObserver observer,
+                  std::shared_ptr<EagerReplay> replay)
       : call_(std::move(call)),
         observer_(std::move(observer)),
         replay_(std::move(replay)),
@@ -272,25 +272,25 @@ class Junction : public std::enable_shared_from_this<Junction> {
 // The grad_fn of one output. Its edges carry nothing: they make the engine visit the gradients.
 class OutputNode final : public autograd::Node {
  public:
-  OutputNode(std::shared_ptr<Junction> junction, int output, autograd::edge_list edges)
-      : Node(std::move(edges)), junction_(std::move(junction)), output_(output) {
-    junction_->set_output_node(output_, this);
+  OutputNode(std::shared_ptr<BackwardContext> context, int output, autograd::edge_list edges)
+      : Node(std::move(edges)), context_(std::move(context)), output_(output) {
+    context_->set_output_node(output_, this);
   }
   ~OutputNode() override {
-    junction_->set_output_node(output_, nullptr);
-    junction_->release_if_spent();
+    context_->set_output_node(output_, nullptr);
+    context_->release_if_spent();
   }
   std::string name() const override { return "LowtideOutput"; }
-  [[nodiscard]] const std::shared_ptr<Junction>& junction() const { return junction_; }
+  [[nodiscard]] const std::shared_ptr<BackwardContext>& context() const { return context_; }
   [[nodiscard]] int output() const { return output_; }
 
  private:
   autograd::variable_list apply(autograd::variable_list&& tangents) override {
-    junction_->deliver(output_, std::move(tangents.front()));
+    context_->deliver(output_, std::move(tangents.front()));
     return autograd::variable_list(num_outputs());
   }
 
-  std::shared_ptr<Junction> junction_;
+  std::shared_ptr<BackwardContext> context_;
   int output_;
 };
 
@@ -298,23 +298,23 @@ class OutputNode final : public autograd::Node {
 // output's that comes from later nodes. Without a step, it serves only replays.
 class GradientNode final : public autograd::Node {
  public:
-  GradientNode(std::shared_ptr<Junction> junction, int step, Target target)
-      : junction_(std::move(junction)), step_(step), target_(target) {
-    if (step_ != kNone) junction_->set_gradient_node(step_, this);
+  GradientNode(std::shared_ptr<BackwardContext> context, int step, Target target)
+      : context_(std::move(context)), step_(step), target_(target) {
+    if (step_ != kNone) context_->set_gradient_node(step_, this);
   }
   ~GradientNode() override {
-    if (step_ != kNone) junction_->set_gradient_node(step_, nullptr);
+    if (step_ != kNone) context_->set_gradient_node(step_, nullptr);
   }
   std::string name() const override { return "LowtideGradient"; }
 
  private:
   autograd::variable_list apply(autograd::variable_list&& /*nothing*/) override {
     autograd::variable_list gradients;
-    gradients.push_back(junction_->gradient_at(step_, target_));
+    gradients.push_back(context_->gradient_at(step_, target_));
     return gradients;
   }
 
-  std::shared_ptr<Junction> junction_;
+  std::shared_ptr<BackwardContext> context_;
   int step_;
   Target target_;
 };
@@ -338,8 +338,8 @@ std::vector<at::Tensor> attach_to_autograd(std::unique_ptr<Call> call,
   const Executable& executable = call->executable();
   const Program& program = call->program();
   std::vector<at::Tensor> outputs = call->take_outputs();
-  const auto junction =
-      std::make_shared<Junction>(std::move(call), std::move(observer), std::move(replay));
+  const auto context =
+      std::make_shared<BackwardContext>(std::move(call), std::move(observer), std::move(replay));
   // Tells the engine which device's thread and stream run the gradient nodes.
   const at::Tensor placement = at::empty({0}, at::TensorOptions(executable.devices.back()));
 
@@ -353,7 +353,7 @@ std::vector<at::Tensor> attach_to_autograd(std::unique_ptr<Call> call,
     const int index = index_argument(executable.graph.nodes[step.node]);
     autograd::Edge target;
     if (op.kind == Kind::kTangent) {
-      const NodePointer node = make_node<OutputNode>(junction, index, std::move(edges[index]));
+      const NodePointer node = make_node<OutputNode>(context, index, std::move(edges[index]));
       target = {node, node->add_input_metadata(outputs[index])};
       autograd::impl::set_gradient_edge(outputs[index], target);
     } else {
@@ -362,7 +362,7 @@ std::vector<at::Tensor> attach_to_autograd(std::unique_ptr<Call> call,
     }
     if (op.fed_by.empty()) continue;
     const NodePointer node =
-        make_node<GradientNode>(junction, s, Target{op.kind != Kind::kGradient, index});
+        make_node<GradientNode>(context, s, Target{op.kind != Kind::kGradient, index});
     node->add_next_edge(std::move(target));
     node->add_input_metadata(placement);
     for (const int output : op.fed_by) edges[output].emplace_back(node, 0);
@@ -387,24 +387,24 @@ at::Tensor make_anchor(int output, const at::Tensor& placeholder,
     std::ranges::copy(node_of(port).next_edges(), std::back_inserter(edges));
   }
   const NodePointer node =
-      make_node<OutputNode>(node_of(ports.front()).junction(), output, std::move(edges));
-  node_of(ports.front()).junction()->add_anchor(output);
+      make_node<OutputNode>(node_of(ports.front()).context(), output, std::move(edges));
+  node_of(ports.front()).context()->add_anchor(output);
   at::Tensor anchor = placeholder.tensor_data();
   autograd::impl::set_gradient_edge(anchor, {node, node->add_input_metadata(anchor)});
   return anchor;
 }
 
 bool is_replayed(const at::Tensor& anchor) {
-  return node_of(anchor).junction()->replays();
+  return node_of(anchor).context()->replays();
 }
 
 at::Tensor watch_gradient(const at::Tensor& anchor, const at::Tensor& values,
                           const std::vector<int>& users) {
   const OutputNode& own = node_of(anchor);
   const NodePointer share =
-      make_node<GradientNode>(own.junction(), kNone, Target{true, own.output()});
+      make_node<GradientNode>(own.context(), kNone, Target{true, own.output()});
   share->add_next_edge(autograd::impl::gradient_edge(anchor));
-  own.junction()->watch(own.output(), users, {share, share->add_input_metadata(anchor)});
+  own.context()->watch(own.output(), users, {share, share->add_input_metadata(anchor)});
   return with_history_of(anchor, values);
 }
 

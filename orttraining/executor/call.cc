@@ -99,14 +99,14 @@ void Call::run_forward(std::vector<c10::IValue> inputs) {
     frame.fill(slot, std::move(inputs[slot]));
   }
 
-  std::optional<Departures> departures;
+  std::optional<OffloadStores> stores;
   if (!program.transfers.empty()) {
     if (state_.offloader == nullptr)
       throw Error("the schedule offloads, and there is no offloader");
-    departures.emplace(*state_.offloader, *executable_, program, state_.symbols);
+    stores.emplace(*state_.offloader, *executable_, program, state_.symbols);
   }
   for (int s = 0; s <= turn; ++s) {
-    if (departures) departures->before(s, frame);
+    if (stores) stores->before(s, frame);
     if (s < turn && !graphs.stands_for(s)) frame.run(program.steps[s]);
   }
 
@@ -166,7 +166,7 @@ BackwardPass::BackwardPass(Call& call, BackwardSelection selection, bool retain)
   for (const auto& [slot, value] : call.stash_) {
     frame_.fill(slot, call.exposure_->current(slot, value));
   }
-  if (!program.transfers.empty()) arrivals_ = std::make_unique<Arrivals>(program);
+  if (!program.transfers.empty()) fetches_ = std::make_unique<OffloadFetches>(program);
   if (!call.state_.stepping.inputs.empty()) last_reads_ = last_reads(program, selection_);
   if (!retain) {
     std::erase_if(call.stash_, [&](const auto& entry) { return !selection_.spared[entry.first]; });
@@ -195,7 +195,7 @@ at::Tensor BackwardPass::gradient_at(int step) {
 
 void BackwardPass::advance_past(int step) {
   for (; next_ <= step; ++next_) {
-    if (arrivals_) arrivals_->before(next_, frame_);
+    if (fetches_) fetches_->before(next_, frame_);
     if (!done_[next_] && !try_step(next_)) postponed_.push_back(next_);
   }
 }
@@ -226,8 +226,8 @@ bool BackwardPass::try_step(int index) {
     // A gradient hook may change a weight while backward is under way.
     call_.exposure_->check_version(read.storage);
   }
-  if (arrivals_) {
-    for (const SlotId slot : step.reads) arrivals_->await(slot);
+  if (fetches_) {
+    for (const SlotId slot : step.reads) fetches_->await(slot);
   }
   const Kind kind = call_.executable().ops[step.node].kind;
   if (!call_.executable().ops[step.node].hands_over) {

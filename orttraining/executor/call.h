@@ -16,7 +16,7 @@
 
 namespace lowtide {
 
-class Arrivals;
+class OffloadFetches;
 
 inline constexpr std::string_view kSecondBackward =
     "Trying to backward through the graph a second time (or directly access saved tensors after "
@@ -81,8 +81,8 @@ class BackwardPass {
   std::vector<c10::Storage> shared_;  // See Exposure::shared().
   Frame frame_;
   GraphPass graphs_;
-  std::unique_ptr<Arrivals> arrivals_;  // Null without transfers.
-  std::vector<int> last_reads_;         // By slot, if any weight is stepped.
+  std::unique_ptr<OffloadFetches> fetches_;  // Null without transfers.
+  std::vector<int> last_reads_;              // By slot, if any weight is stepped.
   int next_;
   std::vector<int> postponed_;
   std::vector<bool> done_, handed_;                // By step.

@@ -53,17 +53,17 @@ bool reads_indices(const Graph& graph, const Node& node) {
   });
 }
 
-std::vector<bool> find_strays(const Graph& graph) {
-  std::vector<bool> strays(graph.values.size(), true);
+std::vector<bool> find_free_strides(const Graph& graph) {
+  std::vector<bool> is_free(graph.values.size(), true);
   for (const Node& node : graph.nodes) {
-    for (const Write& write : node.writes) strays[graph.root(write.target)] = false;
+    for (const Write& write : node.writes) is_free[graph.root(write.target)] = false;
     if (!addresses_storage(node.op)) continue;
-    for (const ValueId value : operands(node)) strays[graph.root(value)] = false;
+    for (const ValueId value : operands(node)) is_free[graph.root(value)] = false;
   }
   for (const Output& output : graph.outputs) {
-    if (graph.root(output.value) != output.value) strays[graph.root(output.value)] = false;
+    if (graph.root(output.value) != output.value) is_free[graph.root(output.value)] = false;
   }
-  return strays;
+  return is_free;
 }
 
 // By node: see Op::fed_by.
@@ -136,7 +136,7 @@ Executable::Executable(Graph graph_to_run, std::shared_ptr<Host> embedding_host,
     }
     ops.push_back(std::move(op));
   }
-  may_stray = find_strays(graph);
+  may_keep_strides = find_free_strides(graph);
   std::set<std::string> names;
   for (const Value& value : graph.values) names.insert(value.device);
   names.erase("cpu");

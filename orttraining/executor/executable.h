@@ -55,7 +55,7 @@ struct Executable {
   std::vector<c10::Device> devices;        // The CPU, then every other device in the graph.
   // By value: it may keep whatever strides it comes with, as it would in eager, until an op needs
   // the graph's. Nothing writes to its storage, addresses it directly, or returns a view of it.
-  std::vector<bool> may_stray;
+  std::vector<bool> may_keep_strides;
   c10::Device planned;  // The one whose memory is planned.
 };
 

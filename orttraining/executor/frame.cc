@@ -60,7 +60,7 @@ Frame::Frame(const Executable& executable, const Program& program, CallState& st
       slots_(program.slots.size()),
       reads_left_(program.slots.size()),
       steering_(state.arena) {
-  state.strayed.resize(program.slots.size());
+  state.has_other_strides.resize(program.slots.size());
 }
 
 const Value& Frame::value_in(SlotId slot) const {
@@ -138,8 +138,8 @@ void Frame::receive(SlotId slot, IValue value) {
   if (value.isTensor() && !is_absent(value) &&
       match_sizes(value.toTensor(), declared, state_.symbols) && is_expected(slot) &&
       !has_strides(value.toTensor(), declared, state_.symbols)) {
-    if (executable_.may_stray[program_.slots[slot].value]) {
-      state_.strayed[slot] = true;
+    if (executable_.may_keep_strides[program_.slots[slot].value]) {
+      state_.has_other_strides[slot] = true;
     } else {
       const KernelScope scope;
       with_room([&](bool /*is_first_try*/) {
@@ -248,14 +248,15 @@ bool Frame::skip_if_absent(const Step& step) {
   return false;
 }
 
-void Frame::gather_strays(const Step& step) {
+void Frame::restride_operands(const Step& step) {
   if (executable_.ops[step.node].any_strides) return;
   for (std::size_t i = 0; i < operands_.size(); ++i) {
-    if (!state_.strayed[program_.slots[step.reads[i]].storage] || is_absent(operands_[i])) continue;
+    if (!state_.has_other_strides[program_.slots[step.reads[i]].storage] || is_absent(operands_[i]))
+      continue;
     const Value& declared = value_in(step.reads[i]);
-    const at::Tensor& stray = operands_[i].toTensor();
-    if (has_strides(stray, declared, state_.symbols) ||
-        can_be_viewed(stray, executable_.graph, step.node, state_.symbols))
+    const at::Tensor& tensor = operands_[i].toTensor();
+    if (has_strides(tensor, declared, state_.symbols) ||
+        can_be_viewed(tensor, executable_.graph, step.node, state_.symbols))
       continue;
     operands_[i] = copy_with_strides(operands_[i].toTensor(), declared, state_.symbols);
   }
@@ -263,7 +264,7 @@ void Frame::gather_strays(const Step& step) {
 
 void Frame::prepare_operands(const Step& step) {
   const KernelScope scope;
-  gather_strays(step);
+  restride_operands(step);
   const std::size_t writes = executable_.graph.nodes[step.node].writes.size();
   for (std::size_t i = operands_.size() - writes; i < operands_.size(); ++i) {
     if (!only_held_by(operands_, operands_[i].toTensor())) {
@@ -276,11 +277,11 @@ void Frame::prepare_operands(const Step& step) {
 }
 
 at::Tensor Frame::reusable_operand(const Step& step) {
-  // The kernel would choose its result's strides from a stray's.
-  const auto is_stray = [&](SlotId slot) {
-    return bool(state_.strayed[program_.slots[slot].storage]);
+  // The kernel would choose its result's strides from those of such an operand.
+  const auto has_other_strides = [&](SlotId slot) {
+    return bool(state_.has_other_strides[program_.slots[slot].storage]);
   };
-  if (step.reusable.empty() || std::ranges::any_of(step.reads, is_stray)) return {};
+  if (step.reusable.empty() || std::ranges::any_of(step.reads, has_other_strides)) return {};
   for (const int i : step.reusable) {
     const at::Tensor& operand = operands_[i].toTensor();
     const auto overlaps = [&](const IValue& other) {

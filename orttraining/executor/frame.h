@@ -25,8 +25,8 @@ struct CallState {
   Bindings symbols;
   std::unordered_map<NodeId, RandomState> random;      // Before each node that is replayed.
   std::unordered_map<NodeId, c10::IValue> remembered;  // The same, for the host.
-  std::vector<bool> strayed;  // By storage slot: its strides may not be the graph's.
-  bool measures = false;      // Each opaque op is measured as it runs.
+  std::vector<bool> has_other_strides;  // By storage slot: its strides may not be the graph's.
+  bool measures = false;                // Each opaque op is measured as it runs.
   Measurements measurements;
   profiler::CallNotes profiled;
   std::shared_ptr<Offloader> offloader;  // May be null if the program has no transfers.
@@ -59,7 +59,8 @@ class Frame {
 
   // Runs any step but a tangent or a gradient.
   void run(const Step& step);
-  // Fills a slot with a tensor from outside. Unless it may stray, it gets the graph's strides.
+  // Fills a slot with a tensor from outside. Unless it may keep its own, it gets the graph's
+  // strides.
   void receive(SlotId slot, c10::IValue value);
 
  private:
@@ -73,7 +74,7 @@ class Frame {
   void dispatch(const Step& step);
   void dispatch_and_measure(const Step& step);
   bool skip_if_absent(const Step& step);
-  void gather_strays(const Step& step);
+  void restride_operands(const Step& step);
   void prepare_operands(const Step& step);
   [[nodiscard]] at::Tensor reusable_operand(const Step& step);
   void call_host(const Step& step);

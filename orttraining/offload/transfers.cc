@@ -55,8 +55,8 @@ class HostTensor final : public torch::CustomClassHolder {
 
 }  // namespace
 
-Departures::Departures(Offloader& offloader, const Executable& executable, const Program& program,
-                       const Bindings& symbols)
+OffloadStores::OffloadStores(Offloader& offloader, const Executable& executable,
+                             const Program& program, const Bindings& symbols)
     : offloader_(offloader),
       program_(program),
       device_(executable.planned),
@@ -83,7 +83,7 @@ Departures::Departures(Offloader& offloader, const Executable& executable, const
   offloader.count({.requested = requested, .allocated = block_.bytes});
 }
 
-void Departures::before(int step, Frame& frame) {
+void OffloadStores::before(int step, Frame& frame) {
   if (const auto due = stores_.find(step); due != stores_.end()) {
     for (const int transfer : due->second) store(transfer, frame);
   }
@@ -92,7 +92,7 @@ void Departures::before(int step, Frame& frame) {
   }
 }
 
-void Departures::store(int transfer, Frame& frame) {
+void OffloadStores::store(int transfer, Frame& frame) {
   c10::IValue& held = frame.held(program_.transfers[transfer].slot);
   if (!held.isTensor() || !is_plain(held.toTensor(), device_)) return;
   const at::Tensor tensor = held.toTensor();
@@ -116,13 +116,13 @@ void Departures::store(int transfer, Frame& frame) {
   profiler::tracing::note_transfer(tensor, profiler::decisions::kOffloaded);
 }
 
-Arrivals::Arrivals(const Program& program) {
+OffloadFetches::OffloadFetches(const Program& program) {
   for (const SlotTransfer& transfer : program.transfers | std::views::reverse) {
     fetches_[transfer.fetch].push_back(transfer.slot);
   }
 }
 
-void Arrivals::before(int step, Frame& frame) {
+void OffloadFetches::before(int step, Frame& frame) {
   const auto due = fetches_.find(step);
   if (due == fetches_.end()) return;
   for (const SlotId slot : due->second) {

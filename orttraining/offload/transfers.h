@@ -17,11 +17,11 @@
 namespace lowtide {
 
 // The forward call's half.
-class Departures {
+class OffloadStores {
  public:
   // Takes the host block. If that fails, ends offload and throws AllocationError.
-  Departures(Offloader& offloader, const Executable& executable, const Program& program,
-             const Bindings& symbols);
+  OffloadStores(Offloader& offloader, const Executable& executable, const Program& program,
+                const Bindings& symbols);
 
   // Call for each step in order, and last for the first step of backward.
   void before(int step, Frame& frame);
@@ -41,9 +41,9 @@ class Departures {
 };
 
 // One backward's half. The host keeps its copy for as long as the call's stash does.
-class Arrivals {
+class OffloadFetches {
  public:
-  explicit Arrivals(const Program& program);
+  explicit OffloadFetches(const Program& program);
 
   // Call for each step in order, whether or not it runs.
   void before(int step, Frame& frame);
