@@ -7,4 +7,4 @@ add_subdirectory(budget)
 add_subdirectory(fusion)
 
 # The passes in their order, and the choice of each call's schedule.
-lowtide_library(lowtide_optimizer SOURCES step/*.cc USES lowtide_fuser lowtide_onnx)
+lowtide_library(lowtide_optimizer SOURCES segments/*.cc step/*.cc USES lowtide_fuser lowtide_onnx)

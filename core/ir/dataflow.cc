@@ -1,6 +1,7 @@
 #include "core/ir/dataflow.h"
 
 #include <algorithm>
+#include <iterator>
 #include <set>
 #include <unordered_map>
 #include <unordered_set>
@@ -104,6 +105,44 @@ Dataflow::Dataflow(const Graph& graph)
                     !is_discrete_choice(node.op) && !is_collective(node.op);
   }
   for (const Output& output : graph.outputs) returned[graph.root(output.value)] = true;
+}
+
+std::vector<std::vector<int>> trace_tangents(const Graph& graph) {
+  std::vector<std::vector<int>> fed_by(graph.nodes.size());
+  std::vector<std::vector<int>> sources(graph.values.size());  // Sorted.
+  std::vector<int> earlier;
+  for (std::size_t n = 0; n < graph.nodes.size(); ++n) {
+    const Node& node = graph.nodes[n];
+    std::vector<int> reaching;
+    for (const ValueId value : operands(node)) {
+      std::vector<int> merged;
+      std::ranges::set_union(reaching, sources[value], std::back_inserter(merged));
+      reaching = std::move(merged);
+    }
+    const bool tangent = node.op == ops::kTangent;
+    if (hands_over(node)) {
+      // A constant gradient shows no source, yet some output must lead to it.
+      fed_by[n] = reaching.empty() && !operands(node).empty() ? earlier : reaching;
+      reaching.clear();
+    }
+    if (tangent) {
+      reaching = {index_argument(node)};
+      earlier.push_back(reaching.front());
+    }
+    for (const ValueId value : defined_values(node)) sources[value] = reaching;
+  }
+  return fed_by;
+}
+
+std::vector<int> outputs_feeding(const Graph& graph, int output) {
+  const std::vector<std::vector<int>> fed_by = trace_tangents(graph);
+  std::set<int> found;
+  for (std::size_t n = 0; n < graph.nodes.size(); ++n) {
+    const Node& node = graph.nodes[n];
+    if (!hands_over(node) || node.op == ops::kGradient || index_argument(node) != output) continue;
+    found.insert(fed_by[n].begin(), fed_by[n].end());
+  }
+  return {found.begin(), found.end()};
 }
 
 }  // namespace lowtide

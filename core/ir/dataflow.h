@@ -37,4 +37,9 @@ std::set<std::string> size_symbols(const Graph& graph);
 // The data-dependent symbols that each node binds.
 std::vector<std::vector<std::string>> bound_symbols(const Graph& graph);
 
+// By node that hands over a gradient: the outputs whose tangents reach it through no other output.
+std::vector<std::vector<int>> trace_tangents(const Graph& graph);
+// The outputs whose tangents reach this one through no other output.
+std::vector<int> outputs_feeding(const Graph& graph, int output);
+
 }  // namespace lowtide

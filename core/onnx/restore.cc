@@ -90,17 +90,21 @@ Usage saved_usage(const Graph& graph, const Decisions& decisions) {
   return usage;
 }
 
-// A node that was not measured gets the least workspace of any, which is the step's overhead.
-std::vector<Bytes> saved_scratch(const Graph& graph, const Decisions& decisions,
-                                 const Bindings& sizes) {
+Bytes saved_overhead(const Decisions& decisions) {
   std::optional<Bytes> overhead;
   for (const auto& [name, cost] : decisions.costs) {
     overhead = std::min(overhead.value_or(cost.scratch), cost.scratch);
   }
+  return overhead.value_or(0);
+}
+
+std::vector<Bytes> saved_scratch(const Graph& graph, const Decisions& decisions,
+                                 const Bindings& sizes) {
+  const Bytes overhead = saved_overhead(decisions);
   std::vector<Bytes> scratch;
   scratch.reserve(graph.nodes.size());
   for (const Node& node : graph.nodes) {
-    scratch.push_back((node.scratch + overhead.value_or(0)).evaluate_integer(sizes));
+    scratch.push_back((node.scratch + overhead).evaluate_integer(sizes));
   }
   for (const auto& [node, cost] : known_costs(decisions, graph)) scratch[node] = cost.scratch;
   return scratch;

@@ -40,6 +40,8 @@ Restored restore(Graph graph, const Decisions& decisions, const ReplayOptions& o
 std::pair<Schedule, std::string> saved_schedule(const Graph& graph, const Decisions& decisions);
 // That of a step that begins without gradients, and leaves lazy outputs alone.
 Usage saved_usage(const Graph& graph, const Decisions& decisions);
+// The least workspace of any node, which is what the step holds beside its graph's tensors.
+Bytes saved_overhead(const Decisions& decisions);
 std::vector<Bytes> saved_scratch(const Graph& graph, const Decisions& decisions,
                                  const Bindings& sizes);
 

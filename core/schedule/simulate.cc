@@ -65,6 +65,7 @@ class Simulation {
       const int last = dies_[exposed.slot] == kForever ? last_read[exposed.slot] : turn_;
       occupy(turn_, is_input ? kForever : std::max(last, turn_), bytes);
     }
+    occupy(turn_, turn_, usage_.between);
     return summarize();
   }
 
@@ -226,13 +227,20 @@ class Simulation {
     int peak_moment = kNone;
     for (int at = 0; std::cmp_less(at, change_.size()); ++at) {
       held += change_[at];
+      Bytes& own = at <= turn_ ? forecast.forward_peak : forecast.backward_peak;
+      own = std::max(own, at == turn_ ? held - usage_.between : held);
       if (held <= forecast.peak) continue;
       forecast.peak = held;
       peak_moment = at;
     }
     forecast.peak_step = peak_moment < turn_ ? peak_moment : peak_moment - 1;
+    std::vector<bool> is_returned(born_.size());
+    for (const SlotId output : program_.outputs) is_returned[storage(output)] = true;
     for (SlotId slot = 0; std::cmp_less(slot, born_.size()); ++slot) {
-      if (is_on_device(slot, turn_) && dies_[slot] > turn_) forecast.stashed += size(slot);
+      if (is_on_device(slot, turn_) && dies_[slot] > turn_) {
+        forecast.stashed += size(slot);
+        if (is_returned[slot]) forecast.stashed_outputs += size(slot);
+      }
       if (is_on_device(slot, peak_moment) && size(slot) > 0) {
         forecast.live_at_peak.push_back(program_.slots[slot].value);
       }

@@ -27,6 +27,8 @@ struct Usage {
   // The parameters have gradients already, so each new one is added to its old one and freed.
   bool accumulating = false;
   Stepping stepping;
+  // What later segments of the step take between this graph's forward and its backward.
+  Bytes between = 0;
   bool operator==(const Usage&) const = default;
 };
 
@@ -52,7 +54,9 @@ std::vector<Bytes> storage_bytes(const Graph& graph, const Bindings& sizes);
 struct MemoryForecast {
   Bytes peak = 0;  // Step memory: inputs cost nothing, and gradients stay to the end.
   int peak_step = kNone;
+  Bytes forward_peak = 0, backward_peak = 0;  // Both without Usage::between.
   Bytes stashed = 0;                  // On the device between the forward call and backward.
+  Bytes stashed_outputs = 0;          // The part of that which is returned too.
   std::vector<ValueId> live_at_peak;  // Roots, largest first.
 };
 

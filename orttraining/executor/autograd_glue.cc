@@ -92,7 +92,7 @@ struct ReplayedRun {
 // Connects the autograd nodes of one call to its backward passes, one per run of the engine.
 class BackwardContext : public std::enable_shared_from_this<BackwardContext> {
  public:
-  BackwardContext(std::unique_ptr<Call> call, BackwardObserver observer,
+  BackwardContext(std::shared_ptr<Call> call, BackwardObserver observer,
                   std::shared_ptr<EagerReplay> replay)
       : call_(std::move(call)),
         observer_(std::move(observer)),
@@ -173,6 +173,8 @@ class BackwardContext : public std::enable_shared_from_this<BackwardContext> {
 
   // The engine does not list its root among the nodes of the graph, so that is passed as `running`.
   std::unique_ptr<Run> start(int running) {
+    if (call_->is_suspended() && replay_) replay_->restore();
+    if (observer_.begin) observer_.begin();
     std::vector<bool> seeded(output_nodes_.size());
     std::vector<bool> wanted(gradient_nodes_.size());
     std::transform(output_nodes_.begin(), output_nodes_.end(), seeded.begin(), engine_will_run);
@@ -240,8 +242,9 @@ class BackwardContext : public std::enable_shared_from_this<BackwardContext> {
       if (!run) run = start(running);
       action(*run);
       if (--run->visits_left > 0) return;
-      observer_({false, std::move(run->seeded), std::move(run->held), call_->take_measurements(),
-                 call_->spilled()});
+      if (observer_.end)
+        observer_.end({false, std::move(run->seeded), std::move(run->held),
+                       call_->take_measurements(), call_->spilled()});
       runs_.erase(task);
       release_if_spent();
     } catch (const Error& error) {
@@ -249,12 +252,12 @@ class BackwardContext : public std::enable_shared_from_this<BackwardContext> {
       raise(error);
     } catch (const std::exception& error) {
       runs_.erase(task);
-      if (is_out_of_memory(error)) observer_({.out_of_memory = true});
+      if (observer_.end && is_out_of_memory(error)) observer_.end({.out_of_memory = true});
       throw;
     }
   }
 
-  std::unique_ptr<Call> call_;
+  std::shared_ptr<Call> call_;
   BackwardObserver observer_;
   std::shared_ptr<EagerReplay> replay_;  // Null if there is none, or once the stash is released.
   // Any thread may destroy a node, so these are only compared, unless `edges_mutex_` is held.
@@ -331,7 +334,7 @@ const OutputNode& node_of(const at::Tensor& output) {
 
 }  // namespace
 
-std::vector<at::Tensor> attach_to_autograd(std::unique_ptr<Call> call,
+std::vector<at::Tensor> attach_to_autograd(std::shared_ptr<Call> call,
                                            const std::vector<c10::IValue>& inputs,
                                            BackwardObserver observer,
                                            std::shared_ptr<EagerReplay> replay) {

@@ -19,7 +19,11 @@ struct BackwardOutcome {
   Bytes spilled = 0;  // It ran out of memory, and went on by moving this much to the host.
 };
 
-using BackwardObserver = std::function<void(BackwardOutcome)>;
+// Either may be empty. They are called for each backward that the runtime serves.
+struct BackwardObserver {
+  std::function<void()> begin;
+  std::function<void(BackwardOutcome)> end;
+};
 
 // Gives the call's outputs their autograd history, copies updates into their inputs, and returns
 // the other outputs.
@@ -27,7 +31,7 @@ using BackwardObserver = std::function<void(BackwardOutcome)>;
 // Each output and each gradient gets an autograd node of its own, joined only where a gradient
 // really flows. So the engine accumulates a gradient and fires its hooks as soon as the schedule
 // has finished it, and never visits a weight that the loss does not depend on.
-std::vector<at::Tensor> attach_to_autograd(std::unique_ptr<Call> call,
+std::vector<at::Tensor> attach_to_autograd(std::shared_ptr<Call> call,
                                            const std::vector<c10::IValue>& inputs,
                                            BackwardObserver observer,
                                            std::shared_ptr<EagerReplay> replay = nullptr);

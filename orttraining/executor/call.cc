@@ -62,8 +62,10 @@ Bindings bind_inputs(const Graph& graph, const std::vector<c10::IValue>& inputs)
 
 Call::Call(std::shared_ptr<const Executable> executable, std::shared_ptr<const Program> program,
            std::vector<c10::IValue> inputs, CallState state)
-    : executable_(std::move(executable)), program_(std::move(program)), state_(std::move(state)) {
-  const RandomState before(executable_->devices);
+    : executable_(std::move(executable)),
+      program_(std::move(program)),
+      state_(std::move(state)),
+      random_(executable_->devices) {
   try {
     std::vector<at::Tensor> read_ahead;
     for (const SlotId slot : program_->read_ahead) read_ahead.push_back(inputs[slot].toTensor());
@@ -75,12 +77,37 @@ Call::Call(std::shared_ptr<const Executable> executable, std::shared_ptr<const P
       output_storages_.push_back(output.storage().getWeakStorageImpl());
     }
   } catch (...) {
-    before.restore();
+    random_.restore();
     throw;
   }
 }
 
-void Call::run_forward(std::vector<c10::IValue> inputs) {
+void Call::suspend() {
+  const auto is_input = [&](const auto& entry) {
+    return program_->slots[entry.first].step == kNone;
+  };
+  stashes_only_inputs_ = std::ranges::all_of(stash_, is_input);
+  release_stash();
+  is_suspended_ = true;
+}
+
+std::vector<at::Tensor> Call::resume(std::vector<c10::IValue> inputs, bool needs_outputs) {
+  const RandomReplay replay(random_);
+  state_.measures = false;
+  std::vector<at::Tensor> read_ahead;
+  for (const SlotId slot : program_->read_ahead) read_ahead.push_back(inputs[slot].toTensor());
+  run_forward(std::move(inputs), needs_outputs || !stashes_only_inputs_);
+  exposure_.emplace(executable_, *program_, state_.symbols, read_ahead, true, stash_, outputs_);
+  is_suspended_ = false;
+  std::vector<at::Tensor> returned;
+  for (std::size_t k = 0; needs_outputs && k < outputs_.size(); ++k) {
+    if (executable_->graph.outputs[k].updates == kNone) returned.push_back(outputs_[k]);
+  }
+  outputs_.clear();
+  return returned;
+}
+
+void Call::run_forward(std::vector<c10::IValue> inputs, bool runs_steps) {
   const Program& program = *program_;
   const auto turn = static_cast<int>(program.backward_begin);
   Frame frame(*executable_, program, state_);
@@ -105,12 +132,13 @@ void Call::run_forward(std::vector<c10::IValue> inputs) {
       throw Error("the schedule offloads, and there is no offloader");
     stores.emplace(*state_.offloader, *executable_, program, state_.symbols);
   }
-  for (int s = 0; s <= turn; ++s) {
+  for (int s = 0; runs_steps && s <= turn; ++s) {
     if (stores) stores->before(s, frame);
     if (s < turn && !graphs.stands_for(s)) frame.run(program.steps[s]);
   }
 
   for (auto& [slot, value] : stash_) value = frame.read(slot);
+  if (!runs_steps) return;
   for (const SlotId slot : program.outputs) {
     // Views that are made below autograd count their versions apart from their root.
     const at::Tensor root = frame.read(program.slots[slot].storage).toTensor();

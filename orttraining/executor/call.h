@@ -34,6 +34,12 @@ class Call {
   std::vector<at::Tensor> take_outputs() { return std::move(outputs_); }
   // Frees what an earlier backward spared. A later one then fails as a second backward does.
   void release_stash();
+  // Lets go of all its tensors. Backward cannot run until resume() has given them back.
+  void suspend();
+  // Runs the forward pass again on equal inputs, with the same random numbers, and gives its
+  // outputs. Without `needs_outputs` it gives none, and runs nothing if only inputs were stashed.
+  std::vector<at::Tensor> resume(std::vector<c10::IValue> inputs, bool needs_outputs);
+  [[nodiscard]] bool is_suspended() const { return is_suspended_; }
   // By output: the caller still holds its storage.
   [[nodiscard]] std::vector<bool> held_outputs() const;
 
@@ -46,11 +52,13 @@ class Call {
  private:
   friend class BackwardPass;
 
-  void run_forward(std::vector<c10::IValue> inputs);
+  void run_forward(std::vector<c10::IValue> inputs, bool runs_steps = true);
 
   std::shared_ptr<const Executable> executable_;
   std::shared_ptr<const Program> program_;
   CallState state_;
+  RandomState random_;  // Before the forward pass.
+  bool is_suspended_ = false, stashes_only_inputs_ = false;
   Stash stash_;
   std::optional<Exposure> exposure_;  // Set when the forward pass ends.
   std::vector<at::Tensor> outputs_;

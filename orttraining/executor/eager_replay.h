@@ -36,6 +36,8 @@ class EagerReplay {
 
   // The call is about to write to the inputs that it updates. Its budget has `spare` bytes left.
   virtual void before_updates(Bytes spare) = 0;
+  // Backward has reached the call while it is suspended. This must resume it.
+  virtual void restore() = 0;
   // Gradients are wanted for these. They stop at the outputs, whose tangents then bring them back.
   virtual std::unique_ptr<Pass> start(const std::vector<int>& inputs,
                                       const std::vector<int>& outputs) = 0;

@@ -1,8 +1,6 @@
 #include "orttraining/executor/executable.h"
 
 #include <algorithm>
-#include <iterator>
-#include <set>
 #include <utility>
 
 #include "core/ir/dataflow.h"
@@ -66,46 +64,7 @@ std::vector<bool> find_free_strides(const Graph& graph) {
   return is_free;
 }
 
-// By node: see Op::fed_by.
-std::vector<std::vector<int>> trace_tangents(const Graph& graph) {
-  std::vector<std::vector<int>> fed_by(graph.nodes.size());
-  std::vector<std::vector<int>> sources(graph.values.size());  // Sorted.
-  std::vector<int> earlier;
-  for (std::size_t n = 0; n < graph.nodes.size(); ++n) {
-    const Node& node = graph.nodes[n];
-    std::vector<int> reaching;
-    for (const ValueId value : operands(node)) {
-      std::vector<int> merged;
-      std::ranges::set_union(reaching, sources[value], std::back_inserter(merged));
-      reaching = std::move(merged);
-    }
-    const bool tangent = node.op == ops::kTangent;
-    if (hands_over(node)) {
-      // A constant gradient shows no source, yet some output must lead to it.
-      fed_by[n] = reaching.empty() && !operands(node).empty() ? earlier : reaching;
-      reaching.clear();
-    }
-    if (tangent) {
-      reaching = {index_argument(node)};
-      earlier.push_back(reaching.front());
-    }
-    for (const ValueId value : defined_values(node)) sources[value] = reaching;
-  }
-  return fed_by;
-}
-
 }  // namespace
-
-std::vector<int> outputs_feeding(const Graph& graph, int output) {
-  const std::vector<std::vector<int>> fed_by = trace_tangents(graph);
-  std::set<int> found;
-  for (std::size_t n = 0; n < graph.nodes.size(); ++n) {
-    const Node& node = graph.nodes[n];
-    if (!hands_over(node) || node.op == ops::kGradient || index_argument(node) != output) continue;
-    found.insert(fed_by[n].begin(), fed_by[n].end());
-  }
-  return {found.begin(), found.end()};
-}
 
 Executable::Executable(Graph graph_to_run, std::shared_ptr<Host> embedding_host,
                        std::shared_ptr<const DiskCache> disk_cache)

@@ -59,7 +59,4 @@ struct Executable {
   c10::Device planned;  // The one whose memory is planned.
 };
 
-// The outputs whose tangents reach this one through no other output.
-std::vector<int> outputs_feeding(const Graph& graph, int output);
-
 }  // namespace lowtide

@@ -1,6 +1,7 @@
 #include "orttraining/profiler/allocation_meter.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "orttraining/profiler/phase_detection.h"
 
@@ -15,6 +16,12 @@ MemoryReading AllocationMeter::read() const {
   watch_->flush();
   const std::scoped_lock lock(mutex_);
   return reading_;
+}
+
+MemoryReading AllocationMeter::take() {
+  watch_->flush();
+  const std::scoped_lock lock(mutex_);
+  return std::exchange(reading_, {.peak = reading_.net, .net = reading_.net});
 }
 
 void AllocationMeter::record(MemoryChange change) {

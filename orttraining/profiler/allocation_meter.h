@@ -31,6 +31,8 @@ class AllocationMeter {
   explicit AllocationMeter(c10::Device device);
 
   MemoryReading read() const;
+  // Afterwards the peak is counted anew, from the present level.
+  MemoryReading take();
   Bytes peak_bytes() const { return read().peak; }
   Bytes net_bytes() const { return read().net; }
 

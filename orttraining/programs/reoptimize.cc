@@ -1,90 +1,34 @@
 #include "orttraining/programs/reoptimize.h"
 
 #include <algorithm>
-#include <set>
 #include <utility>
 
 #include "core/actions/assign.h"
-#include "core/actions/chunk/chunk_node.h"
 #include "core/actions/replay.h"
 #include "core/onnx/restore.h"
-#include "recompute/budget/budget_planner.h"
-#include "recompute/chunking/chunk_sizes.h"
-#include "recompute/cost/cost_model.h"
+#include "recompute/step/report.h"
+#include "recompute/step/step_planner.h"
+#include "recompute/step/variant_choice.h"
 
 namespace lowtide {
 namespace {
 
-CostTable costs_of(const Graph& graph, const Decisions& decisions, const Bindings& sizes) {
-  CostModel model(graph);
-  if (Measurements known = known_costs(decisions, graph); !known.empty()) {
-    model.add(sizes, std::move(known));
+// The times and workspaces that were measured before the graph was saved.
+class SavedCosts final : public CostSource {
+ public:
+  explicit SavedCosts(const Decisions& decisions) : decisions_(decisions) {}
+
+  Measurements measure(const Variant& variant, const Bindings& /*sizes*/) override {
+    Measurements known = known_costs(decisions_, variant.graph());
+    const Bytes included = overhead(variant);
+    for (auto& [node, cost] : known) cost.scratch -= included;
+    return known;
   }
-  CostTable costs = model.at(sizes);
-  costs.scratch = saved_scratch(graph, decisions, sizes);
-  return costs;
-}
+  Bytes overhead(const Variant& /*variant*/) override { return saved_overhead(decisions_); }
 
-// One way through the pipeline, at the saved sizes.
-struct Attempt {
-  Attempt(const Graph& graph, const PipelineOptions& options, const Decisions& decisions)
-      : optimized(optimize(graph, options)),
-        sizes(complete_bindings(optimized.graph, decisions.sizes)),
-        usage(saved_usage(optimized.graph, decisions)),
-        costs(costs_of(optimized.graph, decisions, sizes)),
-        schedule(optimized.preferred),
-        peak(
-            simulate(optimized.graph, lower(optimized.graph, schedule), sizes, usage, costs.scratch)
-                .peak) {}
-
-  // Takes the fastest schedule that fits, or else the smallest.
-  void fit(Bytes bytes) {
-    if (peak <= bytes) return;
-    BudgetPlanner search = planner();
-    BudgetPlan plan = search.smallest();
-    if (plan.peak <= bytes) plan = search.plan(bytes);
-    schedule = std::move(plan.schedule);
-    peak = plan.peak;
-  }
-
-  [[nodiscard]] BudgetPlanner planner() const {
-    return {optimized.graph, sizes, usage, costs, optimized.demands};
-  }
-
-  Optimized optimized;
-  Bindings sizes;
-  Usage usage;
-  CostTable costs;
-  Schedule schedule;
-  Bytes peak;
+ private:
+  const Decisions& decisions_;
 };
-
-std::vector<std::vector<Record>> chunkings(const Attempt& whole) {
-  const Optimized& optimized = whole.optimized;
-  if (std::ranges::count(optimized.plain.nodes, ops::kChunked, &Node::op) > 0) return {};
-  std::set<std::string> kept;
-  for (std::size_t v = 0; v < optimized.demands.size(); ++v) {
-    if (optimized.demands[v] == Demand::kKeep) kept.insert(optimized.graph.values[v].name);
-  }
-  return chunk_ladder(optimized.plain, find_wide_regions(optimized.plain, kept), whole.sizes);
-}
-
-// With as few chunks as fit.
-Attempt fit_in_chunks(Attempt best, const Graph& graph, PipelineOptions options,
-                      const Decisions& decisions, Bytes bytes) {
-  const std::vector<bool> seeded = best.usage.seeded;
-  const auto is_seeded = [&](const LazyOutputSpec& lazy) { return seeded[lazy.output]; };
-  options.recompute.plan.schedule.reset();
-  for (std::vector<Record>& chunks : chunkings(best)) {
-    options.chunks = std::move(chunks);
-    Attempt chunked(graph, options, decisions);
-    if (std::ranges::any_of(lazy_outputs(chunked.optimized.graph), is_seeded)) continue;
-    chunked.fit(bytes);
-    if (chunked.peak < best.peak) best = std::move(chunked);
-    if (best.peak <= bytes) break;
-  }
-  return best;
-}
 
 }  // namespace
 
@@ -97,7 +41,9 @@ Reoptimized reoptimize(SavedGraph saved, PipelineOptions options, MemoryBudget b
   result.unoptimized_peak = simulate(captured.graph, lower(captured.graph, captured.schedule),
                                      captured.sizes, captured.usage, captured.scratch)
                                 .peak;
-  const Limit limit = BudgetState(budget).limit(result.unoptimized_peak);
+  BudgetState state(budget);
+  state.note_unoptimized_peak(result.unoptimized_peak);
+  const Limit limit = state.limit();
 
   std::erase_if(decisions.records, [&](const Record& record) {
     return record.action != kAssignAction || !options.placement.providers.empty();
@@ -107,21 +53,26 @@ Reoptimized reoptimize(SavedGraph saved, PipelineOptions options, MemoryBudget b
     result.warnings.push_back(describe(skipped));
   }
   options.has_budget = budget.kind != MemoryBudget::Kind::kNone;
-  Attempt best(assigned, options, decisions);
-  best.fit(limit.bytes);
-  if (best.peak > limit.bytes && !options.exact && !options.without.contains("chunk")) {
-    best = fit_in_chunks(std::move(best), assigned, options, decisions, limit.bytes);
+  StepPlanner planner(std::move(assigned), options);
+  Request request = planner.plain_request(decisions.sizes);
+  request.usage = saved_usage(planner.captured(), decisions);
+  SavedCosts costs(decisions);
+  const PlannedCall call = planner.plan(request, limit.goal, costs);
+  // Without Python, nothing computes the gradient of a lazy output's rows.
+  if (leaves_work_to_caller(*call.variant, request)) {
+    options.without.emplace("chunk");
+    return reoptimize(std::move(saved), std::move(options), budget);
   }
-  if (best.peak > limit.hard) best.planner().plan(limit.hard);  // It throws, with the cause.
+  if (call.peak > limit.hard) throw planner.refusal(limit.hard, call, request);
 
-  Optimized& optimized = best.optimized;
-  result.predicted_peak = best.peak;
-  result.table = plan_table(optimized.plain, optimized.unfused(best.schedule), best.sizes);
-  std::ranges::move(optimized.warnings, std::back_inserter(result.warnings));
-  std::ranges::move(optimized.records, std::back_inserter(decisions.records));
-  set_schedule(decisions, optimized.graph, best.schedule);
+  const Optimized& optimized = call.variant->optimized;
+  result.predicted_peak = call.peak;
+  result.table = describe(call, decisions.sizes).table;
+  std::ranges::copy(optimized.warnings, std::back_inserter(result.warnings));
+  std::ranges::copy(optimized.records, std::back_inserter(decisions.records));
+  set_schedule(decisions, optimized.graph, call.plan->schedule);
   result.saved = std::move(saved);
-  result.optimized = std::move(optimized.graph);
+  result.optimized = optimized.graph;
   return result;
 }
 

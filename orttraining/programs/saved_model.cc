@@ -241,7 +241,7 @@ NamedTensors SavedModel::step() {
   auto call = std::make_unique<Call>(
       executable_, program_, given,
       CallState{.symbols = bind_inputs(graph, given), .offloader = offloader_});
-  std::vector<at::Tensor> outputs = attach_to_autograd(std::move(call), given, [](const auto&) {});
+  std::vector<at::Tensor> outputs = attach_to_autograd(std::move(call), given, {});
 
   NamedTensors held;
   std::vector<at::Tensor> roots;

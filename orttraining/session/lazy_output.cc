@@ -9,7 +9,9 @@
 #include "orttraining/executor/executable.h"
 #include "orttraining/executor/exposure.h"
 #include "orttraining/executor/kernel_scope.h"
+#include "orttraining/executor/tensors.h"
 #include "orttraining/kernels/chunked_kernel.h"
+#include "orttraining/memory/lazy_clone.h"
 
 namespace lowtide {
 namespace {
@@ -116,6 +118,19 @@ void LazyOutput::protect_from(const std::vector<at::Tensor>& changing) {
     source.tensor = source.tensor.clone(source.tensor.is_non_overlapping_and_dense()
                                             ? at::MemoryFormat::Preserve
                                             : at::MemoryFormat::Contiguous);
+    checksums_->replace(source.checksum, source.tensor);
+    source.version.reset();
+  }
+}
+
+void LazyOutput::share_weights() {
+  const KernelScope scope;
+  for (Source& source : sources_) {
+    if (source.checksum == kNone) continue;
+    const c10::Storage twin = lazy_clone(source.tensor.storage());
+    source.tensor = source.tensor.tensor_data();
+    source.tensor.unsafeGetTensorImpl()->set_storage_keep_dtype(
+        twin ? twin : copy_with_storage(source.tensor).storage());
     checksums_->replace(source.checksum, source.tensor);
     source.version.reset();
   }

@@ -46,6 +46,9 @@ class LazyOutput {
   void check() const;
   // Copies those sources that share memory with tensors which are about to change.
   void protect_from(const std::vector<at::Tensor>& changing);
+  // Has its weights outlive their owner's freeing them, as FSDP does. Until then it takes no
+  // memory.
+  void share_weights();
   // The caller holds all rows at once, which later calls should plan for.
   void note_built() { *built_ = true; }
 

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "core/onnx/saved_graph.h"
+#include "core/strings.h"
 #include "orttraining/cuda_graphs/graph_cache.h"
 #include "orttraining/executor/autograd_glue.h"
 #include "orttraining/executor/call.h"
@@ -14,7 +15,7 @@
 #include "orttraining/offload/offloader.h"
 #include "orttraining/session/lazy_output.h"
 #include "orttraining/session/op_timer.h"
-#include "recompute/budget/budget_planner.h"
+#include "recompute/segments/segmented_step.h"
 
 namespace lowtide {
 namespace {
@@ -23,6 +24,12 @@ using BudgetKind = MemoryBudget::Kind;
 
 // A plan that finds no layout gives way to one that is smaller by this fraction.
 constexpr Bytes kShrinkingDivisor = 10;
+
+auto adding_time_to(double& seconds) {
+  return c10::make_scope_exit([&seconds, start = std::chrono::steady_clock::now()] {
+    seconds += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  });
+}
 
 bool parameters_have_gradients(const Graph& graph, const std::vector<c10::IValue>& inputs) {
   for (const Node& node : graph.nodes) {
@@ -43,11 +50,11 @@ bool has_outside_effects(const Graph& graph) {
 }
 
 // Takes the outputs that stand for lazy ones out of those that a call has returned.
-void separate_lazy_outputs(const Variant& variant, const std::vector<c10::IValue>& inputs,
-                           const Bindings& symbols,
+void separate_lazy_outputs(const Variant& variant,
+                           const std::shared_ptr<const Executable>& executable,
+                           const std::vector<c10::IValue>& inputs, const Bindings& symbols,
                            const std::map<int, std::shared_ptr<std::atomic<bool>>>& built,
-                           Bytes spare, std::vector<at::Tensor>& returned,
-                           Session::LazyOutputs* lazy) {
+                           Bytes spare, std::vector<at::Tensor>& returned, LazyOutputs* lazy) {
   const std::vector<Output>& outputs = variant.graph().outputs;
   std::vector<at::Tensor> by_output;
   std::vector<std::size_t> positions;
@@ -61,445 +68,350 @@ void separate_lazy_outputs(const Variant& variant, const std::vector<c10::IValue
     returned[positions[spec.output]].reset();
     if (lazy == nullptr) continue;
     (*lazy)[positions[spec.output]] = std::make_shared<LazyOutput>(
-        variant.executable, spec, inputs, by_output, symbols, built.at(spec.output),
+        executable, spec, inputs, by_output, symbols, built.at(spec.output),
         variant.users.at(spec.output), spare / std::ssize(variant.lazy));
   }
-}
-
-void report_chunks(const Graph& plain, SessionReport& report) {
-  std::set<std::string> regions;
-  for (const Node& node : plain.nodes) {
-    if (node.op != ops::kChunked) continue;
-    const ChunkedNode loop = ChunkedNode::of(node);
-    regions.insert(loop.symbol);
-    const Graph& body = node.body->graph;
-    for (NodeId n = 0; n < loop.repeats && std::cmp_less(n, body.nodes.size()); ++n) {
-      if (body.is_view(n)) continue;
-      ++report.recomputed_ops;
-      report.recomputed.push_back({body.module_path(n), body.nodes[n].op, body.nodes[n].origin});
-    }
-  }
-  report.chunked_regions = static_cast<int>(regions.size());
 }
 
 }  // namespace
 
 Session::Session(Graph graph, const PipelineOptions& options, std::shared_ptr<BudgetState> budget,
-                 std::shared_ptr<Host> host, std::shared_ptr<Offloader> offloader)
-    : captured_(simplified(std::move(graph))),
-      budget_(std::move(budget)),
-      offloader_(std::move(offloader)),
-      variants_(captured_, options, std::move(host), offloader_),
-      warnings_(variants_.whole().optimized.warnings),
-      planned_sizes_(complete_bindings(variants_.whole().graph())),
-      actual_sizes_(planned_sizes_),
-      usage_(default_usage(captured_)),
-      built_(captured_.outputs.size()),
-      variant_(&variants_.whole()) {}
+                 std::shared_ptr<Host> host, std::shared_ptr<Offloader> offloader, bool is_segment)
+    : budget_(std::move(budget)),
+      planner_(std::move(graph), options),
+      runtime_(*planner_.whole(), std::move(host), std::move(offloader), options.cache),
+      warnings_(planner_.whole()->optimized.warnings),
+      policy_(planner_, *budget_, warnings_),
+      menu_(planner_),
+      usage_(is_segment ? segment_usage(planner_.captured()) : default_usage(planner_.captured())),
+      latest_{.request = planner_.plain_request(), .call = {.variant = planner_.whole()}} {}
 
 std::vector<at::Tensor> Session::forward(const std::vector<c10::IValue>& inputs, LazyOutputs* lazy,
                                          std::shared_ptr<EagerReplay> replay) {
-  const Bindings given = bind_inputs(captured_, inputs);
+  const Bindings given = bind_inputs(planner_.captured(), inputs);
   if (graphs_) {
     const std::scoped_lock lock(mutex_);
-    graphs_->expect(variant_->executable, given);
+    graphs_->expect(runtime_.executable(*latest_.call.variant), given);
   }
-  Prepared prepared = prepare(given, inputs, search_new_kernels(given, inputs));
+  search_new_kernels(given, inputs);
+  CallRecord record = plan_call(given, inputs);
   const auto plan_again = [&] {
-    const Bytes failed = prepared.choice.peak;
-    prepared.variant->opaque_measurements_due += static_cast<int>(prepared.measure_opaque_ops);
-    prepared = prepare(given, inputs);
-    return prepared.choice.peak < failed;
+    const Bytes failed = record.call.peak;
+    record = plan_call(given, inputs);
+    return record.call.peak < failed;
   };
-  std::unique_ptr<Call> call;
+  std::shared_ptr<Call> call;
   while (!call) {
     try {
-      call = start(prepared, given, inputs);
+      call = start(record, given, inputs, /*is_segment=*/false);
     } catch (const AllocationError&) {
       plan_again();  // Now without offload.
     } catch (const CardTooSmall& error) {
-      {
-        const std::scoped_lock lock(mutex_);
-        budget_->note_available(error.available());
-      }
-      if (!plan_again()) refuse_card(error.available(), inputs);
+      budget_->note_available(error.available());
+      if (!plan_again()) refuse_card(error.available(), record.request, inputs);
     } catch (const HolesTooScattered&) {
       if (arena_->evict_gradients(inputs)) continue;
-      {
-        const std::scoped_lock lock(mutex_);
-        budget_->note_available(prepared.choice.peak - (prepared.choice.peak / kShrinkingDivisor));
-        warnings_.emplace_back("the GPU's free memory is scattered, so later steps keep less");
-      }
+      budget_->note_available(record.call.peak - (record.call.peak / kShrinkingDivisor));
+      warn("the GPU's free memory is scattered, so later steps keep less");
       // Best fit would make the pool grow, by segments that PyTorch's retry cannot free.
-      if (!plan_again()) prepared.choice.arena.reset();
+      if (!plan_again()) record.call.arena.reset();
     } catch (const std::exception& error) {
-      if (!is_out_of_memory(error) || !tighten(prepared.choice.peak) ||
-          has_outside_effects(captured_) || !plan_again()) {
+      if (!is_out_of_memory(error) || !tighten(record.call.peak) ||
+          has_outside_effects(planner_.captured()) || !plan_again()) {
         throw;
       }
     }
   }
+  // A saved schedule says how much memory is wanted, and so does a level.
+  const Goal goal = record.limit.goal;
+  const bool has_spare = goal.is_fit() && !record.call.variant->optimized.is_saved;
+  const Bytes spare = has_spare ? std::max<Bytes>(goal.allowance() - record.call.peak, 0) : 0;
+  return hand_over(std::move(call), record, inputs, spare, lazy, std::move(replay), {});
+}
 
+std::vector<at::Tensor> Session::forward_segment(const std::shared_ptr<SegmentedStep>& step,
+                                                 const std::string& place,
+                                                 const std::vector<c10::IValue>& inputs,
+                                                 LazyOutputs* lazy,
+                                                 std::shared_ptr<EagerReplay> replay,
+                                                 SegmentRun& run) {
+  const Bindings given = bind_inputs(planner_.captured(), inputs);
+  search_new_kernels(given, inputs);
+  CallRecord& record = run.record;
+  while (true) {
+    record = {.request = request_for(given, inputs)};
+    std::shared_ptr<const SegmentMenu::Offer> latest;
+    const auto [segment, option] = step->begin_forward(place, [&](bool is_complete, Bytes room) {
+      latest = offer(record.request, is_complete, room, inputs);
+      return latest->options;
+    });
+    record.call = latest->calls[option];
+    std::shared_ptr<Call> call;
+    try {
+      call = start(record, given, inputs, /*is_segment=*/true);
+    } catch (const AllocationError&) {  // The next offer has no offload.
+      step->cancel_forward();
+      const std::scoped_lock lock(mutex_);
+      menu_.outdate();
+      continue;
+    } catch (...) {
+      step->cancel_forward();
+      throw;
+    }
+    run.rerunnable = latest->options.all[option].can_rerun ? call : nullptr;
+    const auto ending = c10::make_scope_exit([&] { step->end_forward(); });
+    return hand_over(std::move(call), record, inputs, step->spare(), lazy, std::move(replay),
+                     {step, segment});
+  }
+}
+
+std::shared_ptr<const SegmentMenu::Offer> Session::offer(Request request, bool is_complete,
+                                                         Bytes room,
+                                                         const std::vector<c10::IValue>& inputs) {
+  const std::scoped_lock lock(mutex_);
+  const auto timer = adding_time_to(planning_seconds_);
+  request.room = room;
+  MeasuredCosts costs(runtime_, inputs, /*may_use_arena=*/false);
+  return menu_.offer(std::move(request), is_complete, costs);
+}
+
+Request Session::request_for(const Bindings& given, const std::vector<c10::IValue>& inputs) const {
+  const std::scoped_lock lock(mutex_);
+  Request request = usage_.request(given, parameters_have_gradients(planner_.captured(), inputs));
+  request.workspace = budget_->passing_workspace();
+  return request;
+}
+
+CallRecord Session::plan_call(const Bindings& given, const std::vector<c10::IValue>& inputs) {
+  const Request request = request_for(given, inputs);
+  const std::scoped_lock lock(mutex_);
+  const auto timer = adding_time_to(planning_seconds_);
+  MeasuredCosts costs(runtime_, inputs, budget_->kind() != BudgetKind::kNone);
+  // After a BudgetError the report and the curve are about the call that was refused.
+  latest_ = {request, policy_.limit_for(request, costs), {.variant = planner_.whole()}};
+  latest_.call = policy_.plan(request, latest_.limit, usage_.has_seen_backward(), costs);
+  return latest_;
+}
+
+void Session::search_new_kernels(const Bindings& given, const std::vector<c10::IValue>& inputs) {
   std::unique_lock lock(mutex_);
-  const Variant& variant = *prepared.variant;
-  actual_sizes_ = complete_bindings(variant.graph(), call->symbols());
-  for (const Symbol& symbol : variant.graph().symbols) {
-    if (!symbol.data_dependent || symbol.upper_bound) continue;
-    const Number seen = actual_sizes_.at(symbol.name);
-    Number& largest = largest_.try_emplace(symbol.name, seen).first->second;
-    largest = std::max(largest, seen);
+  const std::shared_ptr<const Executable> whole = runtime_.executable(*planner_.whole());
+  if (!searches_convolutions(*whole) || planner_.has_planned(usage_.request(given, false))) return;
+  lock.unlock();
+  if (!search_convolutions(*whole, complete_bindings(whole->graph, given), inputs)) return;
+  lock.lock();
+  planner_.forget_measurements();
+  menu_.outdate();
+}
+
+std::shared_ptr<Call> Session::start(const CallRecord& record, const Bindings& given,
+                                     const std::vector<c10::IValue>& inputs, bool is_segment) {
+  const PlannedCall& planned = record.call;
+  const std::shared_ptr<const Program> program(planned.plan, &planned.plan->program);
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<const Executable> executable = runtime_.executable(*planned.variant);
+  CallState state{.symbols = given,
+                  .measures = runtime_.opaque_measurements_due(*planned.variant) > 0,
+                  .offloader = runtime_.offloader(),
+                  .arena = lease_arena(record),
+                  .stepping = record.request.usage.stepping,
+                  .is_one_of_many = is_segment};
+  // A recording allocates from a pool of its own.
+  if (graphs_ && !state.arena.pool) {
+    graphs_->expect(executable, given);
+    const Bindings sizes = complete_bindings(planned.graph(), record.request.sizes);
+    const Bytes room = record.limit.goal.allowance() - planned.peak -
+                       copied_output_bytes(planned.graph(), *program, sizes);
+    state.graphs = graphs_->offer(executable, program, given, room,
+                                  [&] { return planner_.costs(*planned.variant, sizes); });
+  }
+  const bool measures = state.measures;
+  lock.unlock();
+  auto call = std::make_shared<Call>(executable, program, inputs, std::move(state));
+  lock.lock();
+  runtime_.opaque_measurements_due(*planned.variant) -= static_cast<int>(measures);
+  return call;
+}
+
+ArenaLease Session::lease_arena(const CallRecord& record) {
+  if (!record.call.arena) return {};
+  if (!arena_) arena_ = Arena::of(runtime_.device());
+  largest_peak_ = std::max(largest_peak_, record.call.peak);
+  const auto [goal, hard] = record.limit;
+  return goal.is_smallest() ? arena_->lease(record.call.arena, largest_peak_, largest_peak_)
+                            : arena_->lease(record.call.arena, goal.allowance(), hard);
+}
+
+std::vector<at::Tensor> Session::hand_over(std::shared_ptr<Call> call, CallRecord& record,
+                                           const std::vector<c10::IValue>& inputs, Bytes spare,
+                                           LazyOutputs* lazy, std::shared_ptr<EagerReplay> replay,
+                                           const Segment& segment) {
+  const Variant& variant = *record.call.variant;
+  const Bindings planned_sizes = complete_bindings(variant.graph(), record.request.sizes);
+  record.request.sizes = complete_bindings(variant.graph(), call->symbols());
+  std::shared_ptr<const Executable> executable;
+  {
+    const std::scoped_lock lock(mutex_);
+    usage_.note_sizes(variant.graph(), record.request.sizes);
+    latest_ = record;
+    executable = runtime_.executable(variant);
   }
   BuiltFlags built;
-  for (const LazyOutputSpec& spec : variant.lazy)
+  for (const LazyOutputSpec& spec : variant.lazy) {
     built[spec.output] = std::make_shared<std::atomic<bool>>();
-  auto observe = [weak = weak_from_this(), prepared, sizes = actual_sizes_,
-                  built](BackwardOutcome outcome) {
-    if (const auto session = weak.lock())
-      session->after_backward(std::move(outcome), prepared, sizes, built);
-  };
-  // A saved schedule says how much memory is wanted, and so do a level and the ladder's accounts.
-  const bool has_limit = budget_->kind() != BudgetKind::kNone && !variant.optimized.is_saved;
-  const Bytes spare = has_limit ? std::max<Bytes>(limit_.bytes - prepared.choice.peak, 0) / 2 : 0;
-  lock.unlock();  // The replay takes the host's lock, whose holder may be waiting for this one.
+  }
+  BackwardObserver observer{
+      .begin =
+          [segment] {
+            if (segment.step) segment.step->begin_backward(segment.index);
+          },
+      .end =
+          [weak = weak_from_this(), record, segment, built,
+           is_resized = planned_sizes != record.request.sizes](BackwardOutcome outcome) {
+            if (segment.step) segment.step->end_backward(segment.index);
+            const auto session = weak.lock();
+            // The failure of a segment is the whole step's, which its wrapper notices.
+            if (session && !(segment.step && outcome.out_of_memory)) {
+              if (segment.step) outcome.spilled = 0;
+              session->after_backward(std::move(outcome), record, built, is_resized);
+            }
+          }};
+  // Half is left to the caller, whose own tensors the plan does not have.
+  spare /= 2;
   const auto updates = [](const Output& output) { return output.updates != kNone; };
-  if (replay && std::ranges::any_of(captured_.outputs, updates)) replay->before_updates(spare);
+  if (replay && std::ranges::any_of(planner_.captured().outputs, updates))
+    replay->before_updates(spare);
   std::vector<at::Tensor> outputs =
-      attach_to_autograd(std::move(call), inputs, std::move(observe), std::move(replay));
+      attach_to_autograd(std::move(call), inputs, std::move(observer), std::move(replay));
   if (!built.empty()) {
-    separate_lazy_outputs(variant, inputs, actual_sizes_, built, spare, outputs, lazy);
+    separate_lazy_outputs(variant, executable, inputs, record.request.sizes, built, spare, outputs,
+                          lazy);
   }
   return outputs;
 }
 
-bool Session::search_new_kernels(const Bindings& given, const std::vector<c10::IValue>& inputs) {
-  const Variant& whole = variants_.whole();
-  if (!searches_convolutions(*whole.executable)) return false;
-  const Bindings sizes = complete_bindings(whole.graph(), given);
-  {
-    const std::scoped_lock lock(mutex_);
-    if (whole.plans.knows(sizes, whole.usage_for(usage_))) return false;
-  }
-  return search_convolutions(*whole.executable, sizes, inputs);
-}
-
-std::unique_ptr<Call> Session::start(const Prepared& prepared, const Bindings& given,
-                                     const std::vector<c10::IValue>& inputs) {
-  CallState state{.symbols = given,
-                  .measures = prepared.measure_opaque_ops,
-                  .offloader = offloader_,
-                  .arena = lease_arena(prepared),
-                  .stepping = usage_.stepping,
-                  .is_one_of_many = is_layer_};
-  // A recording allocates from a pool of its own.
-  if (!state.arena.pool) state.graphs = graphs_for(prepared, given);
-  const std::shared_ptr<const LoweredPlan>& plan = prepared.choice.plan;
-  return std::make_unique<Call>(prepared.variant->executable,
-                                std::shared_ptr<const Program>(plan, &plan->program), inputs,
-                                std::move(state));
-}
-
-ArenaLease Session::lease_arena(const Prepared& prepared) {
-  const Choice& choice = prepared.choice;
-  if (!choice.arena) return {};
-  const std::scoped_lock lock(mutex_);
-  if (!arena_) arena_ = Arena::of(prepared.variant->executable->planned);
-  largest_peak_ = std::max(largest_peak_, choice.peak);
-  const bool is_min = budget_->kind() == BudgetKind::kMin;
-  const Limit limit = is_min ? Limit{largest_peak_, largest_peak_} : limit_;
-  return arena_->lease(choice.arena, limit.bytes, limit.hard);
-}
-
 // It is PyTorch's error, since trainers that look for a batch size expect that.
-void Session::refuse_card(Bytes available, const std::vector<c10::IValue>& inputs) {
+void Session::refuse_card(Bytes available, const Request& request,
+                          const std::vector<c10::IValue>& inputs) {
   const std::scoped_lock lock(mutex_);
-  std::string cause;
-  try {
-    variants_.require_fit({known_sizes_, usage_, built_, &inputs}, {.bytes = 1, .hard = 1});
-  } catch (const BudgetError& error) {
-    cause = error.what();
-    cause.erase(0, cause.find(": ") + 2);  // That part is about the budget of one byte.
-  }
-  C10_THROW_ERROR(OutOfMemoryError, concat("CUDA out of memory. The GPU has ", available,
-                                           " bytes for it, and ", cause));
-}
-
-void Session::set_stepping(Stepping stepping) {
-  const std::scoped_lock lock(mutex_);
-  usage_.stepping = std::move(stepping);
-}
-
-Session::Prepared Session::prepare(const Bindings& given, const std::vector<c10::IValue>& inputs,
-                                   bool has_new_kernels) {
-  const std::scoped_lock lock(mutex_);
-  const auto timer = c10::make_scope_exit([&, start = std::chrono::steady_clock::now()] {
-    planning_seconds_ +=
-        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-  });
-  known_sizes_ = given;
-  known_sizes_.insert(largest_.begin(), largest_.end());
-  variant_ = &variants_.whole();
-  actual_sizes_ = planned_sizes_ = complete_bindings(graph(), known_sizes_);
-  usage_.accumulating = parameters_have_gradients(captured_, inputs);
-  choice_ = {};
-
-  Request request{known_sizes_, usage_, built_, &inputs};
-  request.has_new_kernels = has_new_kernels;
-  request.workspace = budget_->passing_workspace();
-  const Usage usage = variant_->usage_for(usage_);
-  request.is_new = !variant_->plans.knows(planned_sizes_, usage);
-  request.is_roomy =
-      variant_->plans.unoptimized_peak(planned_sizes_, usage) < budget_->limit(0).bytes / 2;
-  update_limit();
-  variants_.measure_whole(request, limit_.bytes);
-  if (request.is_new) update_limit();
-  Pick pick;
-  try {
-    pick = choose(request);
-  } catch (const BudgetError&) {
-    // Workspaces that were scaled from other sizes err on the high side.
-    if (!variants_.doubt_costs()) throw;
-    pick = choose(request);
-  }
-  variant_ = pick.variant;
-  choice_ = std::move(pick.choice);
-  actual_sizes_ = planned_sizes_ = complete_bindings(graph(), known_sizes_);
-  const bool measures = variant_->opaque_measurements_due > 0;
-  variant_->opaque_measurements_due -= static_cast<int>(measures);
-  return {variant_, choice_, measures};
-}
-
-std::shared_ptr<StepGraphs> Session::graphs_for(const Prepared& prepared, const Bindings& given) {
-  if (!graphs_) return nullptr;
-  const std::scoped_lock lock(mutex_);
-  const Variant& variant = *prepared.variant;
-  const Choice& choice = prepared.choice;
-  graphs_->expect(variant.executable, given);
-  const Bytes copies = copied_output_bytes(variant.graph(), choice.plan->program, planned_sizes_);
-  return graphs_->offer(variant.executable, {choice.plan, &choice.plan->program}, given,
-                        limit_.bytes - choice.peak - copies, [&] {
-                          return variant.costs.at(complete_bindings(variant.graph(), known_sizes_));
-                        });
-}
-
-void Session::update_limit() {
-  limit_ =
-      budget_->limit(budget_->kind() == BudgetKind::kShare ? unoptimized_peak(known_sizes_) : 0);
-}
-
-// Of the captured graph in eager's order, with the workspaces of those nodes that no pass changed.
-Bytes Session::unoptimized_peak(const Bindings& sizes) const {
-  Variant& whole = variants_.whole();
-  const Bindings all = complete_bindings(whole.graph(), sizes);
-  const Bytes optimized = whole.plans.unoptimized_peak(all, whole.usage_for(usage_));
-  const Bytes unmeasured = whole.costs.has_samples() ? 0 : budget_->passing_workspace();
-  if (whole.optimized.records.empty()) return optimized + unmeasured;
-  if (baseline_ && baseline_->optimized == optimized && baseline_->usage == usage_)
-    return baseline_->peak;
-  if (!captured_program_) captured_program_ = lower(captured_, captured_schedule(captured_));
-  const std::vector<Bytes> known = whole.costs.at(all).scratch;
-  const Bytes overhead = known.empty() ? 0 : std::ranges::min(known);
-  std::vector<Bytes> scratch;
-  scratch.reserve(captured_.nodes.size());
-  for (const NodeId same : whole.same_as_captured)
-    scratch.push_back(same == kNone ? overhead : known[same]);
-  const Bytes peak =
-      simulate(captured_, *captured_program_, complete_bindings(captured_, sizes), usage_, scratch)
-          .peak +
-      unmeasured;
-  baseline_ = {optimized, usage_, peak};
-  return peak;
-}
-
-Pick Session::choose(Request request) {
-  if (!has_seen_backward_ && limit_.bytes > 0) {
-    Request cautious = request;
-    cautious.usage.held.assign(cautious.usage.held.size(), true);
-    Pick pick = variants_.choose(cautious, limit_.bytes);
-    if (pick.choice.peak <= limit_.bytes) return pick;
-  }
-  const Pick pick = variants_.choose(request, limit_.bytes);
-  const Choice& choice = pick.choice;
-  if (choice.peak > limit_.hard) {
-    if (!has_seen_backward_ && may_fit_unmeasured(pick)) {
-      warnings_.emplace_back(
-          "the first step may exceed its budget: that depends on the backward of an "
-          "autograd.Function, which only a step can measure");
-      return pick;
-    }
-    // The minimum is that of a step with new gradients and no output held but the loss, so that it
-    // serves every step. What a caller holds beyond that is reported, and does not end the run.
-    request.usage = default_usage(captured_, usage_.stepping);
-    request.built.assign(request.built.size(), false);
-    variants_.require_fit(request, limit_);
-    warn_of_excess(concat("the outputs that are held or differentiated take a step to ",
-                          choice.peak, " bytes, which is more than its budget"));
-  }
-  if (budget_->kind() == BudgetKind::kAuto && choice.peak > limit_.bytes) {
-    warn_of_excess(
-        concat("even the smallest schedule may not fit the memory that is free: it takes ",
-               choice.peak, " bytes, and ", limit_.bytes, " are safe to use"));
-  }
-  return pick;
-}
-
-// Once for each limit, since with varying sizes every call has another peak.
-void Session::warn_of_excess(std::string warning) {
-  if (std::exchange(exceeded_limit_, limit_.bytes) != limit_.bytes) {
-    warnings_.push_back(std::move(warning));
-  }
-}
-
-// Capture takes a Function's backward to need twice the workspace of its forward. Where that alone
-// breaks the budget, the smallest schedule gets its chance.
-bool Session::may_fit_unmeasured(const Pick& pick) const {
-  const Variant& variant = *pick.variant;
-  const Graph& graph = variant.graph();
-  if (std::ranges::count(graph.nodes, ops::kPythonBackward, &Node::op) == 0) return false;
-  const Bindings sizes = complete_bindings(graph, known_sizes_);
-  std::vector<Bytes> scratch = variant.costs.at(sizes).scratch;
-  const auto peak = [&] {
-    const Usage usage = variant.usage_for(default_usage(captured_, usage_.stepping));
-    return simulate(graph, pick.choice.plan->program, sizes, usage, scratch).peak;
-  };
-  if (peak() <= limit_.hard) return false;
-  for (std::size_t n = 0; n < graph.nodes.size(); ++n) {
-    if (graph.nodes[n].op == ops::kPythonBackward) scratch[n] /= 2;
-  }
-  return peak() <= limit_.hard;
+  MeasuredCosts costs(runtime_, inputs, /*may_use_arena=*/true);
+  const PlannedCall smallest = planner_.plan(request, Goal::smallest(), costs);
+  const std::string refusal = planner_.refusal(available, smallest, request).what();
+  // Its first part speaks of a budget.
+  C10_THROW_ERROR(OutOfMemoryError, concat("CUDA out of memory. The GPU has ", size_text(available),
+                                           " for it, and", refusal.substr(refusal.find(':') + 1)));
 }
 
 bool Session::tighten(Bytes failed_peak) {
-  const std::scoped_lock lock(mutex_);
-  if (budget_->kind() == BudgetKind::kNone || budget_->kind() == BudgetKind::kMin) return false;
+  if (!budget_->limit().goal.is_fit()) return false;
   budget_->note_out_of_memory(failed_peak);
-  warnings_.push_back(concat("memory ran out in a step that was planned for ", failed_peak,
-                             " bytes; planning for ", budget_->limit(0).bytes, " from now on"));
+  warn(concat("memory ran out in a step that was planned for ", size_text(failed_peak),
+              "; planning for ", size_text(budget_->limit().goal.allowance()), " from now on"));
   return true;
 }
 
-void Session::after_backward(BackwardOutcome outcome, const Prepared& prepared,
-                             const Bindings& sizes, const BuiltFlags& built) {
-  if (outcome.out_of_memory) {
-    tighten(prepared.choice.peak);
-    return;
-  }
-  if (outcome.spilled > 0) tighten(prepared.choice.peak);
+void Session::after_backward(BackwardOutcome outcome, const CallRecord& record,
+                             const BuiltFlags& built, bool is_resized) {
+  if (outcome.out_of_memory || outcome.spilled > 0) tighten(record.call.peak);
+  if (outcome.out_of_memory) return;
+  if (outcome.spilled > 0)
+    warn("backward ran out of memory, and went on slowly by way of host memory");
+
   const std::scoped_lock lock(mutex_);
-  if (outcome.spilled > 0) {
-    warnings_.emplace_back("backward ran out of memory, and went on slowly by way of host memory");
+  const Variant& variant = *record.call.variant;
+  ObservedUsage observed{std::move(outcome.seeded), std::move(outcome.held)};
+  for (const auto& [output, flag] : built) observed.built[output] = *flag;
+  const bool is_other_usage = usage_.note_backward(variant, std::move(observed));
+  if (!outcome.measurements.empty()) {
+    planner_.add_step_measurements(variant, record.request.sizes, outcome.measurements);
+    menu_.outdate();
   }
-  const Variant& variant = *prepared.variant;
-  const Usage expected = usage_;
-  usage_.seeded = variant.for_caller(std::move(outcome.seeded), true);
-  usage_.held = variant.for_caller(std::move(outcome.held), false);
-  bool is_surprise = usage_ != expected || !outcome.measurements.empty() || sizes != planned_sizes_;
-  for (const auto& [output, flag] : built) {
-    is_surprise = is_surprise || (*flag && !built_[output]);
-    built_[output] = *flag;
-  }
-  has_seen_backward_ = true;
-  if (!outcome.measurements.empty()) variants_.learn(variant, sizes, outcome.measurements);
-  if (!is_surprise || limit_.hard == Limit::kUnlimited) return;
-  const Bytes peak = predicted_peak(variant, prepared.choice, sizes);
-  if (peak > limit_.hard) {
-    warnings_.push_back(
-        concat("a step took about ", peak - limit_.hard,
-               " bytes more than its budget: it held, built or differentiated other "
-               "outputs than expected, or an opaque op or a size that depends on "
-               "data was larger. Later calls plan for that."));
+  const bool is_unexpected = is_other_usage || is_resized || !outcome.measurements.empty();
+  if (!is_unexpected || record.limit.hard == kUnlimitedBytes) return;
+  if (const Bytes peak = peak_as_used(planner_, record.call, as_used(record));
+      peak > record.limit.hard) {
+    warnings_.push_back(concat("a step took about ", size_text(peak - record.limit.hard),
+                               " more than its budget: it held, built or differentiated other "
+                               "outputs than expected, or an opaque op or a size that depends on "
+                               "data was larger. Later calls plan for that."));
   }
 }
 
-Bytes Session::predicted_peak(const Variant& variant, const Choice& choice,
-                              const Bindings& sizes) const {
-  const Bytes allocated =
-      simulate(variant.graph(), choice.plan->program, sizes, variant.usage_for(usage_, false),
-               variant.costs.at(sizes).scratch)
-          .peak;
-  // While a layout is followed, PyTorch counts all of the arena as allocated.
-  const Bytes laid_out = choice.arena && choice.arena->layout ? choice.arena->peak : 0;
-  return std::max(allocated, laid_out) + variant.built_bytes(sizes, usage_, built_);
+Request Session::as_used(const CallRecord& record) const {
+  Request request = usage_.request(record.request.sizes, record.request.usage.accumulating);
+  request.workspace = record.request.workspace;
+  return request;
 }
 
-Bytes Session::stash_bytes(const std::vector<c10::IValue>& inputs) const {
-  const Variant& whole = variants_.whole();
-  const Graph& graph = whole.graph();
-  const Bindings sizes = complete_bindings(graph, bind_inputs(graph, inputs));
-  return simulate(graph, whole.plans.preferred().program, sizes, default_usage(graph)).stashed;
-}
-
-SessionReport Session::report() const {
+StepReport Session::report() const {
   const std::scoped_lock lock(mutex_);
-  const CostTable costs = variant_->costs.at(actual_sizes_);
-  SessionReport report{.unoptimized_peak = unoptimized_peak(actual_sizes_)};
-  if (budget_->kind() != BudgetKind::kNone) {
-    report.budget = budget_->kind() == BudgetKind::kMin ? choice_.peak : limit_.bytes;
+  const auto& [request, limit, call] = latest_;
+  StepReport report = call.plan ? describe(call, request.sizes) : StepReport();
+  const Request used = as_used(latest_);
+  report.unoptimized_peak = planner_.unoptimized(used).peak;
+  if (budget_->kind() != BudgetKind::kNone)
+    report.budget = limit.goal.is_smallest() ? call.peak : limit.goal.allowance();
+  if (call.plan) {
+    report.predicted_peak = peak_as_used(planner_, call, used);
+    report.predicted_seconds = seconds_as_used(planner_, call, used);
   }
-  if (!choice_.plan) return report;
-
-  report.predicted_peak = predicted_peak(*variant_, choice_, actual_sizes_);
-  report.predicted_seconds = choice_.transfer_seconds;
-  for (const NodeId n : choice_.plan->schedule.runs) {
-    report.predicted_seconds += costs.seconds[n];
-    const Node& node = graph().nodes[n];
-    report.fused_kernels += static_cast<int>(node.op == ops::kFused);
-    if (node.op == ops::kChunked && ChunkedNode::of(node).mode == ChunkedNode::Mode::kRun) {
-      report.fused_kernels +=
-          static_cast<int>(std::ranges::count(node.body->graph.nodes, ops::kFused, &Node::op));
-    }
-  }
-  const Graph& plain = variant_->optimized.plain;
-  const Schedule schedule = variant_->optimized.unfused(choice_.plan->schedule);
-  report.table = plan_table(plain, schedule, actual_sizes_);
-  std::vector<int> runs(plain.nodes.size());
-  for (const NodeId node : schedule.runs) ++runs[node];
-  for (NodeId n = 0; std::cmp_less(n, runs.size()); ++n) {
-    if (runs[n] < 2) continue;
-    const Node& node = plain.nodes[n];
-    report.recomputed_ops += runs[n] - 1;
-    if (node.op == ops::kPython) report.recomputed_python_ops += runs[n] - 1;
-    report.recomputed.push_back({plain.module_path(n), node.op, node.origin});
-  }
-  report_chunks(plain, report);
   return report;
 }
 
 std::vector<std::pair<Bytes, double>> Session::curve(int points) {
   const std::scoped_lock lock(mutex_);
   // Each point must also serve as the budget of a first step.
-  Usage usage = default_usage(captured_, usage_.stepping);
-  for (std::size_t k = 0; k < usage.held.size(); ++k) {
-    usage.held[k] = usage.held[k] || usage_.held[k];
-    usage.seeded[k] = usage.seeded[k] || usage_.seeded[k];
+  const Request used = as_used(latest_);
+  Request request = planner_.plain_request(used.sizes);
+  request.workspace = used.workspace;
+  request.usage.stepping = used.usage.stepping;
+  for (std::size_t k = 0; k < request.usage.held.size(); ++k) {
+    request.usage.held[k] = request.usage.held[k] || used.usage.held[k];
+    request.usage.seeded[k] = request.usage.seeded[k] || used.usage.seeded[k];
   }
   const std::vector<c10::IValue> no_inputs;
-  return variants_.curve({known_sizes_, usage, std::vector<bool>(built_.size()), &no_inputs},
-                         points);
+  MeasuredCosts costs(runtime_, no_inputs, budget_->kind() != BudgetKind::kNone);
+  std::vector<std::pair<Bytes, double>> found;
+  for (const PlannedCall& call : planner_.curve(request, points, costs))
+    found.emplace_back(call.peak, call.seconds);
+  return found;
 }
 
 Plan Session::plan() const {
   const std::scoped_lock lock(mutex_);
-  if (!choice_.plan) throw Error("there is no plan: none fitted the latest call");
-  return variant_->optimized.plan_for(choice_.plan->schedule);
+  const PlannedCall& call = latest_.call;
+  if (!call.plan) throw Error("there is no plan: none fitted the latest call");
+  return call.variant->optimized.plan_for(call.plan->schedule);
 }
 
 SavedGraph Session::saved() const {
   const std::scoped_lock lock(mutex_);
-  Decisions decisions{.records = optimized().records, .sizes = actual_sizes_, .usage = usage_};
-  const CostTable costs = variant_->costs.at(actual_sizes_);
-  set_costs(decisions, graph(), costs.seconds, costs.scratch);
-  if (choice_.plan) set_schedule(decisions, graph(), choice_.plan->schedule);
-  return {captured_, std::move(decisions)};
+  const PlannedCall& call = latest_.call;
+  const Bindings sizes = complete_bindings(call.graph(), latest_.request.sizes);
+  Decisions decisions{
+      .records = call.variant->optimized.records, .sizes = sizes, .usage = as_used(latest_).usage};
+  const CostTable costs = planner_.costs(*call.variant, sizes);
+  set_costs(decisions, call.graph(), costs.seconds, costs.scratch);
+  if (call.plan) set_schedule(decisions, call.graph(), call.plan->schedule);
+  return {planner_.captured(), std::move(decisions)};
 }
 
-const Graph& Session::graph() const {
-  return variant_->graph();
+std::shared_ptr<const Variant> Session::variant() const {
+  const std::scoped_lock lock(mutex_);
+  return latest_.call.variant;
 }
 
 NodeStatistics Session::node_statistics() const {
   const std::scoped_lock lock(mutex_);
-  return collect_statistics(captured_, actual_sizes_, graph(),
-                            variant_->costs.at(actual_sizes_).scratch);
+  const PlannedCall& call = latest_.call;
+  const Bindings sizes = complete_bindings(call.graph(), latest_.request.sizes);
+  return collect_statistics(planner_.captured(), sizes, call.graph(),
+                            planner_.costs(*call.variant, sizes).scratch);
+}
+
+void Session::set_stepping(Stepping stepping) {
+  const std::scoped_lock lock(mutex_);
+  usage_.set_stepping(std::move(stepping));
 }
 
 double Session::planning_seconds() const {
@@ -508,7 +420,13 @@ double Session::planning_seconds() const {
 }
 
 std::vector<std::string> Session::kernel_fallbacks() const {
-  return variant_->executable->fallbacks();
+  const std::scoped_lock lock(mutex_);
+  return runtime_.fallbacks();
+}
+
+void Session::warn(std::string warning) {
+  const std::scoped_lock lock(mutex_);
+  warnings_.push_back(std::move(warning));
 }
 
 std::vector<std::string> Session::take_warnings() {

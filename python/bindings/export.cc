@@ -53,7 +53,7 @@ void save_debug_graphs(const Session& session, const std::string& before,
   SavedGraph saved = saved_from(session);
   saved.decisions = {.records = std::move(saved.decisions.records)};
   save(before, std::move(saved));
-  save(after, {session.graph()});
+  save(after, {session.variant()->graph()});
 }
 
 AnnotationCounts annotate_file(const std::string& source, const std::string& config,

@@ -60,6 +60,7 @@ void bind_lazy_output(py::module_& module) {
              const std::vector<at::Tensor> tensors = tensors_from(changing);
              running([&] { self.protect_from(tensors); });
            })
+      .def("share_weights", &LazyOutput::share_weights)
       .def("note_built", &LazyOutput::note_built)
       .def("rows",
            [](const LazyOutput& self, py::handle index) {

@@ -50,8 +50,9 @@ void bind_placement(py::module_& module) {
   module.def("check_statistics", [](const std::string& text, const std::string& name) {
     check(text, name, parse_statistics);
   });
-  module.def("weight_providers",
-             [](const Session& session) { return weight_providers(session.optimized().records); });
+  module.def("weight_providers", [](const Session& session) {
+    return weight_providers(session.variant()->optimized.records);
+  });
   module.def(
       "statistics_csv", [](const Session& session) { return to_csv(session.node_statistics()); },
       py::call_guard<py::gil_scoped_release>());

@@ -47,6 +47,10 @@ class PythonReplay final : public EagerReplay {
     const py::gil_scoped_acquire gil;
     replay_.get().attr("before_updates")(spare);
   }
+  void restore() override {
+    const py::gil_scoped_acquire gil;
+    replay_.get().attr("restore")();
+  }
   std::unique_ptr<Pass> start(const std::vector<int>& inputs,
                               const std::vector<int>& outputs) override {
     const py::gil_scoped_acquire gil;

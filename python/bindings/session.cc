@@ -14,8 +14,9 @@
 #include "orttraining/session/attention_probe.h"
 #include "orttraining/session/lazy_output.h"
 #include "python/bindings/bindings.h"
-#include "python/bindings/python_replay.h"
+#include "python/bindings/forward.h"
 #include "python/bindings/values.h"
+#include "recompute/segments/segment_plans.h"
 
 namespace py = pybind11;
 
@@ -67,22 +68,33 @@ class PythonHost final : public Host {
   std::chrono::steady_clock::time_point polled_;
 };
 
-std::shared_ptr<Session> make_session(const std::string& graph, const Plan& plan, int level,
+// For a segment: its name, its module's path, and whether that lies within a layer.
+using SegmentPlace = std::tuple<std::string, std::string, bool>;
+
+std::shared_ptr<Session> make_session(const std::string& text, const RecomputeOptions& asked,
                                       bool exact, std::shared_ptr<BudgetState> budget,
                                       py::list python_ops,
                                       const std::optional<PlacementOptions>& placement,
                                       std::shared_ptr<Offloader> offloader,
-                                      std::shared_ptr<DiskCache> cache) {
+                                      std::shared_ptr<DiskCache> cache,
+                                      const std::optional<SegmentPlace>& segment) {
   auto host = std::make_shared<PythonHost>(std::move(python_ops));
   const py::gil_scoped_release unlocked;
-  const PipelineOptions options{.recompute = {plan, level},
-                                .has_budget = budget->kind() != MemoryBudget::Kind::kNone,
-                                .exact = exact,
-                                .placement = placement.value_or(PlacementOptions{}),
-                                .has_attention_kernel = has_attention_kernel,
-                                .cache = std::move(cache)};
-  return std::make_shared<Session>(parse_graph(graph), options, std::move(budget), host,
-                                   std::move(offloader));
+  PipelineOptions options{.recompute = asked,
+                          .has_budget = budget->kind() != MemoryBudget::Kind::kNone,
+                          .exact = exact,
+                          .placement = placement.value_or(PlacementOptions{}),
+                          .has_attention_kernel = has_attention_kernel,
+                          .cache = std::move(cache)};
+  Graph graph = parse_graph(text);
+  if (segment) {
+    const auto& [name, module, is_in_layer] = *segment;
+    options.recompute = segment_options(asked, name, is_in_layer);
+    options.allows_lazy_outputs = !is_in_layer;
+    rebase(graph, module);
+  }
+  return std::make_shared<Session>(std::move(graph), options, std::move(budget), host,
+                                   std::move(offloader), segment.has_value());
 }
 
 std::shared_ptr<BudgetState> make_budget(const std::optional<std::string>& text) {
@@ -92,12 +104,8 @@ std::shared_ptr<BudgetState> make_budget(const std::optional<std::string>& text)
 }
 
 py::list forward(Session& session, const py::sequence& arguments, py::object replay) {
-  const std::vector<IValue> inputs = inputs_from(arguments);
-  const std::shared_ptr<EagerReplay> eager = make_replay(std::move(replay));
-  Session::LazyOutputs lazy;
-  py::list results = list_of(running([&] { return session.forward(inputs, &lazy, eager); }));
-  for (const auto& [position, output] : lazy) results[position] = py::cast(output);
-  return results;
+  return forward_with(arguments, std::move(replay),
+                      [&](const auto&... given) { return session.forward(given...); });
 }
 
 }  // namespace
@@ -109,11 +117,13 @@ void bind_session(py::module_& module) {
           "is_auto", [](const BudgetState& b) { return b.kind() == MemoryBudget::Kind::kAuto; })
       .def("set_free_memory", &BudgetState::set_free_memory)
       .def("set_workspaces", &BudgetState::set_workspaces)
-      .def("note_out_of_memory", &BudgetState::note_out_of_memory)
-      .def("limit", [](BudgetState& budget, Bytes unoptimized_peak) {
-        const Limit limit = budget.limit(unoptimized_peak);
-        return std::pair(limit.bytes, limit.hard);
-      });
+      .def("is_negligible", &BudgetState::is_negligible)
+      .def_property_readonly("allowance",
+                             [](const BudgetState& b) { return b.limit().goal.allowance(); });
+
+  py::class_<RecomputeOptions, std::shared_ptr<RecomputeOptions>>(module, "RecomputeOptions")
+      .def(py::init<Plan, int>(), py::arg("plan"), py::arg("level"))
+      .def_property_readonly("treats_segments_alike", &treats_segments_alike);
 
   py::class_<Checksums>(module, "Checksums")
       .def(py::init([](const py::sequence& given, py::object complaint) {
@@ -138,17 +148,17 @@ void bind_session(py::module_& module) {
   module.def("is_discrete_choice", &is_discrete_choice, py::arg("op"));
   module.attr("SNAPSHOT_LIMIT") = kSnapshotLimit;
 
-  py::class_<SessionReport>(module, "SessionReport")
-      .def_readonly("budget", &SessionReport::budget)
-      .def_readonly("predicted_seconds", &SessionReport::predicted_seconds)
-      .def_readonly("predicted_peak", &SessionReport::predicted_peak)
-      .def_readonly("unoptimized_peak", &SessionReport::unoptimized_peak)
-      .def_readonly("recomputed_ops", &SessionReport::recomputed_ops)
-      .def_readonly("recomputed_python_ops", &SessionReport::recomputed_python_ops)
-      .def_readonly("chunked_regions", &SessionReport::chunked_regions)
-      .def_readonly("fused_kernels", &SessionReport::fused_kernels)
-      .def_readonly("table", &SessionReport::table)
-      .def_property_readonly("recomputed", [](const SessionReport& report) {
+  py::class_<StepReport>(module, "StepReport")
+      .def_readonly("budget", &StepReport::budget)
+      .def_readonly("predicted_seconds", &StepReport::predicted_seconds)
+      .def_readonly("predicted_peak", &StepReport::predicted_peak)
+      .def_readonly("unoptimized_peak", &StepReport::unoptimized_peak)
+      .def_readonly("recomputed_ops", &StepReport::recomputed_ops)
+      .def_readonly("recomputed_python_ops", &StepReport::recomputed_python_ops)
+      .def_readonly("chunked_regions", &StepReport::chunked_regions)
+      .def_readonly("fused_kernels", &StepReport::fused_kernels)
+      .def_readonly("table", &StepReport::table)
+      .def_property_readonly("recomputed", [](const StepReport& report) {
         py::list nodes;
         for (const auto& [path, op, origin] : report.recomputed) {
           nodes.append(py::make_tuple(path, op, origin));
@@ -159,16 +169,10 @@ void bind_session(py::module_& module) {
   // A thread that is planning holds the session's lock, and takes the GIL to look for Ctrl-C.
   const py::call_guard<py::gil_scoped_release> unlocked;
   py::class_<Session, std::shared_ptr<Session>>(module, "Session")
-      .def(py::init(&make_session), py::arg("graph"), py::arg("plan"), py::arg("level"),
-           py::arg("exact"), py::arg("budget"), py::arg("python_ops"),
-           py::arg("placement") = py::none(), py::arg("offloader") = py::none(),
-           py::arg("cache") = py::none())
+      .def(py::init(&make_session), py::arg("graph"), py::arg("asked"), py::arg("exact"),
+           py::arg("budget"), py::arg("python_ops"), py::arg("placement"), py::arg("offloader"),
+           py::arg("cache"), py::arg("segment"))
       .def("forward", &forward)
-      .def("serve_as_layer", &Session::serve_as_layer)
-      .def("stash_bytes",
-           [](const Session& session, const py::sequence& arguments) {
-             return session.stash_bytes(inputs_from(arguments));
-           })
       .def(
           "set_stepping",
           [](Session& session, std::vector<bool> inputs, double workspace) {

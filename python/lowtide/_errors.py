@@ -37,6 +37,16 @@ class UnreadableBudgetError(LowtideError, ValueError):
 class CaptureError(LowtideError):
     """The model cannot be captured, and the fallback policy does not allow eager PyTorch."""
 
+    is_passing = False  # Only this call is refused.
+    # The file and line of each call that leads to the cause, from the outermost, where known.
+    frames: tuple[tuple[str, int], ...] = ()
+
+    def copy(self) -> CaptureError:
+        """Without the traceback, which holds the call's tensors."""
+        twin = type(self)(str(self))
+        twin.frames = self.frames
+        return twin
+
 
 class UnsupportedDeviceError(CaptureError):
     """The model uses a device that the runtime does not."""
@@ -48,6 +58,12 @@ class UnsupportedDataError(CaptureError):
 
 class PassingRefusal(CaptureError):
     """Python has to run this call. Later ones may still be captured."""
+
+    is_passing = True
+
+
+class SegmentEdge(CaptureError):
+    """A graph has to end before a module's call, as under FSDP2. That is no fault of the model."""
 
 
 class OpFailed(PassingRefusal):

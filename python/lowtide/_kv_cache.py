@@ -18,14 +18,13 @@ from lowtide._native import C
 from lowtide._options import Options
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
-_NEGLIGIBLE = 0.05  # Of the budget.
 
 
 class UnusedCache:
     """For one wrapper."""
 
     def __init__(self, options: Options, budget: C.Budget) -> None:
-        self._budget = None if options.budget is None else budget
+        self._budget = budget
         has_goal = options.budget or options.level or options.plan.to_json() != C.Plan().to_json()
         # A cache that is computed afterwards adds its gradients in another order.
         self._is_allowed = bool(has_goal) and not options.exact
@@ -60,8 +59,8 @@ class UnusedCache:
     def _defers(self, per_element: float) -> bool:
         if not self.is_unasked or self._deferral.is_used:
             return False
-        limit = self._budget.limit(0)[0] if self._budget else 0
-        self._is_large |= per_element * self._elements * self.graphs > _NEGLIGIBLE * limit
+        nbytes = int(per_element * self._elements * self.graphs)
+        self._is_large |= not self._budget.is_negligible(nbytes)
         return self._is_large
 
 

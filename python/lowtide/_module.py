@@ -16,7 +16,6 @@ import torch
 from lowtide._cache import CacheSource
 from lowtide._cublas import prepare_workspaces
 from lowtide._engine import Engine
-from lowtide._ladder.layers import is_sharded
 from lowtide._native import C
 from lowtide._offload import OffloadSource
 from lowtide._optimizer import BackwardStepper
@@ -31,6 +30,7 @@ from lowtide._options import (
 )
 from lowtide._placement_settings import LimitSource, read_placement
 from lowtide._report import CurvePoint, MemoryReport
+from lowtide._segments.layers import is_sharded
 
 _NO_DATA_PARALLEL = "DataParallel is not supported; use DistributedDataParallel"
 
@@ -128,6 +128,13 @@ class ORTModule(torch.nn.Module):
     def export(self, path: str | os.PathLike[str]) -> None:
         """Writes the latest call's graph and decisions as ONNX, and the weights to `path`.data."""
         self._lowtide_engine.export(self._lowtide_model, path)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_sharded(self):
+            return self._lowtide_engine.call_sharded(
+                super().__call__, self._lowtide_model, args, kwargs
+            )
+        return super().__call__(*args, **kwargs)
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.nn.Module]]:
         if is_sharded(self):  # FSDP keeps its state under the module that it was given.

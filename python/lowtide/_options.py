@@ -119,14 +119,6 @@ class Options:
     cache_dir: str | None
     placement: PlacementSettings | None = None
 
-    @property
-    def is_share(self) -> bool:
-        return self.budget is not None and self.budget.endswith("%")
-
-    @property
-    def is_layerwise(self) -> bool:
-        return bool(self.level or self.plan.layerwise)
-
     def allows_fallback(self, error: CaptureError) -> bool:
         flags = FallbackPolicy
         covering = flags.FALLBACK_UNSUPPORTED_TORCH_MODEL | flags.FALLBACK_UNSUPPORTED_ONNX_MODEL

@@ -99,14 +99,14 @@ class Placement:
         counts = ", ".join(f"{n} with {name}" for name, n in Counter(self.settled.values()).items())
         self._log.say(LogLevel.INFO, f"weights: {counts}")
 
-    def check_layerwise(self, refusal: CaptureError | None) -> None:
+    def check_segments(self, refusal: CaptureError | None) -> None:
         """Only a graph of the whole model has copies between providers."""
         if self._settings is None:
             return
         if self._weights_away():
-            cause = refusal or "HierarchicalORTModule and FSDP run it layer by layer"
+            cause = refusal or "HierarchicalORTModule and FSDP run it as segments"
             raise CaptureError(f"a model that is split among devices must be one graph: {cause}")
-        notice = "layer_assignment and resource_limits are ignored: the model runs layer by layer"
+        notice = "layer_assignment and resource_limits are ignored: the model runs as segments"
         self._log.say(LogLevel.WARNING, notice)
 
     def _choose_home(self, settings: PlacementSettings, inputs: Any) -> None:

@@ -40,6 +40,7 @@ class MemoryReport:
     cuda_graph_replays: int = 0
     captures: int = 0
     native_calls: int = 0
+    capture_seconds: float = 0
     planning_seconds: float = 0
     cache_hits: int = 0
     cache_misses: int = 0
@@ -78,3 +79,18 @@ class MemoryReport:
             f"{format_bytes(self.pinned_allocated_bytes)} allocated, "
             f"{format_bytes(self.pinned_reserved_bytes)} reserved",
         }
+
+
+def report_of(planned: C.StepReport) -> MemoryReport:
+    return MemoryReport(
+        budget_bytes=planned.budget,
+        predicted_peak_bytes=planned.predicted_peak,
+        unoptimized_peak_bytes=planned.unoptimized_peak,
+        predicted_seconds=planned.predicted_seconds,
+        recomputed_ops=planned.recomputed_ops,
+        recomputed_python_ops=planned.recomputed_python_ops,
+        chunked_regions=planned.chunked_regions,
+        fused_kernels=planned.fused_kernels,
+        recomputed=planned.recomputed,
+        plan_table=planned.table,
+    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +12,6 @@ import torch
 from lowtide._cache import Caches
 from lowtide._capture.region import Region
 from lowtide._capture.replay import Replay
-from lowtide._capture.tracer import Trace
 from lowtide._cublas import prepare_workspaces
 from lowtide._cuda_graphs import Graphs
 from lowtide._errors import CaptureError, OpFailed
@@ -24,14 +24,22 @@ from lowtide._offload import host_share
 from lowtide._optimizer import BackwardStepper
 from lowtide._options import LogLevel, Options
 from lowtide._placement import Placement
-from lowtide._progress import progress
+from lowtide._progress import Stopwatch, progress
+
+_COST_OF_SEGMENTS = (
+    "The graph ends there, so the tensors that cross that line stay in memory until backward, and "
+    "the step has no arena. Moving the line out of `forward` would avoid that"
+)
 
 
 class Sessions:
+    """What all the graphs of one wrapper share."""
+
     def __init__(self, options: Options) -> None:
         self.options = options
         self.log = Log(options.debug.log_level)
         self.budget = C.Budget(options.budget)
+        self.asked = C.RecomputeOptions(options.plan, options.level)
         self.placement = Placement(options.placement, self.log)
         self.offloader = C.Offloader(options.offload, host_share)
         self.stepper: BackwardStepper | None = None
@@ -39,43 +47,40 @@ class Sessions:
         self.caches = Caches(options.cache_dir)
         self.unused_cache = UnusedCache(options, self.budget)
         self.captures = 0
+        self.capturing = Stopwatch()
         self.planning_seconds = 0.0
         self.fallbacks: list[str] = []
         self._free_memory = FreeMemory() if self.budget.is_auto else None
 
-    def region(self, path: str = "") -> Region:
+    def region(self) -> Region:
         # The note outlives the call, in its autograd nodes, and must not keep the sessions alive.
         message = (
             "a backward pass ran in eager PyTorch, outside the budget: it is differentiated again "
             "or batched, or needs the gradient of an output that the graph leaves out"
         )
         announce = functools.partial(_note, self.fallbacks, self.log, message)
-        return Region(self.unused_cache, announce, path)
+        return Region(self.unused_cache, announce, self.capturing)
 
     def excuse(self, error: CaptureError) -> CaptureError:
         """Raises unless the policy lets PyTorch step in. Gives the error without its frames."""
         if not self.options.allows_fallback(error):
             raise error.__cause__ or error if isinstance(error, OpFailed) else error
-        return type(error)(str(error))
+        return error.copy()
 
     def make(
-        self,
-        trace: Trace,
-        budget: C.Budget,
-        plan: C.Plan,
-        level: int,
-        placement: C.Placement | None = None,
+        self, graph: str, python_ops: list[Any], segment: tuple[str, str, bool] | None = None
     ) -> C.Session:
+        """`segment` is its name, its module's path, and whether that lies within a layer."""
         return C.Session(
-            trace.text,
-            plan,
-            level,
+            graph,
+            self.asked,
             self.options.exact,
-            budget,
-            trace.python_ops,
-            placement,
+            self.budget,
+            python_ops,
+            None if segment else self.placement.options(),
             self.offloader,
             self.caches.current(),
+            segment,
         )
 
     def note_capture(self, session: C.Session) -> None:
@@ -90,26 +95,39 @@ class Sessions:
     def note_fallback(self, what: str, reason: str) -> None:
         _note(self.fallbacks, self.log, f"{what}: {reason}")
 
+    def note_refusal(self, refusal: CaptureError) -> None:
+        """Python has run what capture refused."""
+        if refusal.is_passing:
+            self.note_fallback("a call ran in eager PyTorch", str(refusal))
+        else:
+            self.note_fallback("Python runs part of the model", f"{refusal}. {_COST_OF_SEGMENTS}")
+
     def read_free_memory(self, inputs: list[Any]) -> None:
         self.budget.set_workspaces(*prepare_workspaces(inputs))
         if self._free_memory is not None:
             self.budget.set_free_memory(self._free_memory.for_step(inputs))
 
-    def run(self, session: C.Session, inputs: list[Any], replay: Replay) -> list[torch.Tensor]:
+    def run(
+        self,
+        session: C.Session,
+        forward: Callable[[list[Any], Replay], list[Any]],
+        inputs: list[Any],
+        replay: Replay,
+    ) -> list[torch.Tensor]:
         if self.stepper is not None:
             session.set_stepping(*self.stepper._stepping(inputs))
         spent = session.planning_seconds()
         try:
             if spent:
-                return as_tensors(session.forward(inputs, replay))
+                return as_tensors(forward(inputs, replay))
             with progress("measuring ops and planning"):
-                return as_tensors(session.forward(inputs, replay))
+                return as_tensors(forward(inputs, replay))
         finally:
             self.planning_seconds += session.planning_seconds() - spent
             for warning in self.offloader.take_warnings():
                 self.log.say(LogLevel.WARNING, warning)
 
-    def pass_on_warnings(self, session: C.Session, but_from: tuple[str, ...] = ()) -> None:
+    def pass_on_warnings(self, session: C.Session, but_from: str | tuple[()] = ()) -> None:
         for reason in session.kernel_fallbacks():
             _note(self.fallbacks, self.log, reason)
         for warning in [*session.take_warnings(), *self.caches.warnings()]:

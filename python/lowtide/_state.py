@@ -32,9 +32,28 @@ class RandomState:
     def again(self) -> RandomState:
         return RandomState(self._others)
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RandomState) and all(
+            torch.equal(mine.get_state(), theirs.get_state())
+            for (_, mine), (_, theirs) in zip(self._clones, other._clones, strict=False)
+        )
+
     def restore(self) -> None:
         for generator, clone in self._clones:
             generator.set_state(clone.get_state())
+
+
+@contextlib.contextmanager
+def preserved_generators(start: RandomState | None) -> Iterator[None]:
+    """Inside, the generators repeat what they drew after `start`. Then they go on as before."""
+    resume = start.again() if start else None
+    try:
+        if start:
+            start.restore()
+        yield
+    finally:
+        if resume:
+            resume.restore()
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ lowtide_library(lowtide_budget
     reorder.cc
     repair.cc
     # Graphs.
+    budget_error.cc
     budget_planner.cc
     graph_problem.cc
   USES lowtide_recompute)

@@ -1,8 +1,6 @@
 #include "recompute/budget/budget_planner.h"
 
 #include <algorithm>
-#include <array>
-#include <iomanip>
 #include <optional>
 #include <utility>
 
@@ -15,32 +13,11 @@
 namespace lowtide {
 namespace {
 
-constexpr std::size_t kTensorsNamed = 5;
 constexpr Bytes kDemandedOnly = TransferPlanner::kAnyPeak;
 constexpr Bytes kAllThatHelp = 0;
 // After a layout that does not fit, the next schedule aims lower by half of the excess, since it
 // may well pack better, and by this share for each try so far.
 constexpr double kLayoutMargin = 0.003;
-
-// "aten.mm.default in lm_head, backward (model.py:41)"
-std::string origin_text(const Graph& graph, NodeId n) {
-  const Node& node = graph.nodes[n];
-  std::string text =
-      node.op == ops::kPython || node.op == ops::kPythonBackward ? node.origin : node.op;
-  if (!graph.module_path(n).empty()) text += " in " + graph.module_path(n);
-  if (node.phase == Phase::kBackward) text += ", backward";
-  if (!node.location.empty()) text += concat(" (", node.location, ')');
-  return text;
-}
-
-std::string type_text(const Value& value, const Bindings& sizes) {
-  if (value.kind == ValueKind::kContext) return "saved tensors";
-  std::string text;
-  for (const Expr& size : value.shape) {
-    text += concat(text.empty() ? "" : ", ", size.evaluate_integer(sizes));
-  }
-  return concat(value.dtype, '[', text, ']');
-}
 
 }  // namespace
 
@@ -81,7 +58,7 @@ class BudgetPlanner::State {
     return smallest_.emplace(laid_out(std::move(plan), 0));
   }
 
-  BudgetPlan plan(Bytes budget) {
+  std::optional<BudgetPlan> fit(Bytes budget) {
     Bytes target = budget;
     for (int tries = 1; std::optional<BudgetPlan> found = allocating(target); ++tries) {
       const Bytes allocated = found->peak;
@@ -90,14 +67,18 @@ class BudgetPlanner::State {
       target = allocated - ((plan.peak - budget) / 2) -
                static_cast<Bytes>(kLayoutMargin * tries * static_cast<double>(budget));
     }
-    const BudgetPlan& floor = smallest();
-    if (floor.peak <= budget) return floor;
-    throw BudgetError(
-        concat("a memory budget of ", size_text(budget), " is too small: this step needs at least ",
-               size_text(floor.peak), " (", floor.peak, " bytes).", describe_peak(floor.schedule)),
-        floor.peak);
+    return smallest().peak <= budget ? std::optional(smallest()) : std::nullopt;
   }
 
+  BudgetPlan plan(Bytes budget) {
+    if (std::optional<BudgetPlan> found = fit(budget)) return *std::move(found);
+    const BudgetPlan& floor = smallest();
+    throw BudgetError(
+        budget, floor.peak,
+        describe_peak(graph_, lower(graph_, floor.schedule), sizes_, usage_, costs_.scratch));
+  }
+
+ private:
   [[nodiscard]] BudgetPlan laid_out(BudgetPlan plan, Bytes budget) const {
     if (!costs_.has_arena) return plan;
     plan.arena =
@@ -106,7 +87,6 @@ class BudgetPlanner::State {
     return plan;
   }
 
- private:
   // The fastest that allocates at most `budget`. Each of the two families gives one answer for all
   // budgets from that answer's peak up to this one. So taking the faster keeps both monotone.
   std::optional<BudgetPlan> allocating(Bytes budget) {
@@ -158,10 +138,6 @@ class BudgetPlanner::State {
     return known.emplace(problem_->problem(), measure, poll_);
   }
 
-  [[nodiscard]] MemoryForecast forecast(const Program& program) const {
-    return simulate(graph_, program, sizes_, usage_, costs_.scratch);
-  }
-
   BudgetPlan runs_of(const budget::Sequence& sequence) {
     const double seconds = frontier(kDemandedOnly).seconds_of(sequence);
     return {.schedule = problem_->schedule(sequence), .seconds = seconds};
@@ -174,37 +150,6 @@ class BudgetPlanner::State {
 
   BudgetPlan to_plan(const budget::Solution& solution, Bytes transfer_goal) {
     return with_transfers(runs_of(solution.sequence), transfer_goal);
-  }
-
-  [[nodiscard]] std::string describe_peak(const Schedule& schedule) const {
-    const Program program = lower(graph_, schedule);
-    const MemoryForecast memory = forecast(program);
-    const std::vector<Bytes> bytes = storage_bytes(graph_, sizes_);
-    std::string text;
-    const auto add_row = [&](Bytes size, const std::string& what) {
-      text += concat('\n', std::setw(12), size_text(size), "  ", what);
-    };
-    Bytes rest = 0;
-    for (std::size_t i = 0; i < memory.live_at_peak.size(); ++i) {
-      const ValueId id = memory.live_at_peak[i];
-      if (i >= kTensorsNamed) {
-        rest += bytes[id];
-        continue;
-      }
-      const Value& value = graph_.values[id];
-      add_row(bytes[id],
-              concat(type_text(value, sizes_), " from ", origin_text(graph_, value.producer)));
-    }
-    if (rest > 0) {
-      const std::size_t count = memory.live_at_peak.size() - kTensorsNamed;
-      add_row(rest, concat(count, count == 1 ? " other tensor" : " other tensors"));
-    }
-    if (memory.peak_step >= 0 && !costs_.scratch.empty()) {
-      const NodeId n = program.steps[memory.peak_step].node;
-      if (costs_.scratch[n] > 0)
-        add_row(costs_.scratch[n], "workspace of " + origin_text(graph_, n));
-    }
-    return text.empty() ? text : " At that peak it holds:" + text;
   }
 
   const Graph& graph_;
@@ -234,23 +179,12 @@ BudgetPlan BudgetPlanner::plan(Bytes budget) {
   return state_->plan(budget);
 }
 
-BudgetPlan BudgetPlanner::smallest() {
-  return state_->smallest();
+std::optional<BudgetPlan> BudgetPlanner::fit(Bytes budget) {
+  return state_->fit(budget);
 }
 
-std::vector<BudgetPlan> BudgetPlanner::curve(int points) {
-  if (points < 1) throw Error(concat("a curve needs at least one point, not ", points));
-  std::vector<BudgetPlan> plans = {smallest()};
-  const Bytes low = plans.front().peak;
-  const Bytes range = state_->laid_out(state_->fastest(), 0).peak - low;
-  const Bytes gaps = points - 1;
-  for (Bytes i = 1; i <= gaps; ++i) {
-    BudgetPlan next = plan(low + range / gaps * i + range % gaps * i / gaps);
-    if (next.peak > plans.back().peak && next.seconds < plans.back().seconds) {
-      plans.push_back(std::move(next));
-    }
-  }
-  return plans;
+BudgetPlan BudgetPlanner::smallest() {
+  return state_->smallest();
 }
 
 }  // namespace lowtide

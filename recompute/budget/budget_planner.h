@@ -2,31 +2,18 @@
 
 #include <functional>
 #include <memory>
-#include <string>
+#include <optional>
 #include <vector>
 
-#include "core/error.h"
 #include "core/ir/graph.h"
 #include "core/memory/arena_plan.h"
 #include "core/schedule/schedule.h"
 #include "core/schedule/simulate.h"
+#include "recompute/budget/budget_error.h"
 #include "recompute/cost/cost_table.h"
 #include "recompute/select/constraints.h"
 
 namespace lowtide {
-
-// No schedule fits the budget. The message names the tensors that set the floor.
-class BudgetError : public Error {
- public:
-  BudgetError(const std::string& message, Bytes minimum_bytes)
-      : Error(message), minimum_bytes_(minimum_bytes) {}
-
-  // The smallest budget that works.
-  [[nodiscard]] Bytes minimum_bytes() const { return minimum_bytes_; }
-
- private:
-  Bytes minimum_bytes_;
-};
 
 struct BudgetPlan {
   Schedule schedule;
@@ -53,13 +40,11 @@ class BudgetPlanner {
   // The fastest schedule found that fits. If the captured order does, there is no search.
   // Throws BudgetError exactly when the budget is below smallest().peak.
   BudgetPlan plan(Bytes budget);
+  // The same, with nothing in place of the error.
+  std::optional<BudgetPlan> fit(Bytes budget);
 
   // The lowest peak that is worth its time, by the limits in recompute/budget/problem.h.
   BudgetPlan smallest();
-
-  // Plans for `points` evenly spaced budgets, from smallest() up to one that recomputes only what
-  // the demands ask for. Peak rises and time falls strictly, so there may be fewer than `points`.
-  std::vector<BudgetPlan> curve(int points);
 
  private:
   class State;

@@ -46,7 +46,7 @@ class GraphProblem::Builder {
     }
     const Schedule order = captured_schedule(graph_);
     for (std::size_t at = 0; at < order.backward_begin; ++at) add_node(order.runs[at]);
-    problem_.turn = add_task({}, kNone);
+    problem_.turn = add_task({.scratch = usage_.between}, kNone);
     for (std::size_t at = order.backward_begin; at < order.runs.size(); ++at) {
       add_node(order.runs[at]);
     }

@@ -12,18 +12,10 @@ namespace {
 // Below this, a tensor is not worth a loop.
 constexpr Bytes kSmallestWide = Bytes{128} << 10;
 constexpr std::int64_t kFewestChunks = 4;
-constexpr std::int64_t kRungRatio = 4;
+constexpr std::int64_t kSizeRatio = 4;
 // With fewer rows per unit of width, an MLP's weight gradients outweigh what chunks would save.
 constexpr std::int64_t kLongContext = 4;
 constexpr std::size_t kRefusalsNamed = 3;
-
-Bytes widest(const Graph& graph, const WideRegion& region, const Bindings& sizes) {
-  Bytes bytes = 0;
-  for (const ValueId root : region.wide) {
-    bytes = std::max(bytes, graph.values[root].bytes.evaluate_integer(sizes));
-  }
-  return bytes;
-}
 
 // From a few chunks down to chunks that are small beside what the region has to hold anyway.
 std::vector<std::int64_t> chunk_sizes(const Graph& graph, const WideRegion& region,
@@ -39,35 +31,43 @@ std::vector<std::int64_t> chunk_sizes(const Graph& graph, const WideRegion& regi
       narrow * element_bytes(weight.dtype) * (rows + weight.shape[1].evaluate_integer(sizes));
 
   std::int64_t size = 2;
-  while (size * kRungRatio * kFewestChunks <= rows) size *= kRungRatio;
+  while (size * kSizeRatio * kFewestChunks <= rows) size *= kSizeRatio;
   std::vector<std::int64_t> found{size};
   while (found.back() > 2 && wide / rows * found.back() > anyway) {
-    found.push_back(found.back() / kRungRatio);
+    found.push_back(found.back() / kSizeRatio);
   }
   return found;
 }
 
 }  // namespace
 
-std::vector<std::vector<Record>> chunk_ladder(const Graph& graph,
-                                              const std::vector<WideRegion>& regions,
-                                              const Bindings& sizes) {
+std::vector<std::vector<Record>> chunkings(const Graph& graph,
+                                           const std::vector<WideRegion>& regions,
+                                           const Bindings& sizes) {
   std::vector<std::vector<std::int64_t>> choices;
-  std::size_t head_rungs = 0;
-  std::size_t inner_rungs = 0;
+  std::size_t for_heads = 0;
+  std::size_t for_inner = 0;
   for (const WideRegion& region : regions) {
-    std::size_t& rungs = region.inner ? inner_rungs : head_rungs;
-    rungs = std::max(rungs, choices.emplace_back(chunk_sizes(graph, region, sizes)).size());
+    std::size_t& count = region.inner ? for_inner : for_heads;
+    count = std::max(count, choices.emplace_back(chunk_sizes(graph, region, sizes)).size());
   }
-  std::vector<std::vector<Record>> ladder(head_rungs + inner_rungs);
+  std::vector<std::vector<Record>> found(for_heads + for_inner);
   for (std::size_t r = 0; r < regions.size(); ++r) {
-    const std::size_t first = regions[r].inner ? head_rungs : 0;
-    for (std::size_t rung = first; rung < ladder.size() && !choices[r].empty(); ++rung) {
-      const std::int64_t rows = choices[r][std::min(rung - first, choices[r].size() - 1)];
-      ladder[rung].push_back(chunk_record(graph, regions[r].nodes, rows, regions[r].early));
+    const std::size_t first = regions[r].inner ? for_heads : 0;
+    for (std::size_t k = first; k < found.size() && !choices[r].empty(); ++k) {
+      const std::int64_t rows = choices[r][std::min(k - first, choices[r].size() - 1)];
+      found[k].push_back(chunk_record(graph, regions[r].nodes, rows, regions[r].early));
     }
   }
-  return ladder;
+  return found;
+}
+
+Bytes widest(const Graph& graph, const WideRegion& region, const Bindings& sizes) {
+  Bytes bytes = 0;
+  for (const ValueId root : region.wide) {
+    bytes = std::max(bytes, graph.values[root].bytes.evaluate_integer(sizes));
+  }
+  return bytes;
 }
 
 std::string refusals_text(const Graph& graph, const std::vector<WideRegion>& regions,

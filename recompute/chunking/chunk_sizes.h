@@ -12,9 +12,12 @@ namespace lowtide {
 // Ways to chunk the graph at these sizes, each with smaller chunks or more regions than the one
 // before: first the heads, then the inner regions too. It is empty if no region is worth chunking.
 // Chunk sizes are twice a power of four, so that near sizes get the same records.
-std::vector<std::vector<Record>> chunk_ladder(const Graph& graph,
-                                              const std::vector<WideRegion>& regions,
-                                              const Bindings& sizes);
+std::vector<std::vector<Record>> chunkings(const Graph& graph,
+                                           const std::vector<WideRegion>& regions,
+                                           const Bindings& sizes);
+
+// The size of the region's largest tensor.
+Bytes widest(const Graph& graph, const WideRegion& region, const Bindings& sizes);
 
 // A line for each of the largest regions that cannot be chunked, among those that have a tensor of
 // `least` bytes. Each starts with a line break.

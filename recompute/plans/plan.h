@@ -14,7 +14,8 @@
 // What a user asks to have recomputed, before it meets a graph. docs/plans.md gives both forms.
 namespace lowtide {
 
-inline constexpr int kPlanVersion = 1;
+// Version 2 adds "segments". A plan without them is written as version 1.
+inline constexpr int kPlanVersion = 2;
 inline constexpr int kMaxLevel = 2;
 inline constexpr std::size_t kMaxPlanBytes = std::size_t{16} << 20;
 inline constexpr int kMaxPlanDepth = 64;
@@ -110,6 +111,8 @@ struct PinnedSchedule {
   bool operator==(const PinnedSchedule&) const = default;
 };
 
+struct SegmentPlan;
+
 struct Plan {
   // ONNX Runtime's form. Each id is here once; a plan that has any has nothing else.
   std::vector<ClusterRequest> clusters;
@@ -120,9 +123,17 @@ struct Plan {
   int layerwise = 0;        // The level that the rules amend.
   std::vector<Rule> rules;  // A later one overrides an earlier one.
   std::optional<PinnedSchedule> schedule;
+  // Of a step that is not one graph. A segment that is named here follows its own plan alone.
+  std::vector<SegmentPlan> segments;
+  std::vector<std::int64_t> checkpoints;  // The groups of segments to checkpoint, by their numbers.
 
   std::string source = "<plan>";      // Where it was read from, for messages.
   std::vector<std::string> warnings;  // From reading it.
+};
+
+struct SegmentPlan {
+  std::string name;
+  Plan plan;
 };
 
 // All three throw PlanError.

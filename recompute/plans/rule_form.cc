@@ -35,11 +35,36 @@ class RuleFormReader {
   explicit RuleFormReader(const PlanSource& source) : source_(source) {}
 
   [[nodiscard]] Plan plan(const JsonValue& root) const {
-    check_version(root);
-    const Members keys = members(
-        root, "a plan", {"version", "layerwise", "rules", "schedule", "description", "$schema"});
-    Plan plan;
+    const bool has_segments = checked_version(root) >= 2;
+    const Members keys =
+        has_segments
+            ? members(root, "a plan",
+                      {"version", "layerwise", "rules", "schedule", "segments", "checkpoints",
+                       "description", "$schema"})
+            : members(root, "a plan",
+                      {"version", "layerwise", "rules", "schedule", "description", "$schema"});
     if (const JsonValue* value = find(keys, "$schema")) string(*value, "\"$schema\"");
+    Plan plan = body(keys);
+    if (const JsonValue* value = find(keys, "checkpoints")) {
+      for (const JsonValue& item : list(*value, "\"checkpoints\"")) {
+        plan.checkpoints.push_back(integer(item, "a group's number", 0));
+      }
+    }
+    if (const JsonValue* value = find(keys, "segments")) {
+      for (const JsonValue& item : list(*value, "\"segments\"")) {
+        const Members own =
+            members(item, "a segment", {"name", "rules", "schedule", "description"});
+        plan.segments.push_back({string(required(item, own, "name"), "\"name\""), body(own)});
+      }
+    }
+    return plan;
+  }
+
+ private:
+  using Limits = std::numeric_limits<std::int64_t>;
+
+  [[nodiscard]] Plan body(const Members& keys) const {
+    Plan plan;
     if (const JsonValue* value = find(keys, "description")) {
       plan.description = string(*value, "\"description\"");
     }
@@ -52,9 +77,6 @@ class RuleFormReader {
     if (const JsonValue* value = find(keys, "schedule")) plan.schedule = schedule(*value);
     return plan;
   }
-
- private:
-  using Limits = std::numeric_limits<std::int64_t>;
 
   template <typename T>
   const T& expect(const JsonValue& value, std::string_view what, std::string_view kind) const {
@@ -110,18 +132,17 @@ class RuleFormReader {
   }
 
   // Comes before all else, since a newer plan may well have keys that are unknown here.
-  void check_version(const JsonValue& root) const {
+  [[nodiscard]] std::int64_t checked_version(const JsonValue& root) const {
     for (const JsonMember& member :
          expect<JsonValue::Object>(root, "a plan", "a list or an object")) {
       if (trim(member.key) != "version") continue;
       const std::int64_t version = integer(member.value, "\"version\"", 1);
-      if (version <= kPlanVersion) return;
+      if (version <= kPlanVersion) return version;
       source_.fail(member.value.offset, concat("the plan has version ", version,
                                                ", but this Lowtide reads up to version ",
                                                kPlanVersion, "; upgrade Lowtide"));
     }
-    source_.fail(root.offset,
-                 concat(R"(the key "version" is missing; add "version": )", kPlanVersion));
+    source_.fail(root.offset, R"(the key "version" is missing; add "version": 1)");
   }
 
   std::span<const JsonValue> some(const JsonValue& value, std::string_view what) const {
@@ -299,6 +320,26 @@ std::string records_text(const std::vector<Record>& records) {
   return concat(",\n    \"records\": [\n      ", joined(records, ",\n      ", text), "\n    ]");
 }
 
+// Each key starts with a comma, and each of its lines with `line`.
+std::string body_text(const Plan& plan, std::string_view line = "\n") {
+  std::string text;
+  if (!plan.description.empty()) text += ",\n  \"description\": " + json_string(plan.description);
+  if (plan.layerwise != 0) text += concat(",\n  \"layerwise\": ", plan.layerwise);
+  if (!plan.rules.empty()) {
+    text += concat(",\n  \"rules\": [\n    ", joined(plan.rules, ",\n    ", rule_text), "\n  ]");
+  }
+  if (plan.schedule) {
+    text += concat(",\n  \"schedule\": {\n    \"graph\": ", json_string(plan.schedule->fingerprint),
+                   ",\n    \"forward\": ", runs_text(plan.schedule->forward),
+                   ",\n    \"backward\": ", runs_text(plan.schedule->backward),
+                   transfers_text(plan.schedule->offload), records_text(plan.schedule->records),
+                   "\n  }");
+  }
+  std::string indented;
+  for (const char c : text) indented += c == '\n' ? line : std::string_view(&c, 1);
+  return indented;
+}
+
 }  // namespace
 
 Plan read_rule_form(const PlanSource& source, const JsonValue& root) {
@@ -322,18 +363,20 @@ std::string rule_text(const Rule& rule) {
 }
 
 std::string write_rule_form(const Plan& plan) {
-  std::string text = concat("{\n  \"version\": ", kPlanVersion);
-  if (!plan.description.empty()) text += ",\n  \"description\": " + json_string(plan.description);
-  if (plan.layerwise != 0) text += concat(",\n  \"layerwise\": ", plan.layerwise);
-  if (!plan.rules.empty()) {
-    text += concat(",\n  \"rules\": [\n    ", joined(plan.rules, ",\n    ", rule_text), "\n  ]");
+  std::string text = concat(
+      "{\n  \"version\": ", plan.segments.empty() && plan.checkpoints.empty() ? 1 : kPlanVersion,
+      body_text(plan));
+  const auto segment_text = [](const SegmentPlan& segment) {
+    return concat("{\n      \"name\": ", json_string(segment.name),
+                  body_text(segment.plan, "\n    "), "\n    }");
+  };
+  if (!plan.checkpoints.empty()) {
+    const auto number = [](std::int64_t n) { return std::to_string(n); };
+    text += concat(",\n  \"checkpoints\": [", joined(plan.checkpoints, ", ", number), ']');
   }
-  if (plan.schedule) {
-    text += concat(",\n  \"schedule\": {\n    \"graph\": ", json_string(plan.schedule->fingerprint),
-                   ",\n    \"forward\": ", runs_text(plan.schedule->forward),
-                   ",\n    \"backward\": ", runs_text(plan.schedule->backward),
-                   transfers_text(plan.schedule->offload), records_text(plan.schedule->records),
-                   "\n  }");
+  if (!plan.segments.empty()) {
+    text += concat(",\n  \"segments\": [\n    ", joined(plan.segments, ",\n    ", segment_text),
+                   "\n  ]");
   }
   return text + "\n}\n";
 }

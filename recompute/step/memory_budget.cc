@@ -16,6 +16,7 @@ constexpr double kLargest = 0x1p62;
 constexpr double kFreeMargin = 0.08;
 constexpr double kGrowth = 1.15;
 constexpr double kAfterFailure = 0.8;
+constexpr double kNegligible = 0.05;
 
 Bytes scaled(Bytes bytes, double factor) {
   return static_cast<Bytes>(std::min(static_cast<double>(bytes) * factor, kLargest));
@@ -53,32 +54,43 @@ void BudgetState::set_free_memory(Bytes bytes) {
   const std::scoped_lock lock(mutex_);
   bytes = std::max<Bytes>(bytes, 0);
   if (bytes < scaled(free_, 1 - (kFreeMargin / 2)) || bytes > scaled(free_, kGrowth)) free_ = bytes;
-  if (free_ > scaled(free_at_failure_, kGrowth) && free_at_failure_ != Limit::kUnlimited) {
-    cap_ = free_at_failure_ = Limit::kUnlimited;
+  if (free_ > scaled(free_at_failure_, kGrowth) && free_at_failure_ != kUnlimitedBytes) {
+    cap_ = free_at_failure_ = kUnlimitedBytes;
   }
 }
 
-Limit BudgetState::limit(Bytes unoptimized_peak) {
+void BudgetState::note_unoptimized_peak(Bytes bytes) {
   const std::scoped_lock lock(mutex_);
-  largest_peak_ = std::max(largest_peak_, unoptimized_peak);
-  const auto strict = [&](Bytes bytes) { return Limit{std::min(bytes, cap_), bytes}; };
+  largest_peak_ = std::max(largest_peak_, bytes);
+}
+
+Limit BudgetState::limit() const {
+  const std::scoped_lock lock(mutex_);
+  const auto capped = [&](Bytes bytes) { return Goal::fit(std::min(bytes, cap_)); };
   switch (budget_.kind) {
     case MemoryBudget::Kind::kBytes: {
       const auto bytes = static_cast<Bytes>(budget_.amount);
-      return {std::clamp<Bytes>(bytes - lasting_, 1, std::max<Bytes>(cap_, 1)), bytes};
+      return {capped(bytes - lasting_), bytes};
     }
     case MemoryBudget::Kind::kShare: {
       const Bytes fixed = largest_peak_ > passing_ ? passing_ : 0;
-      return strict(fixed + scaled(largest_peak_ - fixed, budget_.amount));
+      const Bytes bytes = fixed + scaled(largest_peak_ - fixed, budget_.amount);
+      return {capped(bytes), bytes};
     }
     case MemoryBudget::Kind::kMin:
-      return {.bytes = 0};
+      return {Goal::smallest()};
     case MemoryBudget::Kind::kAuto:
-      return {.bytes = std::min(scaled(free_, 1 - kFreeMargin), cap_)};
+      return {capped(scaled(free_, 1 - kFreeMargin))};
     case MemoryBudget::Kind::kNone:
       break;
   }
   return {};
+}
+
+bool BudgetState::is_negligible(Bytes bytes) const {
+  // A level or a plan without a budget asks for a saving, but does not say how large a one.
+  return budget_.kind != MemoryBudget::Kind::kNone &&
+         bytes <= scaled(limit().goal.allowance(), kNegligible);
 }
 
 void BudgetState::note_out_of_memory(Bytes predicted_peak) {

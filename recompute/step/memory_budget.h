@@ -5,7 +5,7 @@
 #include <optional>
 #include <string_view>
 
-#include "core/ir/expr.h"
+#include "recompute/step/goal.h"
 
 namespace lowtide {
 
@@ -28,10 +28,8 @@ std::optional<MemoryBudget> parse_budget(std::string_view text);
 
 // What one call may use.
 struct Limit {
-  static constexpr Bytes kUnlimited = INT64_MAX;
-
-  Bytes bytes = kUnlimited;  // The plan should fit this; if none does, the smallest is taken.
-  Bytes hard = kUnlimited;   // Unless it exceeds this, which is an error.
+  Goal goal;                     // If no schedule fits it, the smallest is taken.
+  Bytes hard = kUnlimitedBytes;  // Unless it exceeds this, which is an error.
   bool operator==(const Limit&) const = default;
 };
 
@@ -42,10 +40,17 @@ class BudgetState {
   explicit BudgetState(MemoryBudget budget) : budget_(budget) {}
 
   [[nodiscard]] MemoryBudget::Kind kind() const { return budget_.kind; }
+  // Some step may be refused.
+  [[nodiscard]] bool has_hard_limit() const {
+    return kind() == MemoryBudget::Kind::kBytes || kind() == MemoryBudget::Kind::kShare;
+  }
   // Small changes are ignored, so that a steady run keeps its plan.
   void set_free_memory(Bytes bytes);
   // A share is one of the largest unoptimized peak so far, so short batches recompute less.
-  Limit limit(Bytes unoptimized_peak);
+  void note_unoptimized_peak(Bytes bytes);
+  [[nodiscard]] Limit limit() const;
+  // Holding so much for nothing costs less than avoiding it would.
+  [[nodiscard]] bool is_negligible(Bytes bytes) const;
   // Lowers later limits to well below the plan that failed, until more memory comes free.
   void note_out_of_memory(Bytes predicted_peak);
   // The same, where it is known how much the device has for a step.
@@ -60,9 +65,9 @@ class BudgetState {
   mutable std::recursive_mutex mutex_;
   Bytes largest_peak_ = 0;
   Bytes lasting_ = 0, passing_ = 0;
-  Bytes free_ = Limit::kUnlimited;
-  Bytes cap_ = Limit::kUnlimited;
-  Bytes free_at_failure_ = Limit::kUnlimited;
+  Bytes free_ = kUnlimitedBytes;
+  Bytes cap_ = kUnlimitedBytes;
+  Bytes free_at_failure_ = kUnlimitedBytes;
 };
 
 }  // namespace lowtide

@@ -22,10 +22,11 @@ struct PipelineOptions {
   RecomputeOptions recompute;
   bool has_budget = false;  // Otherwise nothing is recomputed but what `recompute` asks for.
   bool exact = false;       // Nothing may change rounding.
+  // An output may be left out by chunking. Inside a layer its reader would only build it again.
+  bool allows_lazy_outputs = true;
   PlacementOptions placement;
   KernelProbe has_attention_kernel;
-  std::vector<Record>
-      chunks;  // One rung of recompute/chunking/chunk_sizes.h. The session chooses it.
+  std::vector<Record> chunks;  // One of chunkings(). The step planner chooses it.
   // Of "rewrite", "chunk" and "fuse", those to leave out.
   std::set<std::string, std::less<>> without;
   std::shared_ptr<const DiskCache> cache;  // May be null.

@@ -40,7 +40,7 @@ void StoredCosts::keep() const {
 
 StoredPlan::StoredPlan(const DiskCache* cache, const Graph& graph, const Bindings& sizes,
                        const Usage& usage, const CostTable& costs,
-                       const std::vector<Demand>& demands, Limit limit)
+                       const std::vector<Demand>& demands, Bytes budget)
     : cache_(cache), graph_(graph), sizes_(sizes), usage_(usage), costs_(costs), demands_(demands) {
   if (cache == nullptr) return;
   // A symbol that sizes nothing, such as a step counter, must not keep a restart from its plan.
@@ -51,8 +51,8 @@ StoredPlan::StoredPlan(const DiskCache* cache, const Graph& graph, const Binding
   key_ = to_text(unhinted) + to_text(call);
   const auto add = [&](std::int64_t number) { key_ += ' ' + std::to_string(number); };
   key_ += "limit";
-  add(limit.bytes);
-  add(limit.hard);
+  add(budget);
+  add(usage.between);
   add(static_cast<int>(costs.has_arena));
   key_ += "\nhost";  // Free memory varies, so only its order of magnitude counts.
   add(std::bit_width(static_cast<std::uint64_t>(costs.link.capacity)));

@@ -9,7 +9,6 @@
 #include "core/io/disk_cache.h"
 #include "core/schedule/measurement.h"
 #include "recompute/budget/budget_planner.h"
-#include "recompute/step/memory_budget.h"
 
 // What `cache_dir` keeps of measuring and planning. With a null cache, nothing is found or kept.
 namespace lowtide {
@@ -37,7 +36,7 @@ class StoredCosts {
 class StoredPlan {
  public:
   StoredPlan(const DiskCache* cache, const Graph& graph, const Bindings& sizes, const Usage& usage,
-             const CostTable& costs, const std::vector<Demand>& demands, Limit limit);
+             const CostTable& costs, const std::vector<Demand>& demands, Bytes budget);
 
   // A schedule is served only if it passes the verifier and has the peak that it had.
   [[nodiscard]] std::optional<BudgetPlan> find() const;

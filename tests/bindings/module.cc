@@ -58,6 +58,7 @@ PYBIND11_MODULE(_lowtide_testing, module) {
     }
     return rows;
   });
-  module.def("graph_text",
-             [](const lowtide::Session& session) { return lowtide::to_text(session.graph()); });
+  module.def("graph_text", [](const lowtide::Session& session) {
+    return lowtide::to_text(session.variant()->graph());
+  });
 }

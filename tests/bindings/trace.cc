@@ -54,9 +54,7 @@ TracePlan plan_trace(const Trace& trace, std::optional<Bytes> budget, std::funct
   const Solution* solution = budget ? frontier.fit(*budget) : &frontier.smallest();
   if (solution == nullptr) {
     const Bytes minimum = frontier.smallest().peak;
-    throw BudgetError(concat("a memory budget of ", *budget,
-                             " bytes is too small: this trace needs at least ", minimum, " bytes"),
-                      minimum);
+    throw BudgetError(*budget, minimum, "");
   }
   TracePlan plan{.peak = solution->peak};
   for (const TaskId t : solution->sequence) {

@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import contextlib
 import linecache
+import traceback
 import types
 import warnings
 import weakref
@@ -17,14 +18,14 @@ import torch
 from torch import fx
 from torch._dynamo import config, convert_frame, guards, pgo
 from torch._dynamo.hooks import Hooks
-from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
 from torch._dynamo.utils import CleanupManager
 from torch._dynamo.variables import TensorVariable
 from torch.utils._python_dispatch import _disable_current_modes
 
 from lowtide._capture import messages
 from lowtide._capture.intercepts import Intercepts
-from lowtide._capture.sources import definition_of, user_location
+from lowtide._capture.sources import definition_of, position_of, user_location
 from lowtide._errors import CaptureError, LowtideError
 from lowtide._progress import progress
 
@@ -39,6 +40,7 @@ _SETTINGS = {
     "allow_unspec_int_on_nn_module": True,  # A step counter must not need a graph per step.
     # By default these leave hooks, and changes to a weight's dtype or flag, unnoticed.
     "skip_nnmodule_hook_guards": False,
+    "skip_fsdp_guards": False,
     "skip_tensor_guards_with_matching_dict_tags": False,
     "skip_no_tensor_aliasing_guards_on_parameters": False,
     "assume_dunder_attributes_remain_unchanged": False,
@@ -50,6 +52,10 @@ _SETTINGS = {
 
 def _call(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return module.forward(*args, **kwargs)
+
+
+def _call_first(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return args[0](*args[1:], **kwargs)
 
 
 class _Identities:
@@ -101,9 +107,11 @@ class Translator:
         intercepts: Intercepts,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
+        calls_first: bool,
     ) -> Translation:
+        """With `calls_first`, the first argument is called with the rest, and not the module."""
         scope = {"__name__": __name__, "__builtins__": builtins}
-        code = _call.__code__.replace(co_filename="<lowtide>")
+        code = (_call_first if calls_first else _call).__code__.replace(co_filename="<lowtide>")
         frame: Any = types.SimpleNamespace(
             f_code=code,
             f_globals=scope,
@@ -125,8 +133,8 @@ class Translator:
                 convert = convert_frame.convert_frame_assert(backend, one_graph=True)
                 translated = convert(frame, None, Hooks(), {}).guarded_code
             except Exception as error:
-                intercepts.check()
-                raise _explained(error, intercepts.module) from error
+                explained = _explained(error, intercepts)
+                raise explained from explained.__cause__ or error
         if translated is None:
             raise CaptureError("Dynamo declined to trace the model")
         # Dynamo would empty `scope` when the code dies, which fails noisily at exit. It is private.
@@ -168,20 +176,40 @@ def _capturing() -> Iterator[None]:
         torch._C._autograd._saved_tensors_hooks_set_tracing(hooks_were_off)
 
 
-def _explained(error: BaseException, module: torch.nn.Module) -> BaseException:
-    """Lowtide's own error if Dynamo wrapped one, and else a CaptureError with the user's line."""
-    cause: BaseException | None = error
-    while cause is not None:
-        if isinstance(cause, LowtideError):
-            return cause
-        cause = getattr(cause, "inner_exception", None) or cause.__cause__ or cause.__context__
-    inner = getattr(error, "inner_exception", error)
-    lines = [line.strip() for line in str(inner).splitlines() if line.strip()]
-    reason = lines[0] if lines else type(inner).__name__
-    if len(lines) > 1 and lines[1].startswith("Explanation:"):
-        reason += ":" + lines[1].removeprefix("Explanation:")
-    where = user_location((f.filename, f.lineno) for f in getattr(error, "real_stack", None) or ())
-    return CaptureError(f"{reason} ({where or definition_of(module)})")
+def _explained(error: BaseException, intercepts: Intercepts) -> BaseException:
+    """Lowtide's own error if there was one, and else a CaptureError with the user's line."""
+    causes = list(_causes(error))
+    own = intercepts.refusal or next((e for e in causes if isinstance(e, LowtideError)), None)
+    frames = max(map(_user_frames, causes), key=len)
+    if own is None:
+        inner = getattr(error, "inner_exception", error)
+        lines = [line.strip() for line in str(inner).splitlines() if line.strip()]
+        reason = lines[0] if lines else type(inner).__name__
+        if len(lines) > 1 and lines[1].startswith("Explanation:"):
+            reason += ":" + lines[1].removeprefix("Explanation:")
+        frames = (
+            tuple((f.filename, f.lineno) for f in getattr(error, "real_stack", None) or ())
+            or frames
+        )
+        own = CaptureError(
+            f"{reason} ({user_location(frames) or definition_of(intercepts.module)})"
+        )
+    if isinstance(own, CaptureError):
+        own.frames = own.frames or frames
+    return own
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = getattr(error, "inner_exception", None) or error.__cause__ or error.__context__
+
+
+def _user_frames(error: BaseException) -> tuple[tuple[str, int], ...]:
+    """Where Dynamo stood in the model's code when that was raised."""
+    owners = (frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__))
+    translators = [owner for owner in owners if isinstance(owner, InstructionTranslatorBase)]
+    return position_of(translators[-1]) if translators else ()
 
 
 def cache_entries(module: fx.GraphModule) -> dict[fx.Node, int]:

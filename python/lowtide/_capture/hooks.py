@@ -7,16 +7,26 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import (
+    _get_current_dispatch_mode,
+    _pop_mode,
+    _pop_mode_temporarily,
+    _push_mode,
+)
 
 
 def around_backward(
     outputs: Sequence[torch.Tensor], before: Callable[[], None], after: Callable[[], None]
 ) -> None:
-    """Calls `before` whenever backward reaches one of `outputs`, and `after` when that ends."""
+    """Calls `before` whenever backward reaches one of `outputs`, and `after` when that ends.
+
+    `after` follows the callbacks that others queue during backward, such as DDP's and FSDP's.
+    """
+    engine = torch.autograd.Variable._execution_engine
 
     def queue(_: Any) -> None:
         before()
-        torch.autograd.Variable._execution_engine.queue_callback(after)
+        engine.queue_callback(lambda: engine.queue_callback(after))
 
     for output in outputs:
         if output.grad_fn is not None:
@@ -58,4 +68,19 @@ def without_pack_hooks(is_ours: Callable[[Any], bool]) -> Iterator[None]:
         while (hooks := autograd._top_saved_tensors_default_hooks(False)) and is_ours(hooks[0]):
             autograd._pop_saved_tensors_default_hooks()
             stack.callback(autograd._push_saved_tensors_default_hooks, *hooks)
+        yield
+
+
+@contextlib.contextmanager
+def without_mode(mode: Any) -> Iterator[None]:
+    """Takes one dispatch mode off the stack for a while, and leaves the others as they are."""
+    with contextlib.ExitStack() as stack:
+        above = []
+        while _get_current_dispatch_mode() is not None:
+            if (top := stack.enter_context(_pop_mode_temporarily())) is mode:
+                break
+            above.append(top)
+        for other in reversed(above):
+            _push_mode(other)
+            stack.callback(_pop_mode)
         yield

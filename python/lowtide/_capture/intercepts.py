@@ -31,7 +31,7 @@ from lowtide._capture.function_calls import FunctionCalls
 from lowtide._capture.markers import batch_norm, expect_branch
 from lowtide._capture.messages import Messages
 from lowtide._capture.sources import is_library, refusal
-from lowtide._errors import CaptureError
+from lowtide._errors import CaptureError, SegmentEdge
 
 _BRANCHES = [
     code
@@ -52,15 +52,20 @@ _COMPILING_TESTS = (
 class Intercepts:
     """For one capture of `module`."""
 
-    def __init__(self, module: torch.nn.Module, size_runs: dict[str, list[Any]]) -> None:
-        self.module = module
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        size_runs: dict[str, list[Any]],
+        is_edge: Callable[[torch.nn.Module], bool] | None,
+    ) -> None:
+        self.module, self._is_edge = module, is_edge
         self.functions = FunctionCalls(module, size_runs)
         self.conditions: dict[Any, Callable[[], bool]] = {}  # Beside Dynamo's guards.
         self._unguarded = unguarded.Assumptions(self.conditions)
         self._messages = Messages()
         self._cached = CachedCalls(self.conditions)
         self._fake_modes: set[Any] = set()
-        self._refusal: CaptureError | None = None
+        self.refusal: CaptureError | None = None
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -98,6 +103,7 @@ class Intercepts:
             replace(variables.TorchInGraphFunctionVariable, "call_function", self._call_torch)
             replace(variables.UserFunctionVariable, "call_function", self._call_function)
             replace(builder, "wrap_to_fake_tensor_and_record", self._make_fake)
+            replace(variables.UnspecializedNNModuleVariable, "call_function", self._call_module)
             stack.callback(self._release_fakes)
             base = symbolic_convert.InstructionTranslatorBase
             for translator in base.__subclasses__():
@@ -111,8 +117,8 @@ class Intercepts:
 
     def check(self) -> None:
         """Raises the first refusal. Dynamo may have caught it, and gone on."""
-        if self._refusal is not None:
-            raise self._refusal
+        if self.refusal is not None:
+            raise self.refusal
         self._messages.check()
 
     def _make_fake(self, original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -127,9 +133,9 @@ class Intercepts:
             (self._fake_modes.pop().shape_env.tracked_fakes or []).clear()
 
     def _note(self, error: CaptureError) -> None:
-        if self._refusal is None:  # A copy, since Dynamo adds its advice to the message.
-            self._refusal = type(error)(str(error))
-            self._refusal.__cause__ = error.__cause__
+        if self.refusal is None:  # A copy, since Dynamo adds its advice to the message.
+            self.refusal = error.copy()
+            self.refusal.__cause__ = error.__cause__
 
     def _wrap(self, original: Any, maker: Any, value: Any) -> Any:
         self._unguarded.note_value(maker.tx, value)
@@ -165,6 +171,11 @@ class Intercepts:
             return variables.ConstantVariable.create(None)
         fidelity.check_constant_result(function, tx)
         return original(function, tx, args, kwargs)
+
+    def _call_module(self, original: Any, module: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        if self._is_edge is not None and self._is_edge(module.value):
+            raise refusal(tx, "a segment ends here", SegmentEdge)
+        return original(module, tx, args, kwargs)
 
     def _call_torch(self, original: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         if function.value in _COMPILING_TESTS and not _is_installed(tx):

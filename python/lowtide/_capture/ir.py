@@ -19,7 +19,7 @@ class Value:
     example: Any = None
     root: Value | None = None
     nbytes: Any = None  # Of a context, or of a storage that is larger than its elements.
-    device: torch.device | None = None  # Of a context.
+    device: torch.device | None = None  # Of a context, or of a tensor whose example is elsewhere.
     name: str = ""
     shape: tuple[Any, ...] = ()
     strides: tuple[Any, ...] = ()
@@ -113,7 +113,7 @@ class _Printer:
             return f'%{value.name}: context on "{value.device}" bytes {size}'
         dtype = str(example.dtype).removeprefix("torch.")
         layout = f"{self._list(value.shape)} strides{self._list(value.strides)}"
-        text = f'%{value.name}: {dtype}{layout} on "{example.device}"'
+        text = f'%{value.name}: {dtype}{layout} on "{value.device or example.device}"'
         if value.root is not None:
             return f"{text} view %{value.root.name}"
         return text if value.nbytes is None else f"{text} bytes {value.nbytes}"

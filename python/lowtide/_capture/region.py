@@ -1,10 +1,10 @@
-"""The captures of one module, and the choice among them for each call."""
+"""The captures of one function, and the choice among them for each call."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
@@ -15,14 +15,15 @@ from lowtide._capture.graph_call import GraphCall, Runner
 from lowtide._capture.handlers import HANDLED
 from lowtide._capture.intercepts import Intercepts
 from lowtide._capture.replay import EagerGraph, HiddenState
-from lowtide._capture.sources import Names, definition_of
+from lowtide._capture.sources import Names, definition_of, frames_at
 from lowtide._capture.tracer import Trace, trace
-from lowtide._errors import CaptureError, GraphMiss, PassingRefusal
+from lowtide._errors import CaptureError, GraphMiss
 from lowtide._kv_cache import UnusedCache
+from lowtide._progress import Stopwatch
 from lowtide._python_ops.registry import verdict
 from lowtide._python_ops.runtime import StaleSizes
 
-MAX_GRAPHS = 32  # Per region. The one that has gone unused for longest makes room.
+MAX_GRAPHS = 32  # Per module. The one that has gone unused for longest makes room.
 # A region that keeps needing graphs is given up. Capture costs credit, which calls earn back.
 _MAX_CREDIT = 24.0
 _CREDIT_PER_CALL = 0.02
@@ -74,85 +75,128 @@ def _backends() -> tuple[Any, ...]:
     )
 
 
+@dataclass(frozen=True)
+class Callee:
+    """What a region runs for one call: `function`, or else the module's `forward`."""
+
+    module: torch.nn.Module
+    path: str = ""  # Of the module in the wrapped model.
+    function: Callable[..., Any] | None = None
+    # The modules whose calls no graph may hold.
+    is_edge: Callable[[torch.nn.Module], bool] | None = None
+
+
+@dataclass
+class _Site:
+    """A region's state for one module."""
+
+    translator: Translator = field(default_factory=Translator)
+    captures: list[_Capture] = field(default_factory=list)  # The most recently used first.
+    credit: float = _MAX_CREDIT
+
+
 class Region:
-    """Runs `module.forward` through graphs that `compiler` makes runnable."""
+    """Runs some code through graphs that a compiler makes runnable.
+
+    Several modules may run that code. A graph serves each of them that its guards accept, so equal
+    layers are captured once.
+    """
 
     def __init__(
-        self, cache: UnusedCache, announce_replay: Callable[[], None], prefix: str = ""
+        self, cache: UnusedCache, announce_replay: Callable[[], None], clock: Stopwatch
     ) -> None:
-        self._cache, self._announce_replay, self._prefix = cache, announce_replay, prefix
-        self._translator = Translator()
-        self._captures: list[_Capture] = []  # The most recently used first.
+        self._cache, self._announce_replay, self._clock = cache, announce_replay, clock
+        self._sites: dict[str, _Site] = {}
         self._size_runs: dict[str, list[Any]] = {}
-        self._credit = _MAX_CREDIT
         self._refusal: CaptureError | None = None
+
+    @property
+    def has_captures(self) -> bool:
+        return any(site.captures for site in self._sites.values())
 
     def give_up(self, refusal: CaptureError, for_good: bool) -> None:
         """No more captures are tried. Calls that an existing graph accepts still run in it."""
-        if for_good and not isinstance(refusal, PassingRefusal):
+        if for_good and not refusal.is_passing:
             self._refusal = refusal
 
     def call(
-        self,
-        compiler: Compiler,
-        module: torch.nn.Module,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
+        self, compiler: Compiler, callee: Callee, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         """Raises CaptureError, with nothing changed, if no graph can be made for this call."""
-        untried = list(self._captures)
+        if callee.path not in self._sites:
+            self._sites[callee.path] = _Site()
+        site, module = self._sites[callee.path], callee.module
+        given = args if callee.function is None else (callee.function, *args)
+        untried = self._known_to(site)
         attempts = 0
         last_miss = None
-        self._credit = min(self._credit + _CREDIT_PER_CALL, _MAX_CREDIT)
+        site.credit = min(site.credit + _CREDIT_PER_CALL, _MAX_CREDIT)
         while True:
-            is_new = not untried
-            if is_new:
-                self._pay_for_capture(module, last_miss)
-            capture = self._capture(compiler, module, args, kwargs) if is_new else untried.pop(0)
-            if not is_new and not capture.accepts(module, args, kwargs):
+            known = next(untried, None)
+            if known is None:
+                self._pay_for_capture(site, callee, last_miss)
+                with self._clock.running():
+                    capture = self._capture(compiler, site, callee, given, kwargs)
+            elif known.accepts(module, given, kwargs):
+                capture = known
+            else:
                 continue
-            before = self._captures
-            self._captures = [capture, *(c for c in before if c is not capture)][:MAX_GRAPHS]
+            before = site.captures
+            site.captures = [capture, *(c for c in before if c is not capture)][:MAX_GRAPHS]
             try:
-                return capture.translation.run(module, args, kwargs)
+                return capture.translation.run(module, given, kwargs)
             except GraphMiss as miss:
                 last_miss = str(miss)
                 is_stale = isinstance(miss, StaleSizes)
-                self._captures = [c for c in before if not (is_stale and c is capture)]
-                attempts += is_new
-                if attempts == _MAX_ATTEMPTS or (is_new and not is_stale):
+                site.captures = [c for c in before if not (is_stale and c is capture)]
+                attempts += known is None
+                if attempts == _MAX_ATTEMPTS or (known is None and not is_stale):
                     raise CaptureError(f"{miss}, even for the inputs of its capture") from None
 
-    def _pay_for_capture(self, module: torch.nn.Module, last_miss: str | None) -> None:
+    def _known_to(self, site: _Site) -> Iterator[_Capture]:
+        """Its own captures, and then those of the other modules."""
+        own = list(site.captures)
+        yield from own
+        others = (capture for other in self._sites.values() for capture in other.captures)
+        yield from [capture for capture in dict.fromkeys(others) if capture not in own]
+
+    def _pay_for_capture(self, site: _Site, callee: Callee, last_miss: str | None) -> None:
         if self._refusal is not None:
-            raise type(self._refusal)(str(self._refusal))
-        if self._credit < 1:
-            cause = last_miss or f"something that it reads keeps changing ({definition_of(module)})"
+            raise self._refusal.copy()
+        if site.credit < 1:
+            where = definition_of(callee.function or callee.module)
+            cause = last_miss or f"something that it reads keeps changing ({where})"
             raise CaptureError(f"it needs a new graph for nearly every call: {cause}")
-        self._credit -= _COST_AFTER_A_MISS if last_miss else 1
+        site.credit -= _COST_AFTER_A_MISS if last_miss else 1
 
     def _capture(
         self,
         compiler: Compiler,
-        module: torch.nn.Module,
+        site: _Site,
+        callee: Callee,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> _Capture:
-        intercepts = Intercepts(module, self._size_runs)
+        module, is_function = callee.module, callee.function is not None
+        intercepts = Intercepts(module, self._size_runs, callee.is_edge)
         # Dynamo may hold on to its backend, which must then hold neither the call nor the model.
-        names = Names(module, self._prefix, args, kwargs)
+        names = Names(module, callee.path, args[is_function:], kwargs, callee.function)
         job = [functools.partial(self._compile, compiler, names, intercepts)]
 
         def backend(graph: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-            return job[0](graph, examples)
+            try:
+                return job[0](graph, examples)
+            except CaptureError as error:
+                error.frames = error.frames or frames_at(graph, str(error))
+                raise
 
         try:
-            translation = self._translator.translate(backend, intercepts, args, kwargs)
+            translation = site.translator.translate(backend, intercepts, args, kwargs, is_function)
             intercepts.functions.check_unread(lambda: translation.accepts(module, args, kwargs))
         except CaptureError as error:
-            self._credit += 1  # A call that is simply wrong must not count against the model.
+            site.credit += 1  # A call that is simply wrong must not count against the model.
             if not str(error).endswith(")"):
-                error.args = (f"{error} ({definition_of(module)})",)
+                error.args = (f"{error} ({definition_of(callee.function or module)})",)
             raise
         finally:
             job.clear()

@@ -123,6 +123,12 @@ class Replay:
         for index in graph.arguments:
             self.inputs[index] = _pinned(inputs[index])
         self._versions = {index: inputs[index]._version for index in graph.versioned}
+        # Set while some of the inputs have let go of their memory. It gives that back.
+        self.restorer: Callable[[], None] | None = None
+
+    def restore(self) -> None:
+        if self.restorer is not None:
+            self.restorer()
 
     def before_updates(self, spare: int) -> None:
         for index in self.graph.updated:
@@ -180,6 +186,7 @@ class Replay:
 
     @contextlib.contextmanager
     def _as_it_was(self) -> Iterator[None]:
+        self.restore()
         lead = "the call would have to be repeated in eager PyTorch, but"
         if self.graph.has_effects:
             raise LowtideError(f"{lead} it has side effects; call the model's `module` instead")

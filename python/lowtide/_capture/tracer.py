@@ -46,6 +46,7 @@ class Trace:
     updated: list[int]  # The inputs that the last outputs are stored into.
     is_random: bool
     has_effects: bool  # Forward does something that a second attempt would do again.
+    has_ops: bool
 
 
 def trace(
@@ -145,6 +146,7 @@ class _Tracer:
             updated=[index for _, index in graph.outputs if index is not None],
             is_random=any(node.random for node in graph.forward),
             has_effects=has_effects,
+            has_ops=bool(graph.forward or graph.outputs),
         )
 
     def _add_input(self, node: fx.Node, real: Any) -> Any:

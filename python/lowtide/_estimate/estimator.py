@@ -56,7 +56,7 @@ class Estimator:
         context = CONTEXT_BYTES if self._device == "cuda" else 0
         budget = C.Budget("auto")
         budget.set_free_memory(max(memory - context - self.weight_bytes - self.optimizer_bytes, 0))
-        return max(budget.limit(0)[0], 0)
+        return budget.allowance
 
     def largest(self, step_bytes: Callable[[Size], int], room: int, size: Size, axis: str) -> int:
         """How far `axis` of `size` can grow; zero if nothing fits."""

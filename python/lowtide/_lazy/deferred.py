@@ -74,6 +74,8 @@ class _Batch:
         return self._replay is not None and any(id(item) in ids for item in self._replay.inputs)
 
     def replay(self) -> Replay:
+        if self._replay is not None:
+            self._replay.restore()
         if self._replay is None or self._checksums is None:
             raise LowtideError(_GONE.format("a weight"))
         self._checksums.verify(True)

@@ -36,6 +36,17 @@ def as_tensors(outputs: list[torch.Tensor | C.LazyOutput]) -> list[torch.Tensor]
     return [_stand_for(item) if isinstance(item, C.LazyOutput) else item for item in outputs]
 
 
+def gradient_entries(outputs: Any) -> list[torch.Tensor]:
+    """The tensors through which backward can enter the call that gave `outputs`."""
+    entries = []
+    for leaf in tree_leaves(outputs):
+        if isinstance(leaf, LazyTensor):  # Its gradient may go straight to the rows' sources.
+            entries += leaf._rows.output.ports
+        if torch.is_tensor(leaf) and leaf.requires_grad:
+            entries.append(leaf)
+    return entries
+
+
 def _stand_for(output: C.LazyOutput) -> torch.Tensor:
     _watch_optimizers()
     _live_outputs.add(output)
@@ -90,6 +101,8 @@ class LazyTensor(StandIn):
             lazies = _lazies((args, kwargs))
             for lazy in () if is_question else lazies:
                 lazy._lineage()[-1]._take_in_parts()
+            if name == "register_hook" and _is_fsdps(args[1]):
+                return [port.register_hook(args[1]) for port in args[0]._rows.output.ports]
             if name in ("register_hook", "retain_grad") or function is torch.autograd.grad:
                 for lazy in _lazies((args[1:], kwargs)) if name == "grad" else lazies:
                     lazy._watch()
@@ -180,6 +193,11 @@ def _wrap(rows: Rows, parent: Any = None) -> LazyTensor:
         assert isinstance(lazy, LazyTensor)
         lazy._history = lazy.grad_fn
     return lazy
+
+
+def _is_fsdps(hook: Any) -> bool:
+    """Such a hook does not look at the gradient, and must only run before the call's backward."""
+    return (getattr(hook, "__module__", None) or "").startswith("torch.distributed.fsdp.")
 
 
 def _lazies(tree: Any) -> list[LazyTensor]:

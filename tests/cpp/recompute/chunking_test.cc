@@ -55,7 +55,7 @@ Graph head(const std::string& from = "", const std::string& to = "") {
 }
 
 std::vector<std::vector<Record>> ladder_of(const Graph& graph, std::int64_t rows = 1024) {
-  return chunk_ladder(graph, find_wide_regions(graph), {{"n", rows}});
+  return chunkings(graph, find_wide_regions(graph), {{"n", rows}});
 }
 
 Bytes peak_of(const Graph& graph) {

@@ -69,7 +69,7 @@ def test_each_rung_gives_eagers_training(kind, budget, device):
     report = twins.report
     assert report.native_calls == (3 if kind == "graphs" else 0)
     assert (report.recomputed_ops > 0) == (budget != "auto")
-    assert all("test_ladder.py:" in reason for reason in report.fallbacks)
+    assert all("test_segments.py:" in reason for reason in report.fallbacks)
     assert len(report.fallbacks) == (2 if kind == "blocks" else 1)
 
 

@@ -1,1 +1,0 @@
-"""The capture ladder: the whole model as one graph; else each layer as one; else eager blocks."""

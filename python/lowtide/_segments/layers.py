@@ -1,0 +1,89 @@
+"""The layers of a model, and the modules at whose calls a graph has to end."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+
+
+def is_sharded(module: nn.Module) -> bool:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return fsdp is not None and isinstance(module, fsdp.FSDPModule)
+
+
+def find_layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """The outermost members of containers that have parts, and every sharded module.
+
+    A module with no parts, such as one Linear, would have to keep its input in any case.
+    """
+    for name, child in module.named_children():
+        path = prefix + name
+        parts = [part for part in child.modules() if part is not child]
+        is_member = isinstance(module, _CONTAINERS) and not isinstance(child, _CONTAINERS[:2])
+        has_weights = next(child.parameters(), None) is not None
+        has_own_code = not type(child).__module__.startswith("torch.nn.")
+        is_layer = is_sharded(child) or (is_member and has_weights and bool(parts or has_own_code))
+        if is_layer and not any(map(is_sharded, parts)):
+            yield path, child
+        else:
+            yield from find_layers(child, path + ".")
+
+
+class ModuleTree:
+    """The model's modules, as one call finds them."""
+
+    def __init__(self, root: nn.Module, splits_at_layers: bool) -> None:
+        self.root = root
+        modules = dict(root.named_modules())
+        self._paths = {id(module): path for path, module in modules.items()}
+        self._layers = dict(find_layers(root))
+        self.is_sharded = any(map(is_sharded, modules.values()))
+        edges = [
+            *filter(is_sharded, modules.values()),
+            *(self._layers.values() if splits_at_layers else ()),
+        ]
+        self._edges = set(map(id, edges))
+        self._structures: dict[int, tuple[Any, ...]] = {}
+
+    @property
+    def layer_count(self) -> int:
+        return len(self._layers)
+
+    def path(self, module: nn.Module) -> str:
+        return self._paths[id(module)]
+
+    def is_edge(self, module: nn.Module) -> bool:
+        """No graph may hold a call of it, as FSDP must get its turn before and after."""
+        return id(module) in self._edges
+
+    def is_layer(self, path: str) -> bool:
+        return path in self._layers
+
+    def is_in_layer(self, path: str) -> bool:
+        while path and path not in self._layers:
+            path = path.rpartition(".")[0]
+        return bool(path)
+
+    def is_container(self, module: nn.Module) -> bool:
+        return isinstance(module, _CONTAINERS)
+
+    def is_worth_a_graph(self, module: nn.Module) -> bool:
+        """One of PyTorch's single ops is so only inside a layer, whose group can then rebuild it."""
+        if (path := self._paths.get(id(module))) is None:
+            return False
+        home = getattr(type(module).forward, "__module__", None) or ""
+        return self.is_in_layer(path) or not home.startswith("torch.nn.") or bool(module._modules)
+
+    def layers_in(self, module: nn.Module) -> list[nn.Module]:
+        return [layer for _, layer in find_layers(module) if id(layer) in self._paths]
+
+    def structure(self, module: nn.Module) -> tuple[Any, ...]:
+        """Equal for modules that are built alike. Their classes may differ, as under FSDP."""
+        if id(module) not in self._structures:
+            self._structures[id(module)] = tuple(type(part).forward for part in module.modules())
+        return self._structures[id(module)]

@@ -1,0 +1,128 @@
+#include "recompute/segments/trace_history.h"
+
+#include <algorithm>
+#include <functional>
+#include <utility>
+
+#include "core/strings.h"
+
+namespace lowtide {
+namespace {
+
+// The minimum that an error names is this fraction above the measured peak, which varies a little.
+constexpr Bytes kMinimumMargin = 50;
+// Under "auto", a step with nothing to go by keeps its activations up to this fraction of the
+// limit.
+constexpr Bytes kFirstShare = 4;
+// A trace is most exact for the options that it was measured with, so it is replaced a few times.
+// After that only a step that took more replaces it, and steps that differ leave the largest.
+constexpr int kMaxRevisions = 2;
+
+bool is_complete(const StepTrace& trace) {
+  return std::ranges::all_of(trace.segments,
+                             [](const SegmentRecord& s) { return s.options.is_complete; });
+}
+
+bool has_same_outline(const StepTrace& a, const StepTrace& b) {
+  const auto outline = [](const SegmentRecord& s) { return std::pair(s.name, s.group.size); };
+  return std::ranges::equal(a.segments, b.segments, {}, outline, outline);
+}
+
+// What `known` predicts for the choices that `measured` took. They have the same outline.
+Bytes predicted_for(const StepTrace& known, const StepTrace& measured) {
+  return known.peak_with(measured.taken());
+}
+
+}  // namespace
+
+bool CallShape::covers(const CallShape& other) const {
+  return (other.accumulating || !accumulating) &&
+         std::ranges::equal(sizes, other.sizes, std::greater_equal<>());
+}
+
+std::vector<std::pair<Bytes, double>> budget_curve(const StepTrace& trace, int points) {
+  const Bytes floor = trace.leanest_peak();
+  std::vector<std::pair<Bytes, double>> curve;
+  for (const SegmentChoices& choices : segment_curve(trace, points)) {
+    const Bytes peak = std::max(choices.peak, floor);
+    const Bytes budget = peak + (peak / kMinimumMargin);
+    if (!curve.empty() && curve.back().first == budget) curve.pop_back();
+    curve.emplace_back(budget, choices.seconds);
+  }
+  return curve;
+}
+
+BudgetError refusal_of(const StepTrace& trace, Bytes budget) {
+  const Bytes peak = trace.measured_peak();
+  return {budget, peak + (peak / kMinimumMargin), trace.describe_peak()};
+}
+
+SegmentedStep::Setup TraceHistory::setup_for(const CallShape& shape) {
+  const std::scoped_lock lock(mutex_);
+  SegmentedStep::Setup setup{.limit = budget_->limit()};
+  const Goal goal = setup.limit.goal;
+  if (budget_->kind() == MemoryBudget::Kind::kAuto)
+    setup.first_allowance = goal.allowance() / kFirstShare;
+  if (budget_->kind() == MemoryBudget::Kind::kShare && entries_.empty())
+    setup.limit = {Goal::smallest()};
+
+  auto nearest = entries_.end();
+  const auto distance = [&](const Entry& e) {
+    return std::pair(e.shape != shape, e.trace.unoptimized_peak());
+  };
+  for (auto entry = entries_.begin(); entry != entries_.end(); ++entry) {
+    if (entry->shape.covers(shape) &&
+        (nearest == entries_.end() || distance(*entry) < distance(*nearest)))
+      nearest = entry;
+  }
+  if (nearest == entries_.end()) return setup;
+  entries_.splice(entries_.begin(), entries_, nearest);
+  const StepTrace& trace = nearest->trace;
+  const Bytes peak = choose_options(trace.segments, goal, 0, trace.gap).peak;
+  if (!goal.is_met_by(peak) && !is_complete(trace)) {  // It was measured while there was room.
+    entries_.pop_front();
+    setup.first_allowance = 0;
+    return setup;
+  }
+  // Whether the budget can be met at all is for a step at its leanest to show.
+  if (peak > setup.limit.hard) return setup;
+  setup.expected = trace;
+  setup.is_same_size = nearest->shape == shape;
+  return setup;
+}
+
+TraceHistory::Verdict TraceHistory::record(const CallShape& shape, StepTrace trace,
+                                           bool ran_leanest) {
+  const std::scoped_lock lock(mutex_);
+  budget_->note_unoptimized_peak(trace.unoptimized_peak());
+  const Bytes peak = trace.measured_peak();
+  const Bytes hard = budget_->limit().hard;
+  Verdict verdict;
+  if (peak > hard && ran_leanest) verdict.refusal = refusal_of(trace, hard);
+  if (peak > hard)
+    verdict.warning = concat("a step took ", size_text(peak - hard), " more than its budget");
+
+  const auto known = std::ranges::find(entries_, shape, &Entry::shape);
+  if (known == entries_.end()) {
+    entries_.push_front({shape, std::move(trace)});
+  } else if (!has_same_outline(known->trace, trace)) {
+    // Layers that are skipped at random come back.
+    if (peak > hard || trace.unoptimized_peak() >= known->trace.unoptimized_peak())
+      known->trace = std::move(trace);
+  } else if (known->revisions++ < kMaxRevisions || peak > predicted_for(known->trace, trace)) {
+    known->revisions = std::min(known->revisions, kMaxRevisions);
+    known->trace = std::move(trace);
+  } else {
+    known->revisions = kMaxRevisions;
+  }
+  if (entries_.size() > kMaxTraces) {
+    // The largest stays, since without it a call of its size would run at its leanest.
+    const auto largest = std::ranges::max_element(
+        entries_, {}, [](const Entry& e) { return e.trace.unoptimized_peak(); });
+    entries_.splice(entries_.begin(), entries_, largest);
+    entries_.pop_back();
+  }
+  return verdict;
+}
+
+}  // namespace lowtide
