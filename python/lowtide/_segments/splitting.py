@@ -83,8 +83,9 @@ class _Splitter:
     def block(self, statements: list[ast.stmt], after: Names, at_jump: Names) -> list[ast.stmt]:
         made: list[ast.stmt] = []
         start = 0
+        cuts = self._cuts(statements)
         for end, statement in enumerate(statements):
-            if self._has_line(statement) or _leaves_block(statement, statements[-1]):
+            if statement in cuts:
                 live = live_before(statements[end:], after, at_jump)
                 made += self._part(statements[start:end], live)
                 live = live_before(statements[end + 1 :], after, at_jump)
@@ -101,6 +102,16 @@ class _Splitter:
         if middle == 0:
             return [self._in_python(statements[0], live, at_jump, self.block), *rest]
         return self.block(statements[:middle], live, at_jump) + self.block(rest, after, at_jump)
+
+    def _cuts(self, statements: list[ast.stmt]) -> list[ast.stmt]:
+        """Those that no part can hold. A part cannot jump, and returns only if it always does."""
+        cuts: list[ast.stmt] = []
+        for statement in reversed(statements):
+            may_return = not cuts and isinstance(statements[-1], ast.Return)
+            exits = _exits(statement, in_loop=False)
+            if self._has_line(statement) or not all(may_return and isinstance(node, ast.Return) for node in exits):
+                cuts.append(statement)
+        return cuts
 
     def _has_line(self, statement: ast.stmt) -> bool:
         return any(statement.lineno <= line <= (statement.end_lineno or 0) for line in self._lines)
@@ -185,16 +196,6 @@ class _Routing(_Unbinding):
 def _may_run_ops(statement: ast.stmt) -> bool:
     kinds = ast.Call, ast.BinOp, ast.UnaryOp, ast.AugAssign, ast.Subscript, ast.Compare
     return any(isinstance(node, kinds) for node in ast.walk(statement))
-
-
-def _leaves_block(statement: ast.stmt, last: ast.stmt) -> bool:
-    """A part can return only where its block does in any case, and it cannot jump."""
-    exits = {type(node) for node in _exits(statement, in_loop=False)}
-    return (
-        bool(exits - {ast.Return})
-        or bool(exits and not isinstance(last, ast.Return))
-        or bool(exits and hasattr(last, "is_added") and statement is not last)
-    )
 
 
 def _exits(node: ast.AST, in_loop: bool) -> Iterator[ast.AST]:
