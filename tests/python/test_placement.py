@@ -12,6 +12,7 @@ from torch import nn
 import tiny_models
 from lowtide import CaptureError, HierarchicalORTModule, LowtideError, ORTModule, PlanError
 from lowtide import _placement as placement
+from lowtide._capture.region import Callee
 from lowtide._capture.away import Away
 from lowtide._native import C
 from lowtide._placement_settings import read_placement
@@ -188,7 +189,7 @@ def test_capture_sees_a_weight_at_home_wherever_it_is():
     away = Away(list(layer.parameters()), torch.device("cpu"))
     with away.for_capture():
         ORTModule(layer)._lowtide_engine._whole.region.call(
-            compiler, layer, (torch.randn(3, 4),), {}
+            compiler, Callee(layer), (torch.randn(3, 4),), {}
         )
     assert "meta" not in traces[0] and traces[0].count("lowtide.gradient") == 2
     with away:

@@ -1,4 +1,8 @@
-"""Models that cannot be one graph keep the budget layer by layer, and in eager blocks."""
+"""Models that cannot be one graph keep the budget as segments: graphs and recorded stretches."""
+
+import gc
+import json
+import weakref
 
 import pytest
 import torch
@@ -6,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import tiny_models
+from heads import language_model, logits_bytes, tokens
 from lowtide import BudgetError, HierarchicalORTModule, LowtideError, ORTModule, profile_memory
 from twins import Net, Twins, assert_same, mlp, product_bytes
 
@@ -20,6 +25,15 @@ def between_layers(m, x):
 
 
 def inside_a_layer(m, x):
+    h = m.norm(m.inner(x))
+    torch._dynamo.graph_break()
+    h = F.selu(F.dropout(h, 0.2) * 2, inplace=True) + m.average
+    m.average.mul_(0.5).add_(h.detach().mean(0))
+    return x + m.out(h.sin())
+
+
+def out_of_sight(m, x):
+    _ = locals()  # So the function cannot be split, and all its ops are recorded as Python runs them.
     h = m.norm(m.inner(x))
     torch._dynamo.graph_break()
     h = F.selu(F.dropout(h, 0.2) * 2, inplace=True) + m.average
@@ -42,7 +56,7 @@ def build(kind, device):
             device
         )
     layers = [
-        Net(inside_a_layer, inner=mlp(1, WIDTH), norm=nn.BatchNorm1d(WIDTH),
+        Net(inside_a_layer if kind == "split" else out_of_sight, inner=mlp(1, WIDTH), norm=nn.BatchNorm1d(WIDTH),
             out=nn.Linear(WIDTH, WIDTH), average=torch.zeros(WIDTH))
         for _ in range(8)
     ]  # fmt: skip
@@ -56,25 +70,25 @@ def peak_of_step(model, x):
     return profile.peak_bytes
 
 
-KINDS = ["graphs", "blocks", "flat"]
+KINDS = ["graphs", "split", "recorded", "flat"]
 
 
 @pytest.mark.parametrize("budget", ["auto", "60%", "min"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_each_rung_gives_eagers_training(kind, budget, device):
+def test_segments_give_eagers_training(kind, budget, device):
     twins = Twins(build(kind, device), memory_budget=budget)
     for rows in (256, 256, 200):
         x = torch.randn(rows, WIDTH, device=device)
         twins.both(lambda model, x=x: model(x).backward())
     report = twins.report
-    assert report.native_calls == (3 if kind == "graphs" else 0)
+    assert report.native_calls == 3
     assert (report.recomputed_ops > 0) == (budget != "auto")
-    assert all("test_segments.py:" in reason for reason in report.fallbacks)
-    assert len(report.fallbacks) == (2 if kind == "blocks" else 1)
+    (reason,) = report.fallbacks
+    assert "test_segments.py:" in reason and "stay in memory" in reason and "would avoid" in reason
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_each_rung_keeps_the_budget_and_uses_it(kind, device):
+def test_segments_keep_the_budget_and_use_it(kind, device):
     model, x = build(kind, device), torch.randn(1024, WIDTH, device=device)
     eager = peak_of_step(model, x)
     model.zero_grad()
@@ -93,15 +107,169 @@ def test_each_rung_keeps_the_budget_and_uses_it(kind, device):
         assert wrapped.memory_report().predicted_peak_bytes == pytest.approx(peaks[-1], rel=0.03)
 
 
-def test_the_second_rung_by_name(device):
-    twins = Twins(tiny_models.build("llama", device))
-    twins.wrapped = HierarchicalORTModule(twins.wrapped, memory_opt_level=1, exact=True)
-    twins.step(**tiny_models.batch("llama", device))
-    paths = {path for path, _, _ in twins.report.recomputed}
-    assert {"model.layers.0.mlp", "model.layers.1.mlp"} <= paths
-    assert twins.report.captures == 2
-    with pytest.raises(LowtideError, match="layer by layer"):
-        twins.wrapped.save_plan("unused.json")
+def test_layers_by_name_share_one_capture(device):
+    captures = []
+    for depth in (3, 12):
+        model = Net(lambda m, x: m.layers(x).square().mean(), layers=mlp(depth)).to(device)
+        twins = Twins(model)
+        twins.wrapped = HierarchicalORTModule(twins.wrapped, memory_opt_level=1, exact=True)
+        twins.step(torch.randn(8, 16, device=device))
+        paths = {path for path, _, _ in twins.report.recomputed}
+        assert {f"layers.{i}.1" for i in range(depth)} <= paths
+        captures.append(twins.report.captures)
+        assert twins.report.capture_seconds > 0
+    assert captures[0] == captures[1]
+
+
+def test_layers_that_differ_do_not_share_a_graph():
+    model = build("split", "cpu")
+    twins = Twins(model, whole=False, memory_budget="min")
+    changes = [
+        lambda m: None,
+        lambda m: m.layers[3].norm.eval(),
+        lambda m: setattr(m.layers[4].inner[0][3], "p", 0.5),
+        lambda m: m.layers[5].out.requires_grad_(False),
+        lambda m: m.layers[6].out.register_forward_hook(lambda *hooked: hooked[2] * 2),
+    ]
+    for change in changes:
+        change(twins.plain), change(twins.wrapped)
+        twins.step(torch.randn(64, WIDTH))
+
+
+def broken_llama(device):
+    model = tiny_models.build("llama", device)
+    for layer in model.model.layers:
+        layer.mlp.register_forward_pre_hook(lambda *_: torch._dynamo.graph_break())
+    return model
+
+
+@pytest.mark.cuda_slice
+@pytest.mark.parametrize("exact", [True, False])
+def test_a_checkpointed_layer_gives_eagers_training_and_cache(exact, device):
+    twins = Twins(broken_llama(device), whole=False, exact=exact, memory_budget="min")
+    for _ in range(3):
+        twins.step(**tiny_models.batch("llama", device))
+
+    def twice(model):
+        model.zero_grad()
+        output = model(**tiny_models.batch("llama", device))
+        output.loss.backward(retain_graph=True)
+        (first,) = torch.autograd.grad(output.loss, model.model.embed_tokens.weight)
+        return first
+
+    twins.both(twice)
+
+
+def test_a_second_derivative_reaches_through_checkpointed_layers():
+    def penalty(model):
+        x = torch.randn(64, WIDTH, requires_grad=True)
+        (slope,) = torch.autograd.grad(model(x), x, create_graph=True)
+        slope.square().sum().backward()
+
+    Twins(build("flat", "cpu"), whole=False, exact=False, memory_budget="min").both(penalty)
+
+
+def test_a_break_inside_each_layer_costs_little_memory(device):
+    def layer(m, x):
+        h = m.up(x).relu()
+        if m.breaks:
+            torch._dynamo.graph_break()
+        return x + m.down(h)
+
+    def smallest(breaks):
+        parts = [Net(layer, up=nn.Linear(16, 64), down=nn.Linear(64, 16), breaks=breaks) for _ in range(12)]
+        model = Net(lambda m, x: m.layers(x).sum(), layers=nn.Sequential(*parts)).to(device)
+        wrapped = HierarchicalORTModule(model, memory_budget="min", exact=True)
+        return max(peak_of_step(wrapped, torch.randn(8192, 16, device=device)) for _ in range(3))
+
+    assert smallest(breaks=True) <= 1.25 * smallest(breaks=False)
+
+
+def test_a_write_that_counts_no_version_is_not_lost_by_checkpointing():
+    def layer(m, x):
+        h = m.up(x)
+        h.detach().numpy()[:, 0] = 1
+        g = h.sin()
+        torch._dynamo.graph_break()
+        return m.down(g.cos())
+
+    parts = [Net(layer, up=nn.Linear(16, 16), down=nn.Linear(16, 16)) for _ in range(3)]
+    twins = Twins(nn.Sequential(*parts), whole=False, memory_budget="min")
+    for _ in range(2):
+        twins.step(torch.randn(8192, 16))
+
+
+def broken_language_model():
+    model = language_model()
+    model.trunk[1].register_forward_hook(lambda *_: torch._dynamo.graph_break())
+    return model
+
+
+def test_the_head_after_a_break_is_chunked_from_the_first_step():
+    twins = Twins(broken_language_model(), whole=False, exact=False, memory_budget="min")
+    ids, labels = tokens(rows=8)
+    with profile_memory() as profile:
+        twins.wrapped(ids, labels)[0].backward()
+    assert twins.report.chunked_regions == 1
+    assert profile.peak_bytes < logits_bytes(ids) / 4
+    twins.step(ids, labels, loss=lambda output: output[0] + output[1].logsumexp(-1).mean())
+
+
+@pytest.mark.parametrize("kind", ["split", "recorded"])
+def test_each_point_of_the_curve_is_a_budget_that_works(kind):
+    model, x = build(kind, "cpu"), torch.randn(1024, WIDTH)
+    wrapped = ORTModule(model, memory_budget="min")
+    peak_of_step(wrapped, x)
+    curve = wrapped.memory_curve(3)
+    assert len(curve) == 3 and curve[0].seconds > curve[-1].seconds
+    for point in curve:
+        wrapped = ORTModule(model, memory_budget=point.peak_bytes)
+        assert max(peak_of_step(wrapped, x) for _ in range(3)) <= point.peak_bytes
+
+
+@pytest.mark.parametrize("kind", ["split", "recorded"])
+def test_a_saved_plan_gives_the_same_step_without_a_budget(kind, tmp_path, caplog):
+    model, x = build(kind, "cpu"), torch.randn(1024, WIDTH)
+    wrapped = ORTModule(model, memory_budget=int(0.6 * peak_of_step(model, x)))
+    peak = [peak_of_step(wrapped, x) for _ in range(3)][-1]
+    wrapped.save_plan(tmp_path / "plan.json")
+    assert json.loads((tmp_path / "plan.json").read_text())["version"] == 2
+    again = ORTModule(model, plan=tmp_path / "plan.json", memory_budget=None)
+    assert [peak_of_step(again, x) for _ in range(2)][-1] == pytest.approx(peak, rel=0.02)
+    assert again.memory_report().recomputed == wrapped.memory_report().recomputed
+    with pytest.raises(LowtideError, match="no one graph"):
+        again.export(tmp_path / "model.onnx")
+
+
+def test_ragged_lengths_keep_the_budget():
+    model = build("split", "cpu")
+    budget = peak_of_step(model, torch.randn(1024, WIDTH)) // 2
+    wrapped = ORTModule(model, memory_budget=budget)
+    for rows in (600, 1024, 300, 900, 1000, 1024, 700, 64):
+        assert peak_of_step(wrapped, torch.randn(rows, WIDTH)) <= budget
+    assert wrapped.memory_report().recomputed_ops == 0
+
+
+def test_a_budget_that_only_backward_exceeds_is_refused_before_the_optimizer_steps():
+    model, x = build("split", "cpu"), torch.randn(1024, WIDTH)
+    with pytest.raises(BudgetError) as first:
+        ORTModule(model, memory_budget=1000)(x)
+    state = [*map(torch.clone, model.buffers()), torch.get_rng_state()]
+    with pytest.raises(BudgetError, match="iB") as second:
+        ORTModule(model, memory_budget=int(0.95 * first.value.minimum_bytes))(x).backward()
+    assert second.value.minimum_bytes == pytest.approx(first.value.minimum_bytes, rel=0.02)
+    assert_same([*model.buffers(), torch.get_rng_state()], state)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_call_without_a_backward_leaves_nothing_behind(kind):
+    model = build(kind, "cpu")
+    wrapped, x = ORTModule(model, memory_budget="min"), torch.randn(4096, WIDTH)
+    wrapped(x)
+    alive = [weakref.ref(item) for item in (model, next(model.parameters()), x)]
+    del model, wrapped, x
+    gc.collect()
+    assert not any(reference() is not None for reference in alive)
 
 
 def test_random_branches_step_down_instead_of_capturing_for_ever():
@@ -116,9 +284,10 @@ def test_random_branches_step_down_instead_of_capturing_for_ever():
     assert "a new graph for nearly every call" in twins.report.fallbacks[0]
 
 
-def test_an_unseen_write_keeps_the_blocks_activations():
+def test_an_unseen_write_keeps_the_stretchs_activations():
     def layer(m, x):
-        h = m.inner(x)
+        _ = locals()
+        h = m.inner(x).neg()
         with torch._C._DisableTorchDispatch():
             h.detach().numpy()[:, 0] = 1
         return h.sin().cos()
@@ -128,8 +297,9 @@ def test_an_unseen_write_keeps_the_blocks_activations():
     assert any("gave other values" in reason for reason in twins.report.fallbacks)
 
 
-def test_a_change_before_backward_is_an_error_in_a_block_too():
-    model = ORTModule(build("blocks", "cpu"), memory_budget="min")
+@pytest.mark.parametrize("kind", ["split", "recorded"])
+def test_a_change_before_backward_is_an_error_in_a_segment_too(kind):
+    model = ORTModule(build(kind, "cpu"), memory_budget="min")
     loss = model(torch.randn(64, WIDTH))
     for weight in model.parameters():
         weight.data.add_(1)
@@ -175,7 +345,7 @@ def test_layers_fuse_and_say_that_they_count_occurrences_apart(caplog):
     model(torch.randn(64, WIDTH)).backward()
     assert model.memory_report().fused_kernels >= 8
     (message,) = (record.message for record in caplog.records if record.name == "lowtide")
-    assert "counted anew in each layer" in message
+    assert "counted anew in each segment" in message
 
 
 def test_stepping_in_backward_lets_layers_fit_below_their_gradients():

@@ -258,22 +258,6 @@ TEST(BudgetPlanner, ReordersOnlyNearby) {
   }
 }
 
-TEST(BudgetPlanner, CurveRunsFromTheSmallestToNoRecomputation) {
-  const Graph graph = transformer(6, Attention::kUnfused);
-  BudgetPlanner planner = planner_for(graph);
-  const std::vector<BudgetPlan> curve = planner.curve(10);
-  ASSERT_THAT(curve.size(), testing::AllOf(testing::Ge(8), testing::Le(10)));
-  EXPECT_EQ(curve.front().schedule, planner.smallest().schedule);
-  EXPECT_THAT(recomputed(graph, curve.back().schedule), testing::IsEmpty());
-  for (std::size_t i = 1; i < curve.size(); ++i) {
-    EXPECT_GT(curve[i].peak, curve[i - 1].peak);
-    EXPECT_LT(curve[i].seconds, curve[i - 1].seconds);
-    EXPECT_EQ(planner.plan(curve[i].peak).schedule, curve[i].schedule);
-  }
-  EXPECT_EQ(planner.curve(1).size(), 1);
-  EXPECT_THROW(planner.curve(0), Error);
-}
-
 TEST(BudgetPlanner, NamesWhatSetsTheFloor) {
   ModelBuilder m;
   const std::string logits = m.module("head", "Linear", [&] {

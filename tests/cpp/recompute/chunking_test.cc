@@ -11,6 +11,7 @@
 #include "core/text/graph_text.h"
 #include "recompute/chunking/chunk_sizes.h"
 #include "recompute/step/pipeline.h"
+#include "tests/cpp/recompute/test_models.h"
 
 namespace lowtide {
 namespace {
@@ -19,34 +20,8 @@ using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using ::testing::IsEmpty;
 
-// Returns its loss and its logits.
-constexpr std::string_view kHead = R"(lowtide 1
-symbol n = 1024
-input %n: scalar
-input %x: float32[n, 16]
-input %w: float32[4096, 16] parameter "head.weight"
-input %y: int64[n]
-forward
-  %wt: float32[16, 4096] strides[1, 16] view %w = aten.t.default(%w)
-  %z: float32[n, 4096] = aten.mm.default(%x, %wt)
-  %p: float32[n, 4096] = aten._log_softmax.default(%z, 1, false)
-  %loss: float32[], %count: float32[] = aten.nll_loss_forward.default(%p, %y, None, 1, -100)
-backward
-  %g: float32[] = lowtide.tangent(0, None)
-  %gp: float32[n, 4096] = aten.nll_loss_backward.default(%g, %p, %y, None, 1, -100, %count)
-  %share: float32[n, 4096] = aten._log_softmax_backward_data.default(%gp, %p, 1, "float32")
-  %gz: float32[n, 4096] = lowtide.tangent(1, %share)
-  %gzt: float32[4096, n] strides[1, 4096] view %gz = aten.t.default(%gz)
-  %gw: float32[4096, 16] = aten.mm.default(%gzt, %x)
-  lowtide.gradient(2, %gw)
-  %gx: float32[n, 16] = aten.mm.default(%gz, %w)
-  lowtide.gradient(1, %gx)
-output %loss
-output %z
-)";
-
 Graph head(const std::string& from = "", const std::string& to = "") {
-  std::string text(kHead);
+  std::string text(test::kHead);
   for (auto at = text.find(from); !from.empty() && at != std::string::npos;
        at = text.find(from, at + to.size())) {
     text.replace(at, from.size(), to);
@@ -54,7 +29,7 @@ Graph head(const std::string& from = "", const std::string& to = "") {
   return simplified(parse_graph(text));
 }
 
-std::vector<std::vector<Record>> ladder_of(const Graph& graph, std::int64_t rows = 1024) {
+std::vector<std::vector<Record>> chunkings_of(const Graph& graph, std::int64_t rows = 1024) {
   return chunkings(graph, find_wide_regions(graph), {{"n", rows}});
 }
 
@@ -83,7 +58,7 @@ TEST(Chunking, EachRungIsSmaller) {
   const Graph whole = head();
   Bytes last = peak_of(whole);
   std::vector<std::string> rows;
-  for (const std::vector<Record>& rung : ladder_of(whole)) {
+  for (const std::vector<Record>& rung : chunkings_of(whole)) {
     Graph graph = whole;
     EXPECT_THAT(replay(graph, rung), IsEmpty());
     EXPECT_LT(peak_of(graph), last);
@@ -92,12 +67,12 @@ TEST(Chunking, EachRungIsSmaller) {
   }
   // A chunk of 8 rows is 128 KiB, and the weight and the rows that it multiplies are 320 KiB.
   EXPECT_THAT(rows, ElementsAre("128", "32", "8"));
-  EXPECT_THAT(ladder_of(whole, 4), IsEmpty());
+  EXPECT_THAT(chunkings_of(whole, 4), IsEmpty());
 }
 
 TEST(Chunking, TheLogitsBecomeLazy) {
   Graph graph = head();
-  replay(graph, ladder_of(graph).front());
+  replay(graph, chunkings_of(graph).front());
   const std::vector<LazyOutputSpec> lazy = lazy_outputs(graph);
   ASSERT_EQ(lazy.size(), 1);
   EXPECT_EQ(lazy[0].output, 1);
@@ -107,10 +82,10 @@ TEST(Chunking, TheLogitsBecomeLazy) {
 
 TEST(Chunking, BackwardRunsEarlyUnlessItCouldUnderflow) {
   Graph wide = head();
-  replay(wide, ladder_of(wide).front());
+  replay(wide, chunkings_of(wide).front());
   EXPECT_THAT(loops_of(wide), ElementsAre(Phase::kForward));
   Graph narrow = head("float32", "float16");
-  replay(narrow, ladder_of(narrow).front());
+  replay(narrow, chunkings_of(narrow).front());
   EXPECT_THAT(loops_of(narrow), ElementsAre(Phase::kForward, Phase::kBackward));
 }
 
@@ -123,7 +98,7 @@ TEST(Chunking, APaddedHeadIsChunkedToo) {
   ASSERT_THAT(replay(graph, padding), IsEmpty());
   ASSERT_EQ(find_wide_regions(graph).at(0).refusal, "");
   const Optimized optimized =
-      optimize(graph, {.has_budget = true, .chunks = ladder_of(graph).back()});
+      optimize(graph, {.has_budget = true, .chunks = chunkings_of(graph).back()});
   EXPECT_THAT(optimized.warnings, IsEmpty());
   EXPECT_THAT(loops_of(optimized.graph), ElementsAre(Phase::kForward));
   EXPECT_LT(peak_of(optimized.graph), peak_of(graph) / 10);
@@ -132,7 +107,7 @@ TEST(Chunking, APaddedHeadIsChunkedToo) {
 TEST(Chunking, TheRecordsAloneGiveTheFusedLoops) {
   Graph graph = head();
   const Optimized optimized =
-      optimize(graph, {.has_budget = true, .chunks = ladder_of(graph).back()});
+      optimize(graph, {.has_budget = true, .chunks = chunkings_of(graph).back()});
   EXPECT_THAT(replay(graph, optimized.records), IsEmpty());
   EXPECT_THAT(to_text(graph), HasSubstr("lowtide.fused"));
   EXPECT_EQ(to_text(graph), to_text(optimized.graph));
@@ -141,13 +116,13 @@ TEST(Chunking, TheRecordsAloneGiveTheFusedLoops) {
 
 TEST(Chunking, ASoftmaxAcrossRowsIsRefusedWithItsReason) {
   const Graph graph = head("%z, 1, false", "%z, 0, false");
-  EXPECT_THAT(ladder_of(graph), IsEmpty());
+  EXPECT_THAT(chunkings_of(graph), IsEmpty());
   EXPECT_THAT(refusals_text(graph, find_wide_regions(graph), complete_bindings(graph), 0),
               HasSubstr("%p = aten._log_softmax.default is not known to treat rows independently"));
 }
 
 TEST(Chunking, ARecordThatDoesNotFitIsSkippedAndChangesNothing) {
-  const Record good = ladder_of(head()).front().front();
+  const Record good = chunkings_of(head()).front().front();
   const auto reason = [](Graph graph, const Record& record) {
     const std::string before = to_text(graph);
     const std::vector<SkippedRecord> skipped = replay(graph, std::span(&record, 1));

@@ -45,22 +45,23 @@ TEST(CostModel, ScalesMeasurementsAndCalibratesTheRest) {
 
 TEST(BudgetState, AShareFollowsTheLargestBatch) {
   BudgetState state({MemoryBudget::Kind::kShare, 0.5});
-  EXPECT_EQ(state.limit(1000).hard, 500);
-  EXPECT_EQ(state.limit(100).hard, 500);
-  EXPECT_EQ(state.limit(4000).hard, 2000);
+  for (const auto& [peak, limit] : {std::pair(1000, 500), {100, 500}, {4000, 2000}}) {
+    state.note_unoptimized_peak(peak);
+    EXPECT_EQ(state.limit().hard, limit);
+  }
 }
 
 TEST(BudgetState, AutoIgnoresSmallChangesAndForgetsAFailureWhenMemoryComesFree) {
   BudgetState state({MemoryBudget::Kind::kAuto});
   state.set_free_memory(1000);
-  const Limit first = state.limit(0);
-  EXPECT_EQ(first.bytes, 920);
+  const Limit first = state.limit();
+  EXPECT_EQ(first.goal.allowance(), 920);
   state.set_free_memory(980);
-  EXPECT_EQ(state.limit(0), first);
+  EXPECT_EQ(state.limit(), first);
   state.note_out_of_memory(900);
-  EXPECT_EQ(state.limit(0).bytes, 720);
+  EXPECT_EQ(state.limit().goal.allowance(), 720);
   state.set_free_memory(2000);
-  EXPECT_EQ(state.limit(0).bytes, 1840);
+  EXPECT_EQ(state.limit().goal.allowance(), 1840);
 }
 
 }  // namespace

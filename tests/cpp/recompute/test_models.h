@@ -184,6 +184,32 @@ inline Graph transformer(int layers, Attention attention = Attention::kKernel) {
   return m.finish(m.linear("head", x));
 }
 
+// Returns its loss and its logits.
+inline constexpr std::string_view kHead = R"(lowtide 1
+symbol n = 1024
+input %n: scalar
+input %x: float32[n, 16]
+input %w: float32[4096, 16] parameter "head.weight"
+input %y: int64[n]
+forward
+  %wt: float32[16, 4096] strides[1, 16] view %w = aten.t.default(%w)
+  %z: float32[n, 4096] = aten.mm.default(%x, %wt)
+  %p: float32[n, 4096] = aten._log_softmax.default(%z, 1, false)
+  %loss: float32[], %count: float32[] = aten.nll_loss_forward.default(%p, %y, None, 1, -100)
+backward
+  %g: float32[] = lowtide.tangent(0, None)
+  %gp: float32[n, 4096] = aten.nll_loss_backward.default(%g, %p, %y, None, 1, -100, %count)
+  %share: float32[n, 4096] = aten._log_softmax_backward_data.default(%gp, %p, 1, "float32")
+  %gz: float32[n, 4096] = lowtide.tangent(1, %share)
+  %gzt: float32[4096, n] strides[1, 4096] view %gz = aten.t.default(%gz)
+  %gw: float32[4096, 16] = aten.mm.default(%gzt, %x)
+  lowtide.gradient(2, %gw)
+  %gx: float32[n, 16] = aten.mm.default(%gz, %w)
+  lowtide.gradient(1, %gx)
+output %loss
+output %z
+)";
+
 inline RecomputeResult apply_plan(const Graph& graph, const std::string& plan, int level = 0) {
   return optimize_memory(graph, {.plan = parse_plan(plan, "test.json"), .level = level});
 }

@@ -11,8 +11,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from heads import language_model, tokens
-from lowtide import ORTModule, profile_memory
+from heads import language_model, logits_bytes, tokens
+from lowtide import BudgetError, ORTModule, profile_memory
 from twins import Net, assert_same, mlp
 
 
@@ -159,6 +159,54 @@ def chunked_head_with_tied_weights():
     assert wrapped.memory_report().chunked_regions == 1
 
 
+def sharded_language_model(head_is_sharded):
+    torch.manual_seed(0)
+    model, mesh = language_model(), init_device_mesh("cpu", (2,))
+    model.trunk = mlp(4)
+    for part in (*model.trunk, *[model.head] * head_is_sharded, model):
+        fully_shard(part, mesh=mesh)
+    return model
+
+
+def sharded_head_is_chunked_within_the_budget(head_is_sharded):
+    torch.manual_seed(dist.get_rank())
+    ids, labels = tokens(rows=8, length=200 + dist.get_rank())
+    budget = logits_bytes(ids) // 3
+    plain = sharded_language_model(head_is_sharded)
+    wrapped = ORTModule(sharded_language_model(head_is_sharded), memory_budget=budget)
+    for index in range(3):
+        found = []
+        for model in (plain, wrapped):
+            torch.manual_seed(index)
+            model.zero_grad()
+            with profile_memory() as profile:
+                loss, logits = model(ids, labels)
+                loss.backward()
+            found.append([loss, gradients(model), logits.detach()[0, :3] + 0])
+        assert_same(*found, exact=False)
+        assert profile.peak_bytes <= budget
+    report = wrapped.memory_report()
+    assert report.chunked_regions == 1
+    assert abs(report.predicted_peak_bytes / profile.peak_bytes - 1) < 0.05
+    assert_native(wrapped, 3)
+
+
+def a_refused_rank_finishes_its_collectives():
+    budget = 1000 if dist.get_rank() == 0 else "1GiB"
+    wrapped = ORTModule(sharded_language_model(False), memory_budget=budget)
+    minimum = torch.zeros((), dtype=torch.int64)
+    try:
+        wrapped(*tokens())[0].backward()
+    except BudgetError as error:
+        minimum += error.minimum_bytes
+    assert bool(minimum) == (dist.get_rank() == 0)
+    dist.all_reduce(minimum)
+    wrapped = ORTModule(sharded_language_model(False), memory_budget=int(minimum))
+    for _ in range(2):
+        wrapped.zero_grad()
+        wrapped(*tokens())[0].backward()
+
+
 SCENARIOS = {
     "ddp": [
         ranks_plan_differently,
@@ -169,6 +217,9 @@ SCENARIOS = {
     "fsdp": [
         lambda: sharded(wrap_first=False, forwards=2, reduce_dtype=torch.bfloat16),
         lambda: sharded(wrap_first=True, forwards=1),
+        lambda: sharded_head_is_chunked_within_the_budget(head_is_sharded=False),
+        lambda: sharded_head_is_chunked_within_the_budget(head_is_sharded=True),
+        a_refused_rank_finishes_its_collectives,
     ],
 }
 
