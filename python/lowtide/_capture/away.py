@@ -11,6 +11,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from lowtide._errors import UnsupportedDataError
+from lowtide._subclasses import is_wrapper
+
 _METADATA = {"size", "dim", "numel", "stride", "element_size", "is_floating_point", "__len__"}
 _VIEWING_ATTRIBUTES = {"T", "mT", "H", "mH"}
 _DEVICE_ATTRIBUTES = {"device", "is_cuda", "is_cpu"}
@@ -74,6 +77,8 @@ def fake_at_home(make_fake: Any, real: Any, *args: Any, **kwargs: Any) -> Any:
     fake, away = make_fake(real, *args, **kwargs), _capturing.get()
     if away is None or id(real) not in away.ids:
         return fake
+    if is_wrapper(real):
+        raise UnsupportedDataError(f"a {type(real).__name__} is placed on another device")
     with fake.fake_mode:
         moved = torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device=away.home)
         return torch.nn.Parameter(moved, fake.requires_grad)

@@ -24,6 +24,7 @@ from lowtide._python_ops.record import Record, TensorKind, preserved_buffers, re
 from lowtide._python_ops.registry import qualified_name, verdict
 from lowtide._python_ops.surroundings import Snapshot, Surroundings
 from lowtide._state import Precision
+from lowtide._subclasses import check_flattens, is_wrapper, outline
 
 
 @dataclass
@@ -178,6 +179,8 @@ def _sizes(fake: Any) -> Any:
 def _template(tx: Any, argument: Any, operands: list[Any]) -> Any:
     """Replaces tensors and numbers by Operands, which it appends to `operands`."""
     argument = argument.realize()
+    if isinstance(argument, variables.TensorVariable) and is_wrapper(_fake_of(argument)):
+        return _wrapper_template(tx, argument, operands)
     if isinstance(argument, (variables.TensorVariable, SymNodeVariable)):
         operands.append(argument)
         return Operand(len(operands) - 1)
@@ -199,6 +202,27 @@ def _template(tx: Any, argument: Any, operands: list[Any]) -> Any:
         install_guard(argument.source.make_guard(GuardBuilder.ID_MATCH))
         return Shared(argument.value)
     raise refusal(tx, "an autograd.Function takes an object that this call has made or changed")
+
+
+def _fake_of(tensor: Any) -> Any:
+    return tensor.as_proxy().node.meta["example_value"]
+
+
+def _wrapper_template(tx: Any, argument: Any, operands: list[Any]) -> Any:
+    """The operands are the tensors that it wraps, and each run gets a new subclass around them."""
+    fake, label = _fake_of(argument), "an argument of an autograd.Function"
+    check_flattens(fake, label)
+    if argument.source is None:  # A ctx that saves it keeps its tensors, unknown to the plan.
+        raise refusal(tx, f"{label} is a {type(fake).__name__} that this call has made")
+
+    def operand(_: Any, path: tuple[str, ...]) -> Any:
+        part = argument
+        for name in path:
+            proxy = tx.output.create_proxy("call_function", getattr, (part.as_proxy(), name), {})
+            part = wrap_fx_proxy(tx, proxy)
+        return _template(tx, part, operands)
+
+    return outline(fake, operand)
 
 
 def _list_of_the_model(tx: Any, argument: Any) -> Shared | None:

@@ -28,7 +28,8 @@ class GraphCall:
     # Takes results that have only their sizes, by position, and gives tensors that stand for them.
     defer: Callable[[Replay, dict[int, torch.Tensor]], dict[int, torch.Tensor]]
 
-    def __call__(self, *inputs: Any) -> tuple[Any, ...]:
+    def __call__(self, *given: Any) -> tuple[Any, ...]:
+        inputs = self.graph.boundary.flat(given)
         state = self.hidden_state() if self.hidden_state else None
         replay = Replay(self.graph, inputs, state)
         try:

@@ -134,6 +134,8 @@ class Recorder(TorchDispatchMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
+            return NotImplemented  # The subclass's turn, whose ops on plain tensors come back here.
         fixes_sizes = _FIXES_SIZES_SILENTLY and func is aten.size.default and not self.may_fix_sizes
         if fixes_sizes and any(isinstance(size, torch.SymInt) for size in args[0].shape):
             raise RuntimeError("the op needs concrete values for symbolic sizes")

@@ -67,19 +67,27 @@ class EagerGraph:
         }
         inputs = module.graph.find_nodes(op="placeholder")
         self._inputs = [copies[node] for node in inputs]
-        self.devices = [getattr(node.meta["example_value"], "device", None) for node in inputs]
-        tensors = {i: item for i, item in enumerate(examples) if isinstance(item, torch.Tensor)}
+        self.boundary, self.devices = trace.boundary, trace.devices
+        flat = self.boundary.flat(examples)
+        tensors = {i: item for i, item in enumerate(flat) if isinstance(item, torch.Tensor)}
         self.arguments = [i for i, item in tensors.items() if type(item) is torch.Tensor]
         self.versioned = [i for i, item in tensors.items() if not item.is_inference()]
         returned: Any = module.graph.output_node().args[0]
         fakes = enumerate(node.meta.get("example_value") for node in returned)
         self.differentiable = {i for i, fake in fakes if getattr(fake, "requires_grad", False)}
         # The updated inputs whose old values have a bearing on the results.
-        self.reread = {i for i in self.updated if not _is_only_updated(inputs[i])}
+        self.reread = {*self.updated} - {
+            place
+            for place, node in zip(self.boundary.outlines, inputs, strict=True)
+            if place in self.updated
+            and place not in self.boundary.shared
+            and _is_only_updated(node)
+        }
 
     def run(self, inputs: Sequence[Any], wanted: Sequence[int], keep: Callable[..., Any]) -> Any:
         """`keep` of each of those results, by position. It runs no further than they need."""
-        values = dict(zip(self._inputs, inputs, strict=True)) | self._constants
+        values = dict(zip(self._inputs, self.boundary.nested(inputs), strict=True))
+        values |= self._constants
         waiting = {self._returned[position] for position in wanted}
         last_reader = {read: node for node in self._nodes for read in node.all_input_nodes}
         kept = {}

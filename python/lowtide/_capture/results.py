@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from lowtide._capture.recorder import Recorder
-from lowtide._errors import CaptureError
+from lowtide._errors import CaptureError, UnsupportedDataError
 from lowtide._native import C
+from lowtide._subclasses import is_wrapper
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ def place_results(
     places = {id(item): index for index, item in enumerate(inputs)}
 
     def place(tensor: torch.Tensor) -> int:
+        if is_wrapper(tensor):
+            raise UnsupportedDataError(f"it returns a {type(tensor).__name__}, a tensor subclass")
         if id(tensor) not in places:
             places[id(tensor)] = len(inputs) + len(outputs)
             outputs.append(tensor)

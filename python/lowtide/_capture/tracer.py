@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import operator
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from torch.fx.experimental.symbolic_shapes import rebind_unbacked
 
 from lowtide._capture import ir
 from lowtide._capture.backward import record_backward
+from lowtide._capture.boundary import Boundary, Part, flatten_inputs
 from lowtide._capture.function_site import FunctionSite
 from lowtide._capture.handlers import check_handlers
 from lowtide._capture.markers import MOMENTUM, batch_norm, expect_branch
@@ -28,6 +30,7 @@ from lowtide._capture.symbols import SYMBOLIC
 from lowtide._errors import CaptureError, UnsupportedDataError
 from lowtide._python_ops.runtime import PythonOp
 from lowtide._state import Precision
+from lowtide._subclasses import leaves
 
 # Calls that give nothing and run no op: checks that guards make, and switches that are set back.
 _HARMLESS = re.compile(
@@ -39,6 +42,8 @@ _HARMLESS = re.compile(
 @dataclass
 class Trace:
     text: str
+    boundary: Boundary
+    devices: list[torch.device | None]  # By input, but for the constants.
     constants: list[torch.Tensor]
     python_ops: list[PythonOp]
     results: list[Result]
@@ -105,13 +110,17 @@ class _Tracer:
         self, module: fx.GraphModule, examples: Sequence[Any], deferred: Collection[fx.Node]
     ) -> Trace:
         placeholders = module.graph.find_nodes(op="placeholder")
-        inputs = [self._add_input(*pair) for pair in zip(placeholders, examples, strict=True)]
+        boundary, parts = flatten_inputs(placeholders, examples, self._names)
+        inputs = [self._add_input(part) for part in parts]
+        nested = boundary.nested(inputs)
         histories = [getattr(item, "grad_fn", None) for item in inputs]
         with self._recorder:
             switches = _switches()
-            returned = self._run(module, inputs)
+            returned = self._run(module, nested)
             if _switches() != switches:
                 raise CaptureError("it leaves gradients or autocast switched on or off")
+            if not all(map(operator.is_, leaves(nested), leaves(boundary.nested(inputs)))):
+                raise UnsupportedDataError("a tensor subclass replaces the tensors that it wraps")
             outputs: list[torch.Tensor] = []
             nodes: Any = module.graph.output_node().args[0]
             left_out = [node in deferred for node in nodes]
@@ -138,6 +147,8 @@ class _Tracer:
         check_handlers(module.graph, self._with_effects, has_effects)
         return Trace(
             ir.to_text(graph),
+            boundary,
+            [getattr(part.example, "device", None) for part in parts],
             self._recorder.constants,
             self._python_ops,
             results,
@@ -147,9 +158,8 @@ class _Tracer:
             has_effects=has_effects,
         )
 
-    def _add_input(self, node: fx.Node, real: Any) -> Any:
-        example = node.meta["example_value"]
-        kind, label = self._names.of_input(real, node)
+    def _add_input(self, part: Part) -> Any:
+        example, real, kind, label = part.example, part.real, part.kind, part.label
         if isinstance(example, SYMBOLIC):
             self._symbolic = True
             self._recorder.add_input(example, kind, label)

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.autograd.function import FunctionCtx
 
+from lowtide._subclasses import Wrapper, is_wrapper, leaves, rebuilt
+
 
 class Context(FunctionCtx):
     """What a Function sees as `ctx`. Unlike autograd's, it keeps no edge to the inputs."""
@@ -16,6 +18,7 @@ class Context(FunctionCtx):
     dirty_tensors: tuple[torch.Tensor, ...] = ()
     non_differentiable: tuple[torch.Tensor, ...] = ()
     materialize_grads = True
+    _lowtide_weights: frozenset[int] = frozenset()  # The ids of what its subclass arguments wrap.
 
     def __init__(self, function: type, needs_input_grad: tuple[bool, ...]) -> None:
         self._forward_cls = function
@@ -31,9 +34,15 @@ class Context(FunctionCtx):
 
 # These two are not methods, since a Function may give its ctx an attribute of any name.
 def held_tensors(context: Context) -> dict[int | str, torch.Tensor]:
-    """Saved tensors by position, and tensor attributes by name."""
+    """Saved tensors by position, and tensor attributes by name. Subclass weights are left out."""
     held: dict[Any, Any] = {**dict(enumerate(context.to_save)), **vars(context)}
-    return {key: item for key, item in held.items() if isinstance(item, torch.Tensor)}
+    weights = context._lowtide_weights
+    return {
+        key: item
+        for key, item in held.items()
+        if isinstance(item, torch.Tensor)
+        and not (is_wrapper(item) and weights.issuperset(map(id, leaves(item))))
+    }
 
 
 def replace_held(context: Context, key: int | str, tensor: torch.Tensor | None) -> None:
@@ -94,6 +103,8 @@ class Invocation:
         arguments = _filled(self.template, operands)
         differentiable = self.differentiable
         context = Context(self.function, tuple(i in differentiable for i in range(len(arguments))))
+        if wrappers := [item for item in arguments if is_wrapper(item)]:
+            context._lowtide_weights = frozenset(map(id, leaves(wrappers)))
         with torch.no_grad():
             if self.function.setup_context is torch.autograd.Function.setup_context:
                 return context, self.function.forward(context, *arguments)
@@ -111,6 +122,8 @@ def _filled(template: Any, operands: list[Any]) -> Any:
         return operands[template.position]
     if isinstance(template, Shared):
         return template.value
+    if isinstance(template, Wrapper):
+        return rebuilt(template, lambda part: operands[part.position])
     if type(template) in (tuple, list):
         return type(template)(_filled(item, operands) for item in template)
     return template
