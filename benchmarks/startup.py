@@ -107,7 +107,9 @@ def lora(table: list[list[str]], _: reporting.Verdicts) -> list[ORTModule]:
     workload = workloads.build(workloads.LORA, "cuda", full=True)
     with cards.card(workload, LORA_CARD - torch.cuda.memory_allocated()):
         wrapper = ORTModule(workload.model)
-        table.append(row(f"LoRA, {LORA_STEPS} steps", wrapper, train(workload, wrapper, LORA_STEPS)))
+        table.append(
+            row(f"LoRA, {LORA_STEPS} steps", wrapper, train(workload, wrapper, LORA_STEPS))
+        )
     return [wrapper]
 
 

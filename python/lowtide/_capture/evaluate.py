@@ -11,6 +11,7 @@ from torch import fx
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from lowtide._capture.away import weights_at_home
+from lowtide._capture.layers.site import LayerSite
 from lowtide._capture.symbols import SYMBOLIC
 from lowtide._state import Precision, preserved_randomness
 
@@ -50,7 +51,9 @@ def _nodes_to_run(graph: fx.Graph, targets: list[fx.Node]) -> list[fx.Node]:
     weighted: set[fx.Node] = set()
     for node in graph.nodes:
         example = node.meta.get("example_value")
-        if getattr(example, "requires_grad", False) or weighted.intersection(node.all_input_nodes):
+        examples = example if type(example) is list else [example]
+        is_trained = any(getattr(item, "requires_grad", False) for item in examples)
+        if is_trained or weighted.intersection(node.all_input_nodes):
             weighted.add(node)
     ancestors, pending = set(targets), list(targets)
     while pending:
@@ -58,6 +61,7 @@ def _nodes_to_run(graph: fx.Graph, targets: list[fx.Node]) -> list[fx.Node]:
         ancestors |= fresh
         pending += fresh
     draws = any("rand" in str(node.target) or "bernoulli" in str(node.target) for node in ancestors)
+    draws |= any(isinstance(node.target, LayerSite) for node in ancestors)  # Its nodes may.
     if draws or weighted.intersection(targets):
         return list(graph.nodes)
     return [node for node in graph.nodes if node not in weighted]
@@ -68,9 +72,14 @@ def _run(node: fx.Node, values: dict[fx.Node, Any], output_graph: Any) -> Any:
         return _real_input(node)
     if node.op == "get_attr":
         return output_graph.nn_modules[node.target]
+    return _call(node, *fx.map_arg((node.args, node.kwargs), values.__getitem__))
+
+
+def _call(node: fx.Node, args: Any, kwargs: Any) -> Any:
     if node.target is torch._C._set_grad_enabled:
         return None
-    args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+    if isinstance(node.target, LayerSite):
+        return node.target.run(args, _call)
     if node.op == "call_method":
         return getattr(args[0], str(node.target))(*args[1:], **kwargs)
     assert callable(node.target)
@@ -81,10 +90,15 @@ def _real_input(node: fx.Node) -> Any:
     real = node.meta["grapharg"].example
     if isinstance(real, SYMBOLIC):
         return real.node.hint
+    if type(real) is list:  # A repeated layer's weights, none of which counts a version.
+        return [_protected(weight, changes=False) for weight in real]
     if not isinstance(real, torch.Tensor):
         return real
+    return _protected(real, node.meta["example_value"]._version not in (0, real._version))
+
+
+def _protected(real: torch.Tensor, changes: bool) -> torch.Tensor:
     # Batch norm changes its statistics, which are vectors, without counting a version.
-    changes = node.meta["example_value"]._version not in (0, real._version)
     if changes or (real.dim() <= 1 and not isinstance(real, torch.nn.Parameter)):
         return real.detach().clone()
     return real

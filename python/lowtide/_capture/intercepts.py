@@ -28,6 +28,7 @@ from lowtide._capture.away import fake_at_home
 from lowtide._capture.cached_calls import CachedCalls
 from lowtide._capture.evaluate import real_execution
 from lowtide._capture.function_calls import FunctionCalls
+from lowtide._capture.layers.calls import EqualLayers
 from lowtide._capture.markers import batch_norm, expect_branch
 from lowtide._capture.messages import Messages
 from lowtide._capture.sources import is_library, refusal
@@ -59,6 +60,7 @@ class Intercepts:
         self._unguarded = unguarded.Assumptions(self.conditions)
         self._messages = Messages()
         self._cached = CachedCalls(self.conditions)
+        self._layers = EqualLayers(module, self.functions)
         self._fake_modes: set[Any] = set()
         self._refusal: CaptureError | None = None
 
@@ -98,6 +100,10 @@ class Intercepts:
             replace(variables.TorchInGraphFunctionVariable, "call_function", self._call_torch)
             replace(variables.UserFunctionVariable, "call_function", self._call_function)
             replace(builder, "wrap_to_fake_tensor_and_record", self._make_fake)
+            replace(builder.VariableBuilder, "__call__", self._layers.build)
+            replace(variables.UnspecializedNNModuleVariable, "call_function", self._layers.call)
+            replace(side_effects.SideEffects, "store_attr", self._layers.store_attribute)
+            stack.callback(self._layers.forget)
             stack.callback(self._release_fakes)
             base = symbolic_convert.InstructionTranslatorBase
             for translator in base.__subclasses__():
@@ -138,6 +144,7 @@ class Intercepts:
     def _change(self, original: Any, effects: Any, item: Any) -> Any:
         if isinstance(item, variables.PythonModuleVariable) and item.value is sys:
             raise refusal(effects.output_graph_weakref().current_tx, "it changes the `sys` module")
+        self._layers.note_change(item)
         return self._cached.note_change(original, effects, item)
 
     def _call_logger(self, _: Any, logger: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:

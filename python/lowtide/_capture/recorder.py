@@ -29,10 +29,15 @@ _IDENTITIES = {aten.detach.default, aten.alias.default, aten.detach_.default}
 _SELECTIONS = {"nonzero", "masked_select", "index", "_unique2", "unique_dim", "unique_consecutive"}
 
 
+class Unstampable(Exception):
+    """A stamp would not give what the layer's own ops give, so the graph is recorded without."""
+
+
 @dataclass(eq=False)
 class _Storage:
     first: Value
     current: Value  # The root as it is after the latest write.
+    is_sealed: bool = False
 
 
 @dataclass(eq=False)
@@ -108,6 +113,16 @@ class Recorder(TorchDispatchMode):
         """The value that a tensor holds now."""
         return self._current(self._alias(tensor))
 
+    def seal(self, tensor: torch.Tensor) -> None:
+        """A stamp reads it. Its views and saved tensors are not here to follow a write."""
+        self._alias(tensor).storage.is_sealed = True
+
+    def adopt_sealed(self, tensor: torch.Tensor, value: Value) -> None:
+        """A stamp makes it."""
+        root = value.root or value
+        storage = self._storages[_storage_key(tensor)] = _Storage(root, root, is_sealed=True)
+        self._aliases[id(tensor)] = tensor, _Alias(storage, value)
+
     def was_written(self, tensor: torch.Tensor) -> bool:
         storage = self._alias(tensor).storage
         return storage.current is not storage.first
@@ -123,6 +138,8 @@ class Recorder(TorchDispatchMode):
         node = Node(op, arguments, list(results), site=self._current_site())
         targets = {self._alias(tensor).storage: self.value(tensor) for tensor in written}
         for storage, target in targets.items():
+            if storage.is_sealed:
+                raise Unstampable
             before = storage.current
             storage.current = Value(before.example, nbytes=before.nbytes)
             storage.current.shape, storage.current.strides = before.shape, before.strides
@@ -257,7 +274,7 @@ class Recorder(TorchDispatchMode):
     def _current(self, alias: _Alias) -> Value:
         root = alias.storage.current
         if alias.value is None or alias.parent is None or alias.node is None:
-            return root
+            return alias.value or root
         if alias.value.root is not root:
             arguments = [self._current(alias.parent), *alias.node.arguments[1:]]
             node = Node(alias.node.op, arguments, site=alias.node.site)

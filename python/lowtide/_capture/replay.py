@@ -12,6 +12,7 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
 from lowtide._capture import markers
 from lowtide._capture.function_site import FunctionSite
+from lowtide._capture.layers.site import LayerSite
 from lowtide._capture.tracer import Trace
 from lowtide._errors import LowtideError
 from lowtide._native import C
@@ -106,6 +107,8 @@ class EagerGraph:
 
 
 def _call(node: fx.Node, args: Any, kwargs: Any) -> Any:
+    if isinstance(node.target, LayerSite):
+        return node.target.run(args, _call)
     if isinstance(node.target, FunctionSite):
         return node.target.apply(args)
     if isinstance(node.target, str):

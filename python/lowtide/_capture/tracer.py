@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import operator
-import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,29 +14,22 @@ import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
-from torch.fx.experimental.symbolic_shapes import rebind_unbacked
 
 from lowtide._capture import ir
 from lowtide._capture.backward import record_backward
 from lowtide._capture.boundary import Boundary, Part, flatten_inputs
-from lowtide._capture.function_site import FunctionSite
 from lowtide._capture.handlers import check_handlers
-from lowtide._capture.markers import MOMENTUM, batch_norm, expect_branch
-from lowtide._capture.recorder import Recorder
-from lowtide._capture.resizing import interpolate
-from lowtide._capture.results import Result, as_tensor, place_results
+from lowtide._capture.interpreter import Interpreter
+from lowtide._capture.layers.site import LayerSite, Stack, name_of, stack_of
+from lowtide._capture.layers.stamps import Call, Recording, kind_of, may_stamp, tensors_of
+from lowtide._capture.recorder import Recorder, Unstampable
+from lowtide._capture.results import Result, place_results
 from lowtide._capture.sources import Names, location_of
 from lowtide._capture.symbols import SYMBOLIC
 from lowtide._errors import CaptureError, UnsupportedDataError
 from lowtide._python_ops.runtime import PythonOp
 from lowtide._state import Precision
 from lowtide._subclasses import leaves
-
-# Calls that give nothing and run no op: checks that guards make, and switches that are set back.
-_HARMLESS = re.compile(
-    r"autocast|grad_enabled|inference_mode|sdp|_check|_assert|_log_api_usage|setitem|_foreach"
-    r"|saved_tensors_hooks|_dual_level|requires_grad_allowed|_layer_stack|lazy_load"
-)
 
 
 @dataclass
@@ -58,12 +51,17 @@ def trace(
 ) -> Trace:
     fake_mode = detect_fake_mode()
     assert fake_mode is not None
-    recorder = Recorder()
+
+    def attempt(stamps: bool) -> Trace:
+        with fake_mode, _restored_grad_mode(), Precision.current().kept():
+            return _Tracer(names, fake_mode, stamps).trace(module, examples, deferred)
+
     allowed = fake_mode.allow_non_fake_inputs
     fake_mode.allow_non_fake_inputs = True  # Constants of the graph.
     try:
-        with fake_mode, _restored_grad_mode(), Precision.current().kept():
-            return _Tracer(recorder, names, fake_mode).trace(module, examples, deferred)
+        with contextlib.suppress(Unstampable):
+            return attempt(stamps=True)
+        return attempt(stamps=False)
     finally:
         fake_mode.allow_non_fake_inputs = allowed
 
@@ -93,16 +91,20 @@ class _NonLeaf(torch.autograd.Function):
 
 
 class _Tracer:
-    def __init__(self, recorder: Recorder, names: Names, fake_mode: Any) -> None:
-        self._recorder = recorder
-        self._graph = recorder.graph
+    def __init__(self, names: Names, fake_mode: Any, stamps: bool) -> None:
+        self._recorder = Recorder()
+        self._graph = self._recorder.graph
         self._names = names
         self._shape_env = fake_mode.shape_env
         self._python_ops: list[PythonOp] = []
         self._leaves: dict[int, torch.Tensor] = {}  # By input index.
         self._scopes: dict[tuple[str, ...], int] = {(): 0}
         self._graph.scopes.append((names.prefix, names.root_type, None))
-        self._with_effects: set[fx.Node] = set()
+        self._interpreter = Interpreter(self._recorder, self._python_ops, self._shape_env)
+        self._recordings: dict[Any, Recording] | None = {} if stamps else None
+        self._private: dict[
+            int, int
+        ] = {}  # By id, the indices of leaves that one call alone reads.
         self._calls = 0
         self._symbolic = False
 
@@ -113,6 +115,14 @@ class _Tracer:
         boundary, parts = flatten_inputs(placeholders, examples, self._names)
         inputs = [self._add_input(part) for part in parts]
         nested = boundary.nested(inputs)
+        self._private = {
+            id(inputs[index]): index
+            for weights in boundary.outlines
+            if type(weights) is list
+            for index in leaves(weights)
+            if type(index) is int and index not in boundary.shared
+            if self._leaves.get(index) is inputs[index]
+        }
         histories = [getattr(item, "grad_fn", None) for item in inputs]
         with self._recorder:
             switches = _switches()
@@ -138,13 +148,14 @@ class _Tracer:
                     if item.grad_fn is not histories[index]:
                         differentiable[len(self._graph.outputs)] = item
                     self._update_input(index, item)
-            with self._dispatcher(python=self._symbolic):
+            is_symbolic = self._symbolic or self._interpreter.has_made_symbols
+            with enable_python_dispatcher() if is_symbolic else contextlib.nullcontext():
                 record_backward(self._recorder, differentiable, self._leaves)
         graph = self._graph
         has_effects = any(op.record.has_effects for op in self._python_ops) or any(
             node.effect and not node.op.startswith(("aten.", "lowtide.")) for node in graph.forward
         )
-        check_handlers(module.graph, self._with_effects, has_effects)
+        check_handlers(module.graph, self._interpreter.with_effects, has_effects)
         return Trace(
             ir.to_text(graph),
             boundary,
@@ -196,83 +207,45 @@ class _Tracer:
                 return args[0]
             if node.op == "get_attr":
                 values[node] = fx.graph_module._get_attr(module, node.target)
-                continue
-            site = self._recorder.site = self._site(node)
-            first = torch._C._autograd._get_sequence_nr()
-            recorded = len(self._recorder.nodes)
-            try:
-                values[node] = self._call(node, args, kwargs)
-                self._note_effects(node, values[node], self._recorder.nodes[recorded:])
-            except CaptureError as error:
-                raise type(error)(f"{error} ({site.location})") from None
-            for number in range(first, torch._C._autograd._get_sequence_nr()):
-                self._recorder.backward_sites.setdefault(number, site)
-            if self._shape_env.pending_fresh_unbacked_symbols:
-                self._symbolic = True
-                rebind_unbacked(self._shape_env, node, values[node])
-                self._shape_env.pending_fresh_unbacked_symbols.clear()
+            elif isinstance(node.target, LayerSite):
+                values[node] = self._run_layer(node, node.target, [*args[0], *args[1:]])
+            else:
+                self._calls += 1
+                scope = self._scope(stack_of(node))
+                site = ir.Site(scope, name_of(node), self._calls, location_of(node))
+                values[node] = self._interpreter.run(node, site, args, kwargs)
         raise AssertionError("the graph has no output")
 
-    def _note_effects(self, node: fx.Node, result: Any, recorded: list[ir.Node]) -> None:
-        if result is None or any(op.effect or op.writes or op.random for op in recorded):
-            self._with_effects.add(node)
-        name = getattr(node.target, "__name__", str(node.target))
-        if result is None and not recorded and not _HARMLESS.search(name):
-            raise CaptureError(f"{name} has an effect that is not an op's")
+    def _run_layer(self, node: fx.Node, layer: LayerSite, inputs: list[Any]) -> Any:
+        around, body, location = stack_of(node), layer.body, location_of(node)
+        copy = ir.Copy([self._scope(around + stack) for stack in layer.stacks()], self._calls)
+        self._calls += len(body.steps)
+        sites = functools.partial(body.site, location)
+        self._interpreter.with_effects.add(node)  # Its body has no node under a handler.
 
-    def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
-        target = node.target
-        if isinstance(target, FunctionSite):
-            return target.trace(self._recorder, self._python_ops, args)
-        if target is expect_branch:
-            self._recorder.emit("lowtide.expect", [as_tensor(args[0]), args[1]])
-            return None
-        if isinstance(target, torch._ops.HigherOrderOperator) or node.op == "call_module":
-            raise CaptureError(f"{getattr(target, '__name__', target)} is not supported")
-        if node.op == "call_method":
-            target, args = getattr(args[0], str(target)), args[1:]
-        if target is torch.nn.functional.interpolate:
-            target = interpolate
-        assert callable(target)
-        recorded = len(self._recorder.nodes)
-        if target is batch_norm:
-            result = batch_norm(*args)
-            for done in self._recorder.nodes[recorded:]:
-                done.arguments = [
-                    args[6] if isinstance(a, float) and a == MOMENTUM else a for a in done.arguments
-                ]
-            return result
-        self._recorder.may_fix_sizes = False
-        try:
-            return target(*args, **kwargs)
-        except RuntimeError as error:
-            # PyTorch's C++ composites give eager's exact ops, but some need concrete sizes.
-            if not re.search("symbolic|SymInt|data-dependent", str(error)):
-                raise
-            if any(done.random or done.writes for done in self._recorder.nodes[recorded:]):
-                raise
-        finally:
-            self._recorder.may_fix_sizes = True
-        with self._dispatcher(python=True):
-            return target(*args, **kwargs)
+        def record(recorder: Recorder, python_ops: list[PythonOp], given: list[Any]) -> Any:
+            interpreter = Interpreter(recorder, python_ops, self._shape_env)
+            return body.run(given, lambda n, *rest: interpreter.run(n, sites(n), *rest))
 
-    @contextlib.contextmanager
-    def _dispatcher(self, python: bool) -> Iterator[None]:
-        with enable_python_dispatcher() if python else contextlib.nullcontext():
-            yield
+        operands = tensors_of(inputs)
+        own = {i: self._private[id(t)] for i, t in enumerate(operands) if id(t) in self._private}
+        if self._recordings is not None and may_stamp(operands, own):
+            key = body, location, kind_of(inputs), *own
+            if key not in self._recordings:
+                self._recordings[key] = Recording(self._recorder, record, inputs, [*own])
+            if self._recordings[key].is_usable:
+                call = Call(self._recorder, self._recordings[key], copy)
+                return call.forward(operands, own, self._python_ops)
+        run = self._interpreter.run
+        return body.run(inputs, lambda n, *rest: run(n, copy.site(sites(n)), *rest))
 
-    def _site(self, node: fx.Node) -> ir.Site:
+    def _scope(self, stack: Stack) -> int:
         chain: tuple[str, ...] = ()
-        for key, (_, kind) in node.meta.get("nn_module_stack", {}).items():
+        for key, kind in stack:
             if (path := self._names.of_module(key)) is None:  # It is no part of the model.
                 continue
             parent, chain = self._scopes[chain], (*chain, key)
             if chain not in self._scopes:
                 self._scopes[chain] = len(self._graph.scopes)
                 self._graph.scopes.append((path, getattr(kind, "__name__", str(kind)), parent))
-        target = node.target
-        name = (
-            target.name if isinstance(target, FunctionSite) else getattr(target, "__name__", target)
-        )
-        self._calls += 1
-        return ir.Site(self._scopes[chain], str(name), self._calls, location_of(node))
+        return self._scopes[chain]

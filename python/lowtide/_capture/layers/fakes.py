@@ -1,0 +1,96 @@
+"""What decides the ops that a layer runs: its operands' metadata, and PyTorch's switches."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from lowtide._capture.symbols import SYMBOLIC
+from lowtide._state import Precision
+from lowtide._subclasses import is_wrapper
+
+
+def switches() -> tuple[Any, ...]:
+    cuda = torch.backends.cuda
+    attention: tuple[Any, ...] = (
+        cuda.flash_sdp_enabled,
+        cuda.mem_efficient_sdp_enabled,
+        cuda.math_sdp_enabled,
+        cuda.cudnn_sdp_enabled,
+        lambda: tuple(torch._C._get_sdp_priority_order()),
+    )
+    return (
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.is_autocast_cache_enabled(),
+        torch.get_default_dtype(),
+        torch.are_deterministic_algorithms_enabled(),
+        Precision.current(),
+        *(enabled() for enabled in attention),
+    )
+
+
+def _number(number: Any) -> Any:
+    return number.node.expr if isinstance(number, SYMBOLIC) else number
+
+
+def metadata(fake: Any) -> Any:
+    if not isinstance(fake, torch.Tensor):
+        return type(fake), _number(fake) if isinstance(fake, SYMBOLIC) else repr(fake)
+    return (
+        type(fake),
+        fake.dtype,
+        fake.device,
+        *map(_number, (*fake.shape, *fake.stride(), fake.storage_offset())),
+        fake.requires_grad,
+        fake.is_leaf,
+        fake.is_conj(),
+        fake.is_neg(),
+    )
+
+
+def is_ordinary(fake: Any) -> bool:
+    """`like` gives a tensor that no op can tell from it."""
+    return (
+        isinstance(fake, torch._subclasses.FakeTensor)
+        and not is_wrapper(fake)
+        and fake.layout == torch.strided
+        and not (fake.is_conj() or fake.is_neg() or fake.is_inference())
+        and fake.constant is None
+        and fake.item_memo is None
+    )
+
+
+def storage_of(fake: torch.Tensor) -> int:
+    return int(fake.untyped_storage()._cdata)
+
+
+def like(fake: torch.Tensor) -> torch.Tensor:
+    """On a storage of its own, and with no history."""
+    options: dict[str, Any] = {"dtype": fake.dtype, "device": fake.device}
+    offset = fake.storage_offset()
+    if _number(offset) == 0:
+        return torch.empty_strided(fake.shape, fake.stride(), **options)
+    whole = torch.empty(fake.untyped_storage().nbytes() // fake.element_size(), **options)
+    return whole.as_strided(fake.shape, fake.stride(), offset).detach()
+
+
+def like_with_history(fake: torch.Tensor) -> torch.Tensor:
+    """If `fake` requires a gradient, so does this one, and it is a leaf only if `fake` is."""
+    if not fake.requires_grad or fake.is_leaf:
+        return like(fake).requires_grad_(fake.requires_grad)
+    with torch.enable_grad():
+        made: torch.Tensor = _Made.apply(torch.empty((), requires_grad=True), [fake])
+    return made
+
+
+class _Made(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, _: torch.Tensor, fakes: list[torch.Tensor]) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        return like(fakes[0])
+
+    @staticmethod
+    def backward(ctx: Any, _: Any) -> tuple[None, None]:
+        return None, None
