@@ -9,6 +9,7 @@
 #include "core/fusion/decompose.h"
 #include "core/fusion/loop_program.h"
 #include "core/fusion/node_groups.h"
+#include "core/fusion/partition_keys.h"
 #include "core/ir/dataflow.h"
 #include "core/ir/graph_editor.h"
 #include "core/ir/simplify.h"
@@ -84,8 +85,7 @@ class Fusion {
     }
     if (!groups_.may_merge(own)) throw Unfusable("its nodes cannot run at one time");
     const Partition partition = groups_.partition(members);
-    const fusion::LoopProgram program =
-        lower_to_loops(decompose(graph_, partition, groups_.sizes()));
+    const fusion::LoopProgram& program = lowered(partition);
     groups_.merge(own);
 
     std::set<ValueId> read_by_own;
@@ -106,8 +106,17 @@ class Fusion {
   }
 
  private:
+  const fusion::LoopProgram& lowered(const Partition& partition) {
+    std::string key = keys_(partition);
+    if (const auto known = programs_.find(key); known != programs_.end()) return known->second;
+    fusion::LoopProgram program = lower_to_loops(decompose(graph_, partition, groups_.sizes()));
+    return programs_.emplace(std::move(key), std::move(program)).first->second;
+  }
+
   const Graph& graph_;
   fusion::NodeGroups groups_;
+  fusion::PartitionKeys keys_{graph_};
+  std::unordered_map<std::string, fusion::LoopProgram> programs_;
 };
 
 }  // namespace

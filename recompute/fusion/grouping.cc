@@ -22,10 +22,10 @@ class Grouping {
   using Rule = std::function<bool(const Group&)>;
 
   Grouping(const Graph& graph, Phase phase)
-      : graph_(graph), groups_(graph), costs_(graph.nodes.size()) {
+      : graph_(graph), groups_(graph), kernels_(graph, groups_), costs_(graph.nodes.size()) {
     for (auto n = static_cast<NodeId>(graph.nodes.size()); n-- > 0;) {
       if (graph.nodes[n].phase != phase || !groups_.may_fuse(n)) continue;
-      if (const std::optional<double> cost = kernel_cost(graph, groups_, {n})) {
+      if (const std::optional<double> cost = kernels_.of({n})) {
         costs_[n] = std::min(*cost, library_cost(graph, groups_, n));
         last_first_.push_back(n);
       }
@@ -94,7 +94,7 @@ class Grouping {
     }
     std::ranges::sort(merged);
     if (merged.size() > kMaxMembers || !allows(merged) || !groups_.may_merge(merged)) return false;
-    const std::optional<double> together = kernel_cost(graph_, groups_, merged);
+    const std::optional<double> together = kernels_.of(merged);
     if (!together || *together >= apart) return false;
     groups_.merge(merged);
     costs_[merged.back()] = together;
@@ -103,6 +103,7 @@ class Grouping {
 
   const Graph& graph_;
   NodeGroups groups_;
+  KernelCosts kernels_;
   std::vector<std::optional<double>> costs_;  // By fusable node; of a group, at its last one.
   std::vector<NodeId> last_first_;            // The fusable nodes.
 };

@@ -77,11 +77,11 @@ class Inlining {
            (flow_.returned[storage] && !is_forward(flow_.readers[storage].back()));
   }
 
-  [[nodiscard]] bool can_run(const Group& group) const {
+  [[nodiscard]] bool can_run(const Group& group) {
     const auto is_with_last = [&](NodeId n) {
       return graph_.nodes[n].provider == graph_.nodes[group.back()].provider;
     };
-    return std::ranges::all_of(group, is_with_last) && kernel_cost(graph_, groups_, group);
+    return std::ranges::all_of(group, is_with_last) && kernels_.of(group);
   }
 
   // By value: it is recomputed. Need flows from backward's reads toward the forward pass's inputs.
@@ -132,6 +132,7 @@ class Inlining {
 
   const Graph& graph_;
   NodeGroups groups_;
+  KernelCosts kernels_{graph_, groups_};
   const Dataflow& flow_;
   std::vector<bool> temporary_;  // By value: a forward kernel would not store it but for backward.
 };

@@ -51,16 +51,17 @@ double cost_of(const LoopProgram& program, bool on_gpu) {
 
 }  // namespace
 
-std::optional<double> kernel_cost(const Graph& graph, const NodeGroups& groups,
-                                  const std::vector<NodeId>& members) {
+std::optional<double> KernelCosts::of(const std::vector<NodeId>& members) {
+  const Partition partition = groups_.partition(members);
+  const auto [known, is_new] = known_.try_emplace(keys_(partition));
+  if (!is_new) return known->second;
   try {
-    const bool on_gpu =
-        graph.values[defined_values(graph.nodes[members.front()]).front()].device != "cpu";
-    return cost_of(lower_to_loops(decompose(graph, groups.partition(members), groups.sizes())),
-                   on_gpu);
+    const LoopProgram program = lower_to_loops(decompose(graph_, partition, groups_.sizes()));
+    known->second = cost_of(program, graph_.values[partition.results.front()].device != "cpu");
   } catch (const Unfusable&) {
     return {};
   }
+  return known->second;
 }
 
 double library_cost(const Graph& graph, const NodeGroups& groups, NodeId node) {
