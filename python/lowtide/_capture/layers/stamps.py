@@ -69,7 +69,12 @@ class Recording:
         self.forward = self._finished(recorder.nodes)
         self.is_random = any(node.random for node in self.forward)
         self._defined = {*self.operands, *_results(self.forward)}
-        self.edges = self._find_edges()
+        links = [*self._links()]
+        ends = {t.grad_fn: index for index, t in enumerate(self._operands) if t.grad_fn}
+        edges = (_Edge(node, slot, ends[to]) for node, slot, to in links if to in ends)
+        # The engine runs the latest node first.
+        self.edges = sorted(edges, key=lambda edge: (-edge.node._sequence_nr(), edge.slot))
+        self.makers = {tensor.grad_fn for tensor in self._outputs if tensor.grad_fn}
         storages = [*map(fakes.storage_of, (*self._operands, *self._outputs))]
         self.is_usable = (
             not recorder.constants
@@ -77,25 +82,24 @@ class Recording:
             and all(map(fakes.is_ordinary, self._outputs))
             and not any(map(recorder.was_written, self._operands))
             and not any(map(_is_irregular, self.forward))
+            # The hooks of an output must see what the layer's own nodes add to its gradient.
+            and self.makers.isdisjoint(to for _, _, to in links)
         )
 
-    def _find_edges(self) -> list[_Edge]:
-        """The engine runs the latest node first."""
-        ends = {t.grad_fn: index for index, t in enumerate(self._operands) if t.grad_fn}
-        edges, pending = [], [tensor.grad_fn for tensor in self._outputs if tensor.grad_fn]
-        seen = set(pending)
+    def _links(self) -> Iterator[tuple[Any, int, Any]]:
+        """Each of the layer's autograd nodes, with a slot of its results and where that goes."""
+        pending = [*{tensor.grad_fn for tensor in self._outputs if tensor.grad_fn}]
+        seen = {None, *pending, *(tensor.grad_fn for tensor in self._operands)}
         while pending:
             node = pending.pop()
             for slot, (target, _) in enumerate(node.next_functions):
-                if target in ends:
-                    edges.append(_Edge(node, slot, ends[target]))
-                elif target is not None and target not in seen:
+                yield node, slot, target
+                if target not in seen:
                     seen.add(target)
                     pending.append(target)
-        return sorted({*edges}, key=lambda edge: (-edge.node._sequence_nr(), edge.slot))
 
-    def site_of(self, edge: _Edge) -> ir.Site:
-        return self._recorder.backward_sites.get(edge.node._sequence_nr(), ir.Site())
+    def site_of(self, node: Any) -> ir.Site:
+        return self._recorder.backward_sites.get(node._sequence_nr(), ir.Site())
 
     def backward(self, main: Recorder, given: Sequence[torch.Tensor | None]) -> _Backward:
         key = tuple(map(fakes.metadata, given))
@@ -225,10 +229,15 @@ class Call:
             link = _Start.apply(weak, operands[next(iter(own))]) if own else None
             for index, edge in reversed(list(enumerate(recording.edges))):
                 link = _Gradient.apply(weak, index, link, operands[edge.operand])
-                site = self._copy.site(recording.site_of(edge))
-                recorder.backward_sites[link.grad_fn._sequence_nr()] = site
+                self._stand_for(link.grad_fn, edge.node)
             outputs: tuple[torch.Tensor, ...] = _Outputs.apply(weak, link)
+        if maker := next((output.grad_fn for output in outputs if output.grad_fn), None):
+            self._stand_for(maker, min(recording.makers, key=lambda node: node._sequence_nr()))
         return outputs
+
+    def _stand_for(self, stand_in: Any, node: Any) -> None:
+        site = self._copy.site(self._recording.site_of(node))
+        self._recorder.backward_sites[stand_in._sequence_nr()] = site
 
     def outputs(self, ctx: Any) -> tuple[torch.Tensor, ...]:
         pairs = self._recording.outputs

@@ -147,7 +147,7 @@ class Template:
         weights = self._add_input(output, layer)
         site = LayerSite(self._body, modules, len(output.graph.nodes))
         inputs = [
-            arguments.operands[item].as_proxy() if isinstance(item, int) else item
+            arguments.operands[item].as_proxy() if isinstance(item, int) else fx.Proxy(item, output.root_tracer)
             for item in self._inputs
         ]
         call = output.create_proxy("call_function", site, (weights, *inputs), {})
