@@ -41,10 +41,10 @@ def timed_captures() -> Iterator[list[float]]:
     seconds: list[float] = []
     translate = Translator.translate
 
-    def timed(*args: Any) -> Any:
+    def timed(*args: Any, **kwargs: Any) -> Any:
         began = time.process_time()
         try:
-            return translate(*args)
+            return translate(*args, **kwargs)
         finally:
             seconds.append(time.process_time() - began)
 

@@ -23,7 +23,14 @@ from lowtide._capture.layers.template import Template
 from twins import EVERYTHING, Net, Twins, assert_same
 
 DEPTH, WIDTH = 5, 8
-SHARED = types.SimpleNamespace(scale=1.0, special=None)
+
+
+class Settings:
+    def __init__(self, scale):
+        self.scale, self.special = scale, None
+
+
+SHARED = Settings(1.0)
 
 
 @contextlib.contextmanager
@@ -320,7 +327,7 @@ def test_an_object_that_is_also_a_global_is_no_layers_own():
     model = stack(lambda block, x: residual(block, x) * block.settings.scale, loop)
     for layer in model.layers:
         layer.settings = SHARED
-    model.layers[3].settings = types.SimpleNamespace(scale=3.0, special=None)
+    model.layers[3].settings = Settings(3.0)
     x, wrapper = sample(), ORTModule(model.eval(), exact=True)
     assert_same(wrapper(x), model(x))
     assert wrapper.memory_report().native_calls == 1

@@ -87,7 +87,9 @@ KINDS = {
 
 def model_of(quantize, depth=2, device="cpu"):
     torch.manual_seed(0)
-    blocks = [nn.Sequential(nn.Linear(WIDTH, WIDTH, device=device), nn.GELU()) for _ in range(depth)]
+    blocks = [
+        nn.Sequential(nn.Linear(WIDTH, WIDTH, device=device), nn.GELU()) for _ in range(depth)
+    ]
     for block in blocks:
         quantize(block[0].requires_grad_(False))
     ends = [nn.Linear(WIDTH, WIDTH, device=device) for _ in range(2)]

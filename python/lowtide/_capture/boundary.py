@@ -31,7 +31,7 @@ class Part:
 class Boundary:
     def __init__(self, outlines: list[Any], places: list[int], is_tensor: list[bool]) -> None:
         self.outlines = outlines  # By input of Dynamo's, with the runtime's index for each leaf.
-        self.is_plain = all(type(item) is int for item in outlines)
+        self.is_plain = outlines == list(range(len(outlines)))
         self.shared = {place for place, count in Counter(places).items() if count > 1}
         self._places = places  # By leaf.
         self._tensors = [place for place, flag in enumerate(is_tensor) if flag]

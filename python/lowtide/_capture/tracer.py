@@ -20,6 +20,7 @@ from lowtide._capture.backward import record_backward
 from lowtide._capture.boundary import Boundary, Part, flatten_inputs
 from lowtide._capture.handlers import check_handlers
 from lowtide._capture.interpreter import Interpreter
+from lowtide._capture.layers import fakes
 from lowtide._capture.layers.site import LayerSite, Stack, name_of, stack_of
 from lowtide._capture.layers.stamps import Call, Recording, kind_of, may_stamp, tensors_of
 from lowtide._capture.recorder import Recorder, Unstampable
@@ -177,9 +178,7 @@ class _Tracer:
             return example
         if not isinstance(example, torch._subclasses.FakeTensor) or example.layout != torch.strided:
             raise UnsupportedDataError(f"{label} is not a plain, dense tensor")
-        fake = torch.empty_strided(
-            example.shape, example.stride(), dtype=example.dtype, device=example.device
-        )
+        fake = fakes.empty(example.shape, example.stride(), example.dtype, example.fake_device)
         if isinstance(example.item_memo, torch.SymFloat) and example.item_memo.node.has_hint():
             fake.item_memo = example.item_memo  # type: ignore[attr-defined]  # A Python float.
         if real.requires_grad:

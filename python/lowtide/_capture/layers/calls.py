@@ -104,7 +104,7 @@ class EqualLayers:
         return variable
 
     def note_change(self, item: Any) -> None:
-        """A template is void once an object of this call's that its layer could read has changed."""
+        """A template is void once an object that its layer was given has changed."""
         if self._changes.note(item):
             return
         for tracing in self._tracing:

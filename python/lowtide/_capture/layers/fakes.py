@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
 
 from lowtide._capture.symbols import SYMBOLIC
 from lowtide._state import Precision
@@ -41,7 +42,7 @@ def metadata(fake: Any) -> Any:
     return (
         type(fake),
         fake.dtype,
-        fake.device,
+        getattr(fake, "fake_device", None) or fake.device,  # The first is far quicker.
         *map(_number, (*fake.shape, *fake.stride(), fake.storage_offset())),
         fake.requires_grad,
         fake.is_leaf,
@@ -53,7 +54,7 @@ def metadata(fake: Any) -> Any:
 def is_ordinary(fake: Any) -> bool:
     """`like` gives a tensor that no op can tell from it."""
     return (
-        isinstance(fake, torch._subclasses.FakeTensor)
+        isinstance(fake, FakeTensor)
         and not is_wrapper(fake)
         and fake.layout == torch.strided
         and not (fake.is_conj() or fake.is_neg() or fake.is_inference())
@@ -66,13 +67,27 @@ def storage_of(fake: torch.Tensor) -> int:
     return int(fake.untyped_storage()._cdata)
 
 
-def like(fake: torch.Tensor) -> torch.Tensor:
+def empty(shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """What `torch.empty_strided` gives under the fake mode, without the cost of its dispatch."""
+    mode: Any = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    with in_kernel_invocation_manager(mode):
+        plain = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+    return FakeTensor(mode, plain, device)
+
+
+def token() -> torch.Tensor:
+    """Only its place in autograd's graph matters."""
+    with torch._C._DisableTorchDispatch():
+        return torch.empty((), device="cpu")
+
+
+def like(fake: Any) -> torch.Tensor:
     """On a storage of its own, and with no history."""
-    options: dict[str, Any] = {"dtype": fake.dtype, "device": fake.device}
     offset = fake.storage_offset()
     if _number(offset) == 0:
-        return torch.empty_strided(fake.shape, fake.stride(), **options)
-    whole = torch.empty(fake.untyped_storage().nbytes() // fake.element_size(), **options)
+        return empty(fake.shape, fake.stride(), fake.dtype, fake.fake_device)
+    count = fake.untyped_storage().nbytes() // fake.element_size()
+    whole = empty([count], [1], fake.dtype, fake.fake_device)
     return whole.as_strided(fake.shape, fake.stride(), offset).detach()
 
 
@@ -81,7 +96,7 @@ def like_with_history(fake: torch.Tensor) -> torch.Tensor:
     if not fake.requires_grad or fake.is_leaf:
         return like(fake).requires_grad_(fake.requires_grad)
     with torch.enable_grad():
-        made: torch.Tensor = _Made.apply(torch.empty((), requires_grad=True), [fake])
+        made: torch.Tensor = _Made.apply(token().requires_grad_(), [fake])
     return made
 
 

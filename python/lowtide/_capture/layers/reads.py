@@ -12,7 +12,7 @@ import functools
 import types
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch._dynamo import variables
@@ -34,8 +34,10 @@ _COVERED = {
     "EMPTY_NN_MODULE_HOOKS_DICT", "TENSOR_MATCH", "TENSOR_SUBCLASS_METADATA_MATCH",
     "DUPLICATE_INPUT", "CLOSURE_MATCH",
 }  # fmt: skip
+_HEAP_TYPE = 1 << 9  # Py_TPFLAGS_HEAPTYPE.
 _BY_VALUE = {"CONSTANT_MATCH", "EQUALS_MATCH"}
 _HOOKS = ("._forward_hooks", "._forward_pre_hooks")  # Their keys are handles, and mean nothing.
+_ALL_HOOKS = ("_hooks", "_hooks_with_kwargs")
 
 
 class Unrepeatable(Exception):
@@ -47,13 +49,18 @@ def is_a(variable: Any, kind: Any) -> bool:
     return issubclass(type(variable), kind)
 
 
-def literal(value: Any, other: Callable[[Any], Any] = id) -> Any:
+def _identity(value: Any) -> tuple[int, Any]:
+    """While the object is held, no other takes its id."""
+    return id(value), value
+
+
+def literal(value: Any, other: Callable[[Any], Any] = _identity) -> Any:
     """Tells 1 from 1.0 and True, and 0.0 from -0.0. `other` stands for what is not plain data."""
     kind = type(value)
     if kind in _PRIMITIVES:
         return repr(value)
     if kind in _SEQUENCES:
-        inner = other if kind in (list, tuple) else id
+        inner = other if kind in (list, tuple) else _identity
         return kind, *[literal(item, inner) for item in value]
     return other(value)
 
@@ -94,8 +101,9 @@ def lies_under(source: Any, name: str) -> bool:
 def compiled(parameter: str, lines: Iterable[str]) -> Callable[[Any], Any]:
     """A function from lines of Python that use the names of Dynamo's sources."""
     scope = {**_get_closure_vars(), "_tensor": _tensor, "_function": _function, "literal": literal}
+    scope["_END"] = object()  # Of a list of keys.
     exec("\n ".join([f"def read({parameter}):", *lines]), scope)
-    return scope.pop("read")  # type: ignore[no-any-return]
+    return cast(Callable[[Any], Any], scope.pop("read"))
 
 
 @dataclass
@@ -109,7 +117,7 @@ class _Read:
 
 
 class Reads:
-    """`built` has the variable that Dynamo made of each source. Others are known by their guards."""
+    """`built` has the variable that Dynamo made of each source. Guards tell of the others."""
 
     def __init__(self, layer: Any, built: Iterable[tuple[Any, Any]], guards: Iterable[Any]) -> None:
         self._root = root = layer.source.name
@@ -179,9 +187,9 @@ class Reads:
             self._summaries.append(f"hasattr({base.name}, {member!r})")
             return False
         is_method = type(read.value) in (types.MethodType, types.BuiltinMethodType)
-        if is_method and member and read.value.__self__ is base.value:
-            if member not in getattr(base.value, "__dict__", ()):  # So it is its class's.
-                return False
+        is_inherited = member and member not in getattr(base.value, "__dict__", ())
+        if is_method and is_inherited and read.value.__self__ is base.value:
+            return False
         read.name = f"v{len(self._lines) + 1}"
         self._lines.append(f"{read.name} = {expression}")
         return True
@@ -197,7 +205,7 @@ class Reads:
         source = getattr(read.variable, "source", None)
         is_local = source is None or lies_under(source, self._root)
         is_data = type(read.value) in (tuple, frozenset) or (is_by_value and is_local)
-        return f"literal({read.name})" if is_data else f"id({read.name})"
+        return f"literal({read.name})" if is_data else f"id({read.name}), {read.name}"
 
     def _structure(self, read: _Read) -> str:
         name, value, kind = read.name, read.value, type(read.value)
@@ -205,9 +213,10 @@ class Reads:
             return ""
         if isinstance(value, torch.Tensor):
             return f"_tensor({name})"
+        if kind in _MAPPINGS and read.source.name.endswith(_HOOKS if value else _ALL_HOOKS):
+            return f"len({name})"
         if kind in _MAPPINGS:
-            has_handles = value and read.source.name.endswith(_HOOKS)
-            return f"type({name}), len({name})" if has_handles else f"type({name}), [*{name}]"
+            return f"type({name}), *{name}, _END"
         if kind in _SEQUENCES:
             return f"literal({name}, type)"
         if kind is types.FunctionType:
@@ -216,14 +225,16 @@ class Reads:
             return f"id({name}.__func__), {name}.__self__ is {owner.name}"
         if kind is functools.partial and read.variable is not None:
             return f"type({name}), len({name}.args), [*{name}.keywords], [*vars({name})]"
-        is_plain = type(read.variable) is variables.UserDefinedObjectVariable and all(
-            base is object or (base.__dictoffset__ and "__slots__" not in vars(base))
-            and base.__flags__ & _HEAP_TYPE
-            for base in kind.__mro__
-        )  # fmt: skip
+        is_plain = (
+            type(read.variable) is variables.UserDefinedObjectVariable
+            and hasattr(value, "__dict__")
+            and all(map(_is_written_in_python, kind.__mro__))
+        )
         if is_plain or isinstance(value, torch.nn.Module):
-            return f"type({name}), [*vars({name})]"
+            return f"type({name}), *{name}.__dict__, _END"
         return ""
 
 
-_HEAP_TYPE = 1 << 9  # Py_TPFLAGS_HEAPTYPE: a class statement made it.
+def _is_written_in_python(kind: type) -> bool:
+    """It adds no state to its objects but their `__dict__`."""
+    return kind is object or bool(kind.__flags__ & _HEAP_TYPE and "__slots__" not in vars(kind))

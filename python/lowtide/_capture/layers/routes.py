@@ -49,10 +49,14 @@ class Routes:
         pairs = [
             pair for pair in zip(template.objects, objects, strict=True) if pair[0] is not pair[1]
         ]
-        return all(
-            self._are_own(tx, owner, [pair[side] for pair in pairs])
-            for side, owner in enumerate((template.layer, layer))
-        )
+        if not self._are_own(tx, layer, [new for _, new in pairs]):
+            return False
+        # What happens to the traced layer afterwards has no bearing on what was read of it.
+        unchecked = [old for old, _ in pairs if id(old) not in template.own]
+        if not self._are_own(tx, template.layer, unchecked):
+            return False
+        template.own.update(map(id, unchecked))
+        return True
 
     def _are_own(self, tx: Any, layer: Any, objects: list[Any]) -> bool:
         above = {link.name for link in chain(layer.source)}
@@ -63,7 +67,7 @@ class Routes:
                 return False
             sources = self._by_id[id(item)][1] if id(item) in self._by_id else {}
             for source in sources.values() if type(item) is not tuple else ():
-                if not (_base_name(source) in above or lies_under(source, layer.source.name)):
+                if not (lies_under(source, layer.source.name) or _base_name(source) in above):
                     return False
         return True
 

@@ -21,8 +21,9 @@ def stack_of(node: fx.Node) -> Stack:
 
 def name_of(node: fx.Node) -> str:
     target = node.target
-    is_function = isinstance(target, FunctionSite)
-    return str(target.name if is_function else getattr(target, "__name__", target))
+    if isinstance(target, FunctionSite):
+        return target.name
+    return str(getattr(target, "__name__", target))
 
 
 class Body:

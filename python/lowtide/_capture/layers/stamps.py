@@ -1,8 +1,8 @@
 """Records a repeated layer's ops once, and puts a stamp of them into the graph for each call.
 
-The recording is made apart from the graph, on tensors of its own. In the graph's autograd, a call is
-a chain of stand-ins: one for each gradient that the layer gives an operand, in the order in which
-the layer's own nodes would give them. So the engine adds gradients up as it does in eager.
+The recording is made apart from the graph, on tensors of its own. In the graph's autograd, a call
+is a chain of stand-ins: one for each gradient that the layer gives an operand, in the order in
+which the layer's own nodes would give them. So the engine adds gradients up as it does in eager.
 """
 
 from __future__ import annotations
@@ -88,7 +88,7 @@ class Recording:
 
     def _links(self) -> Iterator[tuple[Any, int, Any]]:
         """Each of the layer's autograd nodes, with a slot of its results and where that goes."""
-        pending = [*{tensor.grad_fn for tensor in self._outputs if tensor.grad_fn}]
+        pending: list[Any] = [*{tensor.grad_fn for tensor in self._outputs if tensor.grad_fn}]
         seen = {None, *pending, *(tensor.grad_fn for tensor in self._operands)}
         while pending:
             node = pending.pop()
@@ -294,7 +294,7 @@ class _Start(torch.autograd.Function):
     def forward(ctx: Any, call: Call, weight: torch.Tensor) -> torch.Tensor:
         ctx.call = call
         ctx.set_materialize_grads(False)
-        return torch.empty(())
+        return fakes.token()
 
     @staticmethod
     def backward(ctx: Any, _: None) -> tuple[None, None]:
@@ -307,7 +307,7 @@ class _Gradient(torch.autograd.Function):
     def forward(ctx: Any, call: Call, edge: int, link: Any, operand: torch.Tensor) -> torch.Tensor:
         ctx.call, ctx.edge = call, edge
         ctx.set_materialize_grads(False)
-        return torch.empty(())
+        return fakes.token()
 
     @staticmethod
     def backward(ctx: Any, _: None) -> tuple[torch.Tensor | None, ...]:

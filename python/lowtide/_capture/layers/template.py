@@ -1,4 +1,4 @@
-"""A layer that Dynamo has traced, and the calls of equal layers that take its place in the graph."""
+"""A layer that Dynamo has traced, and the calls of equal layers that repeat it."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ class _Equality:
 
 
 class Template:
-    """Made when Dynamo returns `result` from `layer`, for which it has added `nodes` to its graph."""
+    """Made when Dynamo has added `nodes` to its graph for `layer`, which returns `result`."""
 
     def __init__(
         self,
@@ -81,6 +81,7 @@ class Template:
         outputs: list[fx.Node] = []
         self._result = result_builder(tx, result, arguments, set(nodes), outputs)
         self._outputs = [node.meta["example_value"] for node in outputs]
+        nodes = _without_unused_items(nodes, outputs)
         operands = {item.as_proxy().node: i for i, item in enumerate(arguments.operands)}
         read = {given: None for node in nodes for given in node.all_input_nodes}
         found = read.keys() - nodes
@@ -102,6 +103,7 @@ class Template:
         caller = user_location(reversed([(f.f_code.co_filename, f.lineno) for f in frames_of(tx)]))
         self._body = Body(nodes, [*own, *others], outputs, len(tx.nn_module_stack), caller)
         self._equality: _Equality | None = None
+        self.own: set[int] = set()  # The ids of those of `objects` that are known to be its own.
 
     def _check(self, nodes: list[fx.Node], own: list[fx.Node], others: list[fx.Node]) -> None:
         for node in nodes:
@@ -147,7 +149,9 @@ class Template:
         weights = self._add_input(output, layer)
         site = LayerSite(self._body, modules, len(output.graph.nodes))
         inputs = [
-            arguments.operands[item].as_proxy() if isinstance(item, int) else fx.Proxy(item, output.root_tracer)
+            arguments.operands[item].as_proxy()
+            if isinstance(item, int)
+            else fx.Proxy(item, output.root_tracer)
             for item in self._inputs
         ]
         call = output.create_proxy("call_function", site, (weights, *inputs), {})
@@ -191,6 +195,19 @@ class Template:
         old, new = self.layer.source.name, layer.source.name
         for name in seen.keys() & self._reads.names:
             seen.setdefault(name.replace(old, new), copy.copy(seen[name]))
+
+
+def _without_unused_items(nodes: list[fx.Node], outputs: list[fx.Node]) -> list[fx.Node]:
+    """Dynamo takes those out of its own graph in the end."""
+    unused: set[fx.Node] = set()
+    for node in reversed(nodes):
+        if (
+            node.target is operator.getitem
+            and node not in outputs
+            and unused.issuperset(node.users)
+        ):
+            unused.add(node)
+    return [node for node in nodes if node not in unused]
 
 
 def _metadata(node: fx.Node) -> Any:
