@@ -129,6 +129,58 @@ def test_a_llama_has_the_same_graphs_at_fixed_and_symbolic_sizes():
     assert seen.repeats.call_count == seen.stamps.call_count == 2 * 3
 
 
+def test_layers_that_fill_a_cache_repeat_around_its_update():
+    seen = assert_same_graphs(llama(), on_text(6, 9))
+    assert (seen.repeats.call_count, seen.stamps.call_count) == (2 * 3, 2 * 6)
+
+
+def with_cache(model, ids):
+    output = model(input_ids=ids, labels=ids, use_cache=True)
+    output.loss.backward()
+    return [(layer.keys, layer.values) for layer in output.cache.layers]
+
+
+def test_a_new_index_into_the_cache_is_noticed():
+    twins, ids = Twins(llama()), torch.randint(50, (2, 6))
+    twins.both(lambda model: with_cache(model, ids))
+    for model in (twins.plain, twins.wrapped):
+        model.model.layers[2].self_attn.layer_idx = 3
+        model.model.layers[3].self_attn.layer_idx = 2
+    twins.both(lambda model: with_cache(model, ids))
+    twins.assert_native(2)
+
+
+def cached(body):
+    def loop(net, x):
+        x, cache = net.first(x), hf.DynamicCache()
+        for layer in net.layers:
+            x = layer(x, cache)
+        return x
+
+    return stack(body, loop)
+
+
+def attend(block, x, cache):
+    y = block.linear(x)[None, None]
+    keys, values = cache.update(y.sin(), y.cos(), block.index)
+    return x + (keys * values).sum(2)[0] / keys.size(2)
+
+
+def test_an_update_that_gives_other_sizes_has_each_layer_traced():
+    model = cached(attend)
+    assert repeats_in_a_step(copy.deepcopy(model)) == DEPTH - 1
+    model.layers[-1].index = 0
+    assert_same_graphs(model, lambda model: model(sample()))
+
+
+@pytest.mark.parametrize(
+    "factor", [lambda block, cache: len(cache.layers), lambda block, cache: block.index + 1]
+)
+def test_a_layer_that_also_reads_the_cache_or_its_index_is_traced_each_time(factor):
+    model = cached(lambda block, x, cache: attend(block, x, cache) * factor(block, cache))
+    assert repeats_in_a_step(model) == 0
+
+
 def test_adapters_repeat_from_the_first_layer_whose_input_has_a_gradient():
     model = peft.get_peft_model(llama(use_cache=False), peft.LoraConfig(r=2))
     assert assert_same_graphs(model, on_text(6)).stamps.call_count == 2

@@ -103,6 +103,8 @@ class Intercepts:
             replace(builder.VariableBuilder, "__call__", self._layers.build)
             replace(variables.UnspecializedNNModuleVariable, "call_function", self._layers.call)
             replace(side_effects.SideEffects, "store_attr", self._layers.store_attribute)
+            replace(side_effects.SideEffects, "load_attr", self._layers.load_attribute)
+            replace(variables.UserMethodVariable, "call_function", self._layers.call_method)
             stack.callback(self._layers.forget)
             stack.callback(self._release_fakes)
             base = symbolic_convert.InstructionTranslatorBase

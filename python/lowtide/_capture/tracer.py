@@ -217,7 +217,8 @@ class _Tracer:
 
     def _run_layer(self, node: fx.Node, layer: LayerSite, inputs: list[Any]) -> Any:
         around, body, location = stack_of(node), layer.body, location_of(node)
-        copy = ir.Copy([self._scope(around + stack) for stack in layer.stacks()], self._calls)
+        scopes = [self._scope(around + layer.keys.of(stack)) for stack in body.stacks]
+        copy = ir.Copy(scopes, self._calls)
         self._calls += len(body.steps)
         sites = functools.partial(body.site, location)
         self._interpreter.with_effects.add(node)  # Its body has no node under a handler.

@@ -7,12 +7,14 @@ from typing import Any
 
 from torch import fx
 from torch._dynamo import variables
+from torch._dynamo.variables.base import ValueMutationNew
 from torch._dynamo.variables.tensor import SymNodeVariable
 
 from lowtide._capture.layers.fakes import is_ordinary, metadata
-from lowtide._capture.layers.reads import Unrepeatable, is_a, literal
+from lowtide._capture.layers.reads import Unrepeatable, is_a, lies_under, literal
 
-_SEQUENCES = (variables.TupleVariable, variables.ListVariable)
+_TUPLE = variables.TupleVariable
+_SEQUENCES = (_TUPLE, variables.ListVariable)
 
 
 def fake_of(variable: Any) -> Any:
@@ -21,6 +23,14 @@ def fake_of(variable: Any) -> Any:
 
 def is_tensor(variable: Any) -> bool:
     return is_a(variable, variables.TensorVariable)
+
+
+def is_cache(variable: Any) -> bool:
+    """A Hugging Face cache that this call has made. A template uses nothing but its `update`."""
+    if not is_a(variable, variables.UserDefinedObjectVariable) or variable.source is not None:
+        return False
+    kind = type(variable.value)
+    return (kind.__module__, kind.__name__) == ("transformers.cache_utils", "DynamicCache")
 
 
 def reachable(tx: Any, roots: Iterable[Any]) -> dict[int, Any]:
@@ -32,7 +42,7 @@ def reachable(tx: Any, roots: Iterable[Any]) -> dict[int, Any]:
 
     def note(variable: Any) -> None:
         found[id(variable)] = variable
-        pending.extend(by_id.pop(id(variable), ()))
+        pending.extend(() if is_cache(variable) else by_id.pop(id(variable), ()))
 
     while pending:
         variables.VariableTracker.visit(note, pending.pop(), seen)
@@ -86,32 +96,45 @@ class Arguments:
         return id(variable)
 
 
-Builder = Callable[[list[Any], list[Any]], Any]
+Tensors = dict[fx.Node, Any]  # For each node of the traced call, the variable of another call's.
 
 
-def result_builder(
-    tx: Any, result: Any, arguments: Arguments, made: set[fx.Node], outputs: list[fx.Node]
-) -> Builder:
-    """Makes the result again from another call's operands and `outputs`, which this fills."""
-    result = result.realize()
-    for index, operand in enumerate(arguments.operands):
-        if result is operand:
-            return lambda operands, _: operands[index]
-    if is_a(result, variables.ConstantVariable):
-        return lambda *_: variables.ConstantVariable.create(result.value)
-    if id(result) in arguments.reach and is_tensor(result):
-        return lambda *_: result
-    if result.source is not None or result in tx.output.side_effects.store_attr_mutations:
-        raise Unrepeatable
-    if type(result) is variables.TensorVariable and (node := result.as_proxy().node) in made:
-        if node not in outputs:
-            outputs.append(node)
-        return lambda _, tensors: tensors[outputs.index(node)]
-    is_new_list = type(result) is variables.ListVariable and id(result) not in arguments.reach
-    if not (is_new_list or type(result) is variables.TupleVariable):
-        raise Unrepeatable
-    parts = [result_builder(tx, item, arguments, made, outputs) for item in result.items]
-    return lambda *given: type(result)(
-        [part(*given) for part in parts],
-        mutation_type=variables.base.ValueMutationNew() if is_new_list else None,
-    )
+class Pattern:
+    """A value of the traced call, which another call makes again from its own tensors."""
+
+    def __init__(self, tx: Any, variable: Any, arguments: Arguments, layer: str) -> None:
+        self._tx, self._arguments, self._layer = tx, arguments, layer
+        self.nodes: list[fx.Node] = []  # Those of its tensors.
+        self.filled: Callable[[Tensors], Any] = self._filler(variable)
+
+    def _filler(self, variable: Any) -> Callable[[Tensors], Any]:
+        variable, tx = variable.unwrap(), self._tx
+        is_own = variable.source is not None and lies_under(variable.source, self._layer)
+        if is_own or (variable.source is None and not variable.is_realized()):
+            variable = variable.realize()  # Now it is among what has been read of the layer.
+        if is_a(variable, variables.ConstantVariable) and (is_own or variable.source is None):
+            return lambda _: variables.ConstantVariable.create(variable.value)
+        is_operand = any(variable is operand for operand in self._arguments.operands)
+        is_given = id(variable) in self._arguments.reach and type(variable) is not _TUPLE
+        if is_own or (not is_given and variable in tx.output.side_effects.store_attr_mutations):
+            raise Unrepeatable
+        if variable.source is not None or (is_given and not is_operand):
+            if is_given and type(variable) is variables.ListVariable and variable.source is None:
+                raise Unrepeatable  # Another call has another list.
+            return lambda _: variable
+        if type(variable) is variables.TensorVariable:
+            self.nodes.append(node := variable.as_proxy().node)
+            return lambda tensors: tensors[node]
+        if type(variable) is variables.ConstDictVariable:
+            pairs = [(self._filler(k.vt), self._filler(v)) for k, v in variable.items.items()]
+            return lambda tensors: variables.ConstDictVariable(
+                {key(tensors): value(tensors) for key, value in pairs},
+                mutation_type=ValueMutationNew(),
+            )
+        if type(variable) not in _SEQUENCES:
+            raise Unrepeatable
+        parts = [self._filler(item) for item in variable.items]
+        return lambda tensors: type(variable)(
+            [part(tensors) for part in parts],
+            mutation_type=None if type(variable) is _TUPLE else ValueMutationNew(),
+        )

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable
+import contextlib
+import functools
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import fx
+from torch._dynamo.exc import RestartAnalysis
 
 from lowtide._capture.function_calls import FunctionCalls
 from lowtide._capture.handlers import is_under_handler
 from lowtide._capture.layers import fakes
-from lowtide._capture.layers.arguments import Arguments, fake_of, is_tensor
+from lowtide._capture.layers.arguments import Arguments, is_cache
+from lowtide._capture.layers.cache_update import OtherUpdate, is_update
 from lowtide._capture.layers.changes import Changes
 from lowtide._capture.layers.reads import Unrepeatable, chain
 from lowtide._capture.layers.routes import Routes
 from lowtide._capture.layers.template import Template
+from lowtide._capture.layers.tracing import Tracing
 
 MIN_LAYERS = 3  # Of one shape. With fewer, a template costs about what it saves.
 _MAX_UNUSED = 3  # Templates of one shape beyond its repeats. Then its parts get their turn.
@@ -57,27 +60,12 @@ def _families(model: torch.nn.Module) -> dict[int, _Family]:
     return {key: family for ids, family in large for key in ids}
 
 
-@dataclass
-class _Tracing:
-    """A call that Dynamo is tracing, and that may become a template."""
-
-    arguments: Arguments
-    versions: dict[int, tuple[torch.Tensor, int]]  # By id, of the tensors that it did not make.
-    has_effect: bool = False
-
-    def watch(self, fake: Any) -> None:
-        if torch.is_tensor(fake) and not fake.is_inference():
-            self.versions.setdefault(id(fake), (fake, fake._version))
-
-    def has_written(self) -> bool:
-        return any(fake._version != then for fake, then in self.versions.values())
-
-
 class EqualLayers:
     """For one capture. Dynamo may start that again, with another graph."""
 
     def __init__(self, model: torch.nn.Module, functions: FunctionCalls) -> None:
         self._model, self._functions = model, functions
+        self._follows_updates = True
         self.forget()
 
     def forget(self) -> None:
@@ -86,7 +74,7 @@ class EqualLayers:
         self._templates: list[tuple[_Family, Any, Template]] = []  # Each with its setting.
         self._routes = Routes()
         self._changes = Changes()
-        self._tracing: list[_Tracing] = []
+        self._tracing: Tracing | None = None
 
     def _follow(self, tx: Any) -> None:
         if tx.output is not self._output:
@@ -99,16 +87,16 @@ class EqualLayers:
         variable = original(builder, value)
         if self._families:
             self._routes.add(builder.source, value, variable)
-        for tracing in self._tracing if is_tensor(variable) else ():
-            tracing.watch(fake_of(variable))
+        if self._tracing:
+            self._tracing.watch(variable)
         return variable
 
     def note_change(self, item: Any) -> None:
         """A template is void once an object that its layer was given has changed."""
         if self._changes.note(item):
             return
-        for tracing in self._tracing:
-            tracing.has_effect |= id(item) in tracing.arguments.reach
+        if self._tracing:
+            self._tracing.note_change(item)
         self._templates = [t for t in self._templates if id(item) not in t[2].arguments.reach]
 
     def store_attribute(self, *args: Any, **kwargs: Any) -> Any:
@@ -133,42 +121,53 @@ class EqualLayers:
                 objects = template.objects_of(layer)
                 if objects and self._routes.are_own(tx, template, layer, objects):
                     family.credit += 1
-                    return template.repeat(tx, layer, objects, arguments)
+                    return self._repeat(template, tx, layer, objects, arguments)
         if not wants_template:
             return original(layer, tx, args, kwargs)
 
-        result, nodes = self._trace(tx, arguments, lambda: original(layer, tx, args, kwargs))
-        family.credit -= 1
+        tracing = self._tracing = Tracing(tx, layer, arguments)
+        before = self._effects(tx)
         try:
-            is_pure = (
-                nodes and Arguments(tx, args, kwargs, self._changes.variables).key == arguments.key
-            )
+            result = original(layer, tx, args, kwargs)
+            self._tracing = None
+            family.credit -= 1
+            is_pure = not tracing.has_effect() and before == self._effects(tx)
+            is_pure &= Arguments(tx, args, kwargs, self._changes.variables).key == arguments.key
             if not (is_pure and self._routes.is_enclosed(layer, arguments.sources)):
                 raise Unrepeatable
-            template = Template(tx, layer, arguments, nodes, result, self._routes.built)
+            runs, built = tracing.runs(), self._routes.built
+            template = Template(tx, layer, arguments, runs, tracing.updates, result, built)
             self._templates.append((family, setting, template))
         except Unrepeatable:
             family.credit -= 1  # The next gets a try, as a first layer may fill a cache.
+        finally:
+            self._tracing = None
+            for update in tracing.updates:
+                update.guard_indices(layer)
         return result
 
-    def _trace(
-        self, tx: Any, arguments: Arguments, trace: Callable[[], Any]
-    ) -> tuple[Any, list[fx.Node]]:
-        """The call's result, and the nodes that it adds unless it has a side effect."""
-        graph, tracing = tx.output.graph, _Tracing(arguments, {})
-        for node in graph.find_nodes(op="placeholder"):
-            tracing.watch(node.meta.get("example_value"))
-        for variable in filter(is_tensor, arguments.reach.values()):
-            tracing.watch(fake_of(variable))
-        known, before = set(graph.nodes), self._effects(tx)
-        self._tracing.append(tracing)
-        try:
-            result = trace()
-        finally:
-            self._tracing.pop()
-        if tracing.has_effect or tracing.has_written() or before != self._effects(tx):
-            return result, []
-        return result, [n for n in graph.nodes if n not in known and n.op != "placeholder"]
+    def _repeat(self, template: Template, tx: Any, *args: Any) -> Any:
+        before = self._effects(tx)
+        with contextlib.suppress(OtherUpdate):
+            result = template.repeat(tx, *args)
+            if before == self._effects(tx):
+                return result
+        self._follows_updates = False
+        tx.speculation_log.clear()  # The next attempt takes other steps.
+        raise RestartAnalysis(restart_reason="the layers update their cache in different ways")
+
+    def call_method(self, original: Any, method: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        """Stands in for Dynamo's call of a method that is written in Python."""
+        if self._tracing and self._follows_updates and is_update(method, self._tracing.arguments):
+            call = functools.partial(original, method, tx)
+            return self._tracing.update(tx, method, call, args, kwargs)
+        return original(method, tx, args, kwargs)
+
+    def load_attribute(self, original: Any, effects: Any, item: Any, *args: Any, **kw: Any) -> Any:
+        """Stands in for Dynamo's read of an attribute that this call has set."""
+        if self._tracing and is_cache(item):
+            self._tracing.note_cache_read()
+        return original(effects, item, *args, **kw)
 
     def _setting(self, tx: Any) -> tuple[Any, ...]:
         """What a layer can read, beside its arguments and the objects as they were found."""

@@ -139,11 +139,6 @@ class Reads:
         self.of: Callable[[Any], tuple[list[Any], list[Any]]] = both  # A summary, and the objects.
         self.names = list(self._reads)
 
-    def getter(self, sources: Iterable[Any]) -> Callable[[Any], list[Any]]:
-        """Gives the list of what lies at those sources in a layer."""
-        paths = (source.name.replace(self._root, "layer") for source in sources)
-        return compiled("layer", [f"return [{', '.join(paths)}]"])
-
     def _read(self, source: Any) -> _Read:
         if source.name not in self._reads:
             self._read(source.base)

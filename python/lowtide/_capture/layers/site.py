@@ -70,26 +70,31 @@ class Body:
         return tuple(values[node] for node in self.outputs)
 
 
+@dataclasses.dataclass(frozen=True)
+class Keys:
+    """Turns Dynamo's keys for the module calls in the traced layer into those of another call."""
+
+    modules: dict[str, str]  # The id of that layer's module, for that of each of the traced one's.
+    call: int  # No other call has this number.
+
+    def of(self, stack: Stack) -> Stack:
+        def own(key: str) -> str:
+            module, _, count = key.partition("@")
+            return f"{self.modules.get(module, module)}@{count}/{self.call}"
+
+        return tuple((own(key), kind) for key, kind in stack)
+
+
 class LayerSite:
     """A node's target. Its arguments are the list of the layer's weights, and the operands."""
 
     __name__ = __qualname__ = "layer"
 
-    def __init__(self, body: Body, modules: dict[str, str], number: int) -> None:
-        """`modules` gives the id of this layer's module for that of each of the traced one's."""
-        self.body, self._modules, self._number = body, modules, number
+    def __init__(self, body: Body, keys: Keys) -> None:
+        self.body, self.keys = body, keys
 
     def __call__(self, *_: Any) -> Any:
         raise AssertionError("whoever runs Dynamo's graph runs the body's nodes as it does others")
 
     def run(self, args: Sequence[Any], call: Callable[[fx.Node, Any, Any], Any]) -> Any:
         return self.body.run([*args[0], *args[1:]], call)
-
-    def stacks(self) -> list[Stack]:
-        """The body's, with keys that name this layer's modules and are this call's alone."""
-
-        def own(key: str) -> str:
-            module, _, count = key.partition("@")
-            return f"{self._modules.get(module, module)}@{count}/{self._number}"
-
-        return [tuple((own(key), kind) for key, kind in stack) for stack in self.body.stacks]
