@@ -39,7 +39,7 @@ class CacheUpdate:
         self._layer, self._method, self._names = layer.source.name, method, list(kwargs)
         self._stack = [*tx.nn_module_stack.items()][depth:]
         self._given = [item.unwrap() for item in (*args, *kwargs.values())]
-        # The layer's index is passed as a mere number, so that it does not count as having been read.
+        # The layer's index is passed as a mere number, so that it does not count as read.
         self._indices: dict[int, tuple[Any, Callable[[Any], Any]]] = {}
         for place, item in enumerate(self._given):
             if not item.is_realized() and item.source and lies_under(item.source, self._layer):

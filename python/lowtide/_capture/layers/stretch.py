@@ -36,7 +36,7 @@ class _Weights(GraphArg):
 
 
 class Stretch:
-    """`own` are the nodes of which each call has its own, and `needed` those that are read later."""
+    """Each call has its own tensors for the `own` nodes. The `needed` ones are read later."""
 
     def __init__(
         self,

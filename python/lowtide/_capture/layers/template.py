@@ -69,7 +69,7 @@ class Template:
         self._operands = [operand.as_proxy().node for operand in arguments.operands]
         for update in updates:
             update.prepare(tx, arguments)
-        wanted = {node for pattern in (self._result, *updates) for node in pattern.nodes}
+        wanted = {*self._result.nodes, *(node for update in updates for node in update.nodes)}
         needed = set(wanted)
         for nodes in runs:
             needed |= {read for node in nodes for read in node.all_input_nodes} - {*nodes}
