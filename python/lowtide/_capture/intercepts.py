@@ -28,6 +28,7 @@ from lowtide._capture.away import fake_at_home
 from lowtide._capture.cached_calls import CachedCalls
 from lowtide._capture.evaluate import real_execution
 from lowtide._capture.function_calls import FunctionCalls
+from lowtide._capture.layers.calls import EqualLayers
 from lowtide._capture.markers import batch_norm, expect_branch
 from lowtide._capture.messages import Messages
 from lowtide._capture.sources import is_library, refusal
@@ -64,6 +65,7 @@ class Intercepts:
         self._unguarded = unguarded.Assumptions(self.conditions)
         self._messages = Messages()
         self._cached = CachedCalls(self.conditions)
+        self._layers = EqualLayers(module, self.functions)
         self._fake_modes: set[Any] = set()
         self.refusal: CaptureError | None = None
 
@@ -104,6 +106,11 @@ class Intercepts:
             replace(variables.UserFunctionVariable, "call_function", self._call_function)
             replace(builder, "wrap_to_fake_tensor_and_record", self._make_fake)
             replace(variables.UnspecializedNNModuleVariable, "call_function", self._call_module)
+            replace(builder.VariableBuilder, "__call__", self._layers.build)
+            replace(side_effects.SideEffects, "store_attr", self._layers.store_attribute)
+            replace(side_effects.SideEffects, "load_attr", self._layers.load_attribute)
+            replace(variables.UserMethodVariable, "call_function", self._layers.call_method)
+            stack.callback(self._layers.forget)
             stack.callback(self._release_fakes)
             base = symbolic_convert.InstructionTranslatorBase
             for translator in base.__subclasses__():
@@ -144,6 +151,7 @@ class Intercepts:
     def _change(self, original: Any, effects: Any, item: Any) -> Any:
         if isinstance(item, variables.PythonModuleVariable) and item.value is sys:
             raise refusal(effects.output_graph_weakref().current_tx, "it changes the `sys` module")
+        self._layers.note_change(item)
         return self._cached.note_change(original, effects, item)
 
     def _call_logger(self, _: Any, logger: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
@@ -175,7 +183,7 @@ class Intercepts:
     def _call_module(self, original: Any, module: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         if self._is_edge is not None and self._is_edge(module.value):
             raise refusal(tx, "a segment ends here", SegmentEdge)
-        return original(module, tx, args, kwargs)
+        return self._layers.call(original, module, tx, args, kwargs)
 
     def _call_torch(self, original: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         if function.value in _COMPILING_TESTS and not _is_installed(tx):
