@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from lowtide import ORTModule
-from lowtide._sessions import Sessions
+from lowtide._runtime.sessions import Sessions
 from workloads import Workload
 
 _MASK_MAKERS = ("create_causal_mask", "create_bidirectional_mask")

@@ -21,7 +21,7 @@ import cards
 import reporting
 import workloads
 from lowtide import ORTModule
-from lowtide._capture.dynamo import Translator
+from lowtide._capture.dynamo.translator import Translator
 from workloads import Workload
 
 GIB = 1 << 30

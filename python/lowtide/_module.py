@@ -13,12 +13,12 @@ from typing import Any
 
 import torch
 
-from lowtide._cache import CacheSource
-from lowtide._cublas import prepare_workspaces
+from lowtide._runtime.cache import CacheSource
+from lowtide._runtime.cublas import prepare_workspaces
 from lowtide._engine import Engine
 from lowtide._native import C
 from lowtide._offload import OffloadSource
-from lowtide._optimizer import BackwardStepper
+from lowtide._runtime.optimizer import BackwardStepper
 from lowtide._options import (
     DEFAULT_BUDGET,
     BudgetSource,

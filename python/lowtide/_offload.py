@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 import os
 
-from lowtide._free_memory import free_host_bytes
+from lowtide._runtime.free_memory import free_host_bytes
 from lowtide._sizes import read_size, spelling_of
 
 OffloadSource = bool | int | float | str

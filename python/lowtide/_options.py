@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from lowtide._cache import CacheSource, cache_folder
+from lowtide._runtime.cache import CacheSource, cache_folder
 from lowtide._errors import (
     CaptureError,
     PlanError,

@@ -11,11 +11,11 @@ import torch
 from lowtide._capture.graph_call import Runner
 from lowtide._capture.region import Callee
 from lowtide._capture.replay import Replay
-from lowtide._capture.tracer import Trace
-from lowtide._export import InputSources
+from lowtide._capture.joint.tracer import JointGraph
+from lowtide._runtime.export import InputSources
 from lowtide._native import C
 from lowtide._options import LogLevel
-from lowtide._sessions import Sessions
+from lowtide._runtime.sessions import Sessions
 
 
 class WholeModel:
@@ -31,7 +31,7 @@ class WholeModel:
         with self.sources.during(module, (args, kwargs)):
             return self.region.call(self._compile, Callee(module), args, kwargs)
 
-    def _compile(self, trace: Trace) -> Runner:
+    def _compile(self, trace: JointGraph) -> Runner:
         sessions = self._sessions
         session = sessions.make(trace.text, trace.python_ops)
         sessions.placement.settle(session)

@@ -13,25 +13,25 @@
 namespace lowtide::budget {
 namespace {
 
-// A rung aims this far below the one above. Near the floor the steps shrink, down to the last.
-constexpr double kRungStep = 0.3;
+// A coarse member aims this far below the one above. Near the floor the steps shrink, down to the last.
+constexpr double kCoarseStep = 0.3;
 constexpr double kLastStep = 0.005;
 // Halving ends once two neighbours are this close, as a share of their time or of their peak.
 constexpr double kTimeResolution = 1.0 / 4096;
 constexpr double kPeakResolution = 1.0 / 2048;
 constexpr int kMaxReorders = 64;
 
-// Limits in steps of search. Those for the ladder, and for the halving after it, bound one call.
-std::int64_t ladder_steps(const Model& model) {
+// Limits in steps of search. Those for the coarse members, and for the halving after it, bound one call.
+std::int64_t coarse_steps(const Model& model) {
   return std::max<std::int64_t>(2'400'000, std::int64_t{320} * model.end);
 }
 
 std::int64_t total_steps(const Model& model) {
-  return ladder_steps(model) * 3 / 2;
+  return coarse_steps(model) * 3 / 2;
 }
 
 std::int64_t repair_steps(const Model& model) {
-  return ladder_steps(model) / 6;
+  return coarse_steps(model) / 6;
 }
 
 std::int64_t polish_steps(const Model& model) {
@@ -82,26 +82,26 @@ Solution Frontier::finish(Timeline& timeline) const {
 }
 
 const Solution& Frontier::fastest() {
-  if (rungs_.empty()) {
+  if (coarse_.empty()) {
     Timeline timeline(model_, model_.given_order(), effort_);
     meet_demands(timeline);
-    rungs_.push_back(finish(timeline));
+    coarse_.push_back(finish(timeline));
   }
-  return rungs_.front();
+  return coarse_.front();
 }
 
 const Solution& Frontier::smallest() {
   fastest();
-  while (!complete_) add_rungs();
-  return rungs_.back();
+  while (!complete_) add_members();
+  return coarse_.back();
 }
 
 const Solution* Frontier::fit(Bytes budget) {
   if (fastest().peak <= budget) return &fastest();
-  while (rungs_.back().peak > budget && !complete_) add_rungs();
+  while (coarse_.back().peak > budget && !complete_) add_members();
   const auto below =
-      std::ranges::find_if(rungs_, [&](const Solution& rung) { return rung.peak <= budget; });
-  if (below == rungs_.end()) return nullptr;
+      std::ranges::find_if(coarse_, [&](const Solution& member) { return member.peak <= budget; });
+  if (below == coarse_.end()) return nullptr;
   return exact_ ? &*below : &refine(budget, *below, *std::prev(below));
 }
 
@@ -111,35 +111,35 @@ bool Frontier::is_worthwhile(const Solution& from, const Solution& to) const {
   };
   const double shrink = static_cast<double>(from.peak - model_.fixed) /
                         static_cast<double>(std::max<Bytes>(to.peak - model_.fixed, 1));
-  return to.peak < from.peak && ticks(to) <= kMaxSlowdown * ticks(rungs_.front()) &&
+  return to.peak < from.peak && ticks(to) <= kMaxSlowdown * ticks(coarse_.front()) &&
          std::log(ticks(to) / ticks(from)) <= kMaxExchangeRate * std::log(shrink);
 }
 
-void Frontier::add_rungs() {
+void Frontier::add_members() {
   if (!cuts_) {
-    if (add_exact_rungs()) return;
+    if (add_exact_members()) return;
     Timeline timeline(model_, fastest().sequence, effort_);
     for (int i = 0; i < kMaxReorders && reorder_at_peak(timeline);) ++i;
     Solution reordered = finish(timeline);
     reordered_ = reordered.sequence;
     cuts_.emplace(timeline);
     if (reordered.peak < fastest().peak && reordered.seconds >= fastest().seconds) {
-      rungs_.push_back(std::move(reordered));
+      coarse_.push_back(std::move(reordered));
     }
     return;
   }
-  const Solution& above = rungs_.back();
-  const Bytes target = model_.fixed + lowered(above.peak - model_.fixed, kRungStep);
+  const Solution& above = coarse_.back();
+  const Bytes target = model_.fixed + lowered(above.peak - model_.fixed, kCoarseStep);
   Solution next = solve({target, model_.ticks_of(above.sequence), above.steps}, above);
-  if (next.peak <= target && next.steps < ladder_steps(model_) && next.seconds >= above.seconds &&
+  if (next.peak <= target && next.steps < coarse_steps(model_) && next.seconds >= above.seconds &&
       is_worthwhile(above, next)) {
-    rungs_.push_back(std::move(next));
+    coarse_.push_back(std::move(next));
   } else {
-    add_last_rungs(std::move(next));
+    add_last_members(std::move(next));
   }
 }
 
-bool Frontier::add_exact_rungs() {
+bool Frontier::add_exact_members() {
   const std::optional<std::vector<Sequence>> front = search_exactly(model_, effort_);
   if (!front) return false;
   std::vector<Solution> found;
@@ -147,19 +147,19 @@ bool Frontier::add_exact_rungs() {
     Timeline timeline(model_, sequence, effort_);
     found.push_back(finish(timeline));
   }
-  std::size_t count = rungs_.size();
+  std::size_t count = coarse_.size();
   for (Solution& next : found) {
-    if (next.peak >= rungs_.back().peak || next.seconds < rungs_.back().seconds) continue;
-    rungs_.push_back(std::move(next));
-    if (is_worthwhile(rungs_[count - 1], rungs_.back())) count = rungs_.size();
+    if (next.peak >= coarse_.back().peak || next.seconds < coarse_.back().seconds) continue;
+    coarse_.push_back(std::move(next));
+    if (is_worthwhile(coarse_[count - 1], coarse_.back())) count = coarse_.size();
   }
-  rungs_.resize(count);
+  coarse_.resize(count);
   return complete_ = exact_ = true;
 }
 
 // Near the floor a later solution may beat an earlier one in both ways, so these come all at once.
-void Frontier::add_last_rungs(Solution first) {
-  const Solution& above = rungs_.back();
+void Frontier::add_last_members(Solution first) {
+  const Solution& above = coarse_.back();
   const Ticks min_ticks = model_.ticks_of(above.sequence);
   std::vector<Solution> found;
   const auto append = [&](Solution next) {
@@ -176,7 +176,7 @@ void Frontier::add_last_rungs(Solution first) {
   };
   std::int64_t steps = first.steps;
   admit(std::move(first));
-  for (double step = kRungStep / 3; step >= kLastStep && steps < ladder_steps(model_);) {
+  for (double step = kCoarseStep / 3; step >= kLastStep && steps < coarse_steps(model_);) {
     const Solution& lowest = found.empty() ? above : found.back();
     const Bytes target = model_.fixed + lowered(lowest.peak - model_.fixed, step);
     Solution next = solve({target, min_ticks, steps}, lowest);
@@ -184,7 +184,7 @@ void Frontier::add_last_rungs(Solution first) {
     if (next.peak >= lowest.peak) break;
     if (!admit(std::move(next)) || found.back().peak > target) step /= 4;
   }
-  if (!found.empty() && steps < ladder_steps(model_)) {
+  if (!found.empty() && steps < coarse_steps(model_)) {
     // Now that the floor is known, it can be approached afresh.
     Solution again = solve({found.back().peak, min_ticks, steps}, above, &found.back());
     steps = again.steps;
@@ -193,9 +193,9 @@ void Frontier::add_last_rungs(Solution first) {
       append(std::move(again));
     }
   }
-  for (Solution& rung : found) {
-    rung.steps = std::min(steps, ladder_steps(model_));
-    rungs_.push_back(std::move(rung));
+  for (Solution& member : found) {
+    member.steps = std::min(steps, coarse_steps(model_));
+    coarse_.push_back(std::move(member));
   }
   complete_ = true;
 }
@@ -204,7 +204,7 @@ void Frontier::add_last_rungs(Solution first) {
 // find.
 bool Frontier::are_alike(const Solution& slower, const Solution& faster) const {
   if (slower.seconds <= faster.seconds * (1 + kTimeResolution)) return true;
-  const double overhead = faster.seconds / rungs_.front().seconds - 1;
+  const double overhead = faster.seconds / coarse_.front().seconds - 1;
   return slower.seconds <= faster.seconds * (1 + overhead * overhead / 64);
 }
 
@@ -268,14 +268,14 @@ Solution Frontier::solve(const Goal& goal, const Solution& above, const Solution
   consider(std::move(from_above));
   if (below != nullptr) consider(Timeline(model_, below->sequence, effort_));
   // As the steps run out, the rest go into reaching a lower peak and not into the last bit of time.
-  bool seeds_compete = above.seeds_compete && goal.steps < ladder_steps(model_) / 3;
+  bool seeds_compete = above.seeds_compete && goal.steps < coarse_steps(model_) / 3;
   if (seeds_compete) {
     Timeline seeded(model_, reordered_, effort_);
     cuts_->seed(seeded, aim);
     seeds_compete = seeded.peak() < aim + aim / 2;
     consider(std::move(seeded));
   }
-  if (goal.steps < ladder_steps(model_) * 3 / 4) {
+  if (goal.steps < coarse_steps(model_) * 3 / 4) {
     polish(*best, std::max(best->peak(), aim), min_ticks, polish_steps(model_));
   }
 

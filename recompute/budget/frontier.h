@@ -23,8 +23,8 @@ struct Solution {
 // A family of solutions to one problem, in which time rises as the peak falls. The family does not
 // depend on any budget, so answers are monotone; but only the part that a budget needs is computed.
 //
-// Its coarse members form a ladder, on which each rung starts from the one above. The space between
-// two rungs is halved again and again, and each new member must lie between its two neighbours.
+// The search for each of its coarse members starts from the one above. The space between
+// two of those is halved again and again, and each new member must lie between its two neighbours.
 class Frontier {
  public:
   // The truth about a sequence, for a problem that only approximates it.
@@ -59,9 +59,9 @@ class Frontier {
   };
 
   [[nodiscard]] Solution finish(Timeline& timeline) const;
-  void add_rungs();
-  bool add_exact_rungs();
-  void add_last_rungs(Solution first);
+  void add_members();
+  bool add_exact_members();
+  void add_last_members(Solution first);
   [[nodiscard]] bool is_worthwhile(const Solution& from, const Solution& to) const;
   [[nodiscard]] bool are_alike(const Solution& slower, const Solution& faster) const;
   const Solution& refine(Bytes budget, const Solution& below, const Solution& above);
@@ -70,9 +70,9 @@ class Frontier {
   Model model_;
   Measure measure_;
   Effort effort_;
-  std::deque<Solution> rungs_;  // From the fastest down.
-  bool complete_ = false;       // The last rung is the smallest.
-  bool exact_ = false;          // Nothing lies between the rungs.
+  std::deque<Solution> coarse_;  // From the fastest down.
+  bool complete_ = false;       // The last of them is the smallest.
+  bool exact_ = false;          // Nothing lies between them.
   Sequence reordered_;          // What the cuts are for.
   std::optional<PricedCuts> cuts_;
   // By range of budgets, the member found for its middle.

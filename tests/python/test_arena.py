@@ -277,11 +277,11 @@ def test_a_step_in_the_users_cuda_graph_takes_no_arena(large):
 
 def test_a_roomy_step_leaves_the_arena_of_a_tight_one_alone(large):
     model, x = large
-    tight, roomy = ORTModule(model, memory_budget="min"), ORTModule(model)
-    for wrapper in (tight, roomy, roomy):
+    tight, unlimited = ORTModule(model, memory_budget="min"), ORTModule(model)
+    for wrapper in (tight, unlimited, unlimited):
         wrapper.zero_grad()
         peak = peak_of_step(wrapper, x)
-    assert peak == pytest.approx(roomy.memory_report().predicted_peak_bytes, rel=0.03)
+    assert peak == pytest.approx(unlimited.memory_report().predicted_peak_bytes, rel=0.03)
 
 
 def test_a_profile_shows_tensors_and_no_placeholders(large):

@@ -16,7 +16,7 @@ import transformers as hf
 from torch import nn
 
 from lowtide import ORTModule
-from lowtide._capture import ir
+from lowtide._capture.joint import ir
 from lowtide._capture.layers import calls
 from lowtide._capture.layers.stamps import Call
 from lowtide._capture.layers.template import Template

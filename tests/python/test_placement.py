@@ -13,7 +13,7 @@ import tiny_models
 from lowtide import CaptureError, HierarchicalORTModule, LowtideError, ORTModule, PlanError
 from lowtide import _placement as placement
 from lowtide._capture.region import Callee
-from lowtide._capture.away import Away
+from lowtide._capture.remote_weights import RemoteWeights
 from lowtide._native import C
 from lowtide._placement_settings import read_placement
 from twins import EVERYTHING, Net, Twins, assert_same, graph_text, mlp
@@ -186,13 +186,13 @@ def test_capture_sees_a_weight_at_home_wherever_it_is():
         traces.append(trace.text)
         return lambda inputs, replay: [torch.zeros(3, 4)]
 
-    away = Away(list(layer.parameters()), torch.device("cpu"))
-    with away.for_capture():
+    remote = RemoteWeights(list(layer.parameters()), torch.device("cpu"))
+    with remote.for_capture():
         ORTModule(layer)._lowtide_engine._whole.region.call(
             compiler, Callee(layer), (torch.randn(3, 4),), {}
         )
     assert "meta" not in traces[0] and traces[0].count("lowtide.gradient") == 2
-    with away:
+    with remote:
         assert layer.weight.is_cpu and layer.weight.shape == (4, 4)
 
 

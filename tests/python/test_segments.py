@@ -321,7 +321,7 @@ def test_what_the_caller_allocates_and_frees_is_not_the_models():
 def test_out_of_memory_makes_later_calls_keep_less(phase, device, caplog):
     model, x = build("graphs", device), torch.randn(1024, WIDTH, device=device)
     wrapped = HierarchicalORTModule(model)
-    roomy = [peak_of_step(wrapped, x) for _ in range(3)][-1]
+    unlimited = [peak_of_step(wrapped, x) for _ in range(3)][-1]
 
     def exhaust(*_):
         torch.empty(1 << 50, dtype=torch.uint8, device=device)
@@ -335,7 +335,7 @@ def test_out_of_memory_makes_later_calls_keep_less(phase, device, caplog):
         wrapped(x).backward()
     fixed = product_bytes(device)
     estimated, measured = (peak_of_step(wrapped, x) - fixed for _ in range(2))
-    assert estimated <= 0.81 * (roomy - fixed) and measured <= 0.8 * (roomy - fixed)
+    assert estimated <= 0.81 * (unlimited - fixed) and measured <= 0.8 * (unlimited - fixed)
     assert "memory ran out" in caplog.text
 
 

@@ -5,7 +5,8 @@ import random
 
 import pytest
 
-from lowtide._segments import source, splitting
+from lowtide._segments import source
+from lowtide._segments import splitting
 
 NAMES = "abcd"
 

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 import simulator
 from lowtide import ORTModule
-from lowtide._cublas import prepare_workspaces
+from lowtide._runtime.cublas import prepare_workspaces
 
 # Recomputes whatever can be recomputed.
 EVERYTHING = {"version": 1, "rules": [{"action": "recompute", "module": "*"}]}

@@ -11,8 +11,8 @@ import torch
 from torch._guards import detect_fake_mode
 from torch._subclasses.fake_tensor import FakeTensor
 
-from lowtide._capture.ir import Value
-from lowtide._capture.recorder import Recorder
+from lowtide._capture.joint.ir import Value
+from lowtide._capture.joint.recorder import Recorder
 from lowtide._python_ops.invocation import Invocation, as_tuple
 from lowtide._python_ops.record import Record, operand_bytes, undone
 from lowtide._python_ops.registry import qualified_name, verdict

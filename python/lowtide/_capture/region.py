@@ -10,15 +10,15 @@ from typing import Any, Protocol
 import torch
 from torch import fx
 
-from lowtide._capture.dynamo import Translation, Translator, cache_entries
+from lowtide._capture.dynamo.translator import Translation, Translator, cache_entries
 from lowtide._capture.graph_call import GraphCall, Runner
 from lowtide._capture.handlers import HANDLED
-from lowtide._capture.intercepts import Intercepts
+from lowtide._capture.dynamo.intercepts import Intercepts
 from lowtide._capture.replay import EagerGraph, HiddenState
 from lowtide._capture.sources import Names, definition_of, frames_at
-from lowtide._capture.tracer import Trace, trace
+from lowtide._capture.joint.tracer import JointGraph, trace
 from lowtide._errors import CaptureError, GraphMiss
-from lowtide._kv_cache import UnusedCache
+from lowtide._runtime.kv_cache import UnusedCache
 from lowtide._progress import Stopwatch
 from lowtide._python_ops.registry import verdict
 from lowtide._python_ops.runtime import StaleSizes
@@ -37,7 +37,7 @@ _GLOBAL_HOOKS = [
 
 
 class Compiler(Protocol):
-    def __call__(self, trace: Trace) -> Runner: ...
+    def __call__(self, trace: JointGraph) -> Runner: ...
 
 
 @dataclass(eq=False)

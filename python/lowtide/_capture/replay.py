@@ -13,7 +13,7 @@ from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from lowtide._capture import markers
 from lowtide._capture.function_site import FunctionSite
 from lowtide._capture.layers.site import LayerSite
-from lowtide._capture.tracer import Trace
+from lowtide._capture.joint.tracer import JointGraph
 from lowtide._errors import LowtideError
 from lowtide._native import C
 from lowtide._python_ops.invocation import Invocation
@@ -51,7 +51,7 @@ class EagerGraph:
         self,
         module: fx.GraphModule,
         examples: Sequence[Any],
-        trace: Trace,
+        trace: JointGraph,
         announce: Callable[[], None],
     ) -> None:
         self.announce = announce  # Says that a backward pass runs outside the budget.

@@ -9,7 +9,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lowtide._capture.hooks import is_in_backward
+from lowtide._torch.autograd import is_in_backward
 from lowtide._capture.replay import Replay
 from lowtide._errors import LowtideError
 from lowtide._lazy.stand_in import StandIn, describe

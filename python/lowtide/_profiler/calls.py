@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils import _pytree as pytree
 
-from lowtide._capture.hooks import around_backward
+from lowtide._torch.autograd import around_backward
 from lowtide._log import own_rank
 from lowtide._profiler.recording import open_recordings
 

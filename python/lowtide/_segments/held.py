@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import torch
 
-from lowtide._capture.hooks import is_in_backward
+from lowtide._torch.autograd import is_in_backward
 from lowtide._errors import LowtideError
 from lowtide._native import C
 

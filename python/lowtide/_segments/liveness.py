@@ -1,4 +1,4 @@
-"""Which variables some statements need and which they assign. Doubt counts as yes."""
+"""Which variables some statements need and which they assign. A possible use counts as one."""
 
 from __future__ import annotations
 

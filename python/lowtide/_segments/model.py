@@ -16,10 +16,10 @@ from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_leaves
 
 from lowtide._capture.graph_call import Runner
-from lowtide._capture.hooks import around_backward, is_in_backward
+from lowtide._torch.autograd import around_backward, is_in_backward
 from lowtide._capture.region import Callee, Region
 from lowtide._capture.replay import Replay
-from lowtide._capture.tracer import Trace
+from lowtide._capture.joint.tracer import JointGraph
 from lowtide._errors import BudgetError, CaptureError, SegmentEdge, is_out_of_memory
 from lowtide._lazy.tensor import gradient_entries
 from lowtide._native import C
@@ -28,7 +28,7 @@ from lowtide._segments.checkpoint import Checkpoint
 from lowtide._segments.layers import ModuleTree
 from lowtide._segments.router import Refusals, Router, Units
 from lowtide._segments.tape import Tape
-from lowtide._sessions import Sessions
+from lowtide._runtime.sessions import Sessions
 from lowtide._state import RandomState
 
 _CPU = torch.device("cpu")
@@ -241,7 +241,7 @@ def _running(step: _Step, callee: Callee) -> Iterator[None]:
         vars(_now).update(outer)
 
 
-def _compile(trace: Trace) -> Runner:
+def _compile(trace: JointGraph) -> Runner:
     if not trace.has_ops:
         return lambda inputs, replay: []
     graph = _Graph(trace.text, trace.python_ops)

@@ -12,9 +12,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lowtide._capture import ir
-from lowtide._capture.schemas import bind_arguments, written_tensors
-from lowtide._capture.symbols import Symbols
+from lowtide._capture.joint import ir
+from lowtide._capture.joint.schemas import bind_arguments, written_tensors
+from lowtide._capture.joint.symbols import Symbols
 from lowtide._errors import CaptureError, LowtideError
 from lowtide._native import C
 from lowtide._segments.held import MODIFIED, HeldInput, Watch

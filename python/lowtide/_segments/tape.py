@@ -17,7 +17,7 @@ from torch.autograd import graph
 from torch.autograd.graph import disable_saved_tensors_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lowtide._capture.hooks import innermost_pack_hook, without_mode, without_pack_hooks
+from lowtide._torch.autograd import innermost_pack_hook, without_mode, without_pack_hooks
 from lowtide._native import C
 from lowtide._segments.stretch import Saved, Stretch
 

@@ -58,12 +58,12 @@ TEST(Chunking, EachRungIsSmaller) {
   const Graph whole = head();
   Bytes last = peak_of(whole);
   std::vector<std::string> rows;
-  for (const std::vector<Record>& rung : chunkings_of(whole)) {
+  for (const std::vector<Record>& chunking : chunkings_of(whole)) {
     Graph graph = whole;
-    EXPECT_THAT(replay(graph, rung), IsEmpty());
+    EXPECT_THAT(replay(graph, chunking), IsEmpty());
     EXPECT_LT(peak_of(graph), last);
     last = peak_of(graph);
-    rows.push_back(rung.at(0).parameters.at("rows"));
+    rows.push_back(chunking.at(0).parameters.at("rows"));
   }
   // A chunk of 8 rows is 128 KiB, and the weight and the rows that it multiplies are 320 KiB.
   EXPECT_THAT(rows, ElementsAre("128", "32", "8"));

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch._dynamo.exc import RestartAnalysis
 
-from lowtide._capture.function_calls import FunctionCalls
+from lowtide._capture.dynamo.function_calls import FunctionCalls
 from lowtide._capture.handlers import is_under_handler
 from lowtide._capture.layers import fakes
 from lowtide._capture.layers.arguments import Arguments, is_cache

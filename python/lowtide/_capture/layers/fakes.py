@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
 
-from lowtide._capture.symbols import SYMBOLIC
+from lowtide._capture.joint.symbols import SYMBOLIC
 from lowtide._state import Precision
 from lowtide._subclasses import is_wrapper
 

@@ -9,7 +9,7 @@ from typing import Any
 from torch import fx
 
 from lowtide._capture.function_site import FunctionSite
-from lowtide._capture.ir import Site
+from lowtide._capture.joint.ir import Site
 from lowtide._capture.sources import location_of
 
 Stack = tuple[tuple[str, Any], ...]  # Dynamo's key and the class of each module call under way.

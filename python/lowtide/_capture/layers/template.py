@@ -16,7 +16,7 @@ from lowtide._capture.layers.arguments import Arguments, Pattern
 from lowtide._capture.layers.cache_update import CacheUpdate
 from lowtide._capture.layers.reads import Reads, Unrepeatable, compiled
 from lowtide._capture.layers.site import Keys
-from lowtide._capture.layers.stretch import Stretch
+from lowtide._capture.layers.node_run import NodeRun
 
 
 class _Equality:
@@ -78,7 +78,7 @@ class Template:
         own = {*self._operands, *made, *(node for update in updates for node in update.results)}
         if not own.issuperset(wanted):
             raise Unrepeatable
-        self._stretches = [Stretch(tx, name, arguments, run, own, needed & made) for run in runs]
+        self._runs = [NodeRun(tx, name, arguments, run, own, needed & made) for run in runs]
 
         self._reads = Reads(layer, built, tx.output.guards)
         self._summary, self.objects = self._reads.of(layer.value)
@@ -92,7 +92,7 @@ class Template:
             is_equal = summary == self._summary
         except Exception:  # It lacks a part.
             return None
-        is_unchanged = all(stretch.is_current() for stretch in self._stretches)
+        is_unchanged = all(run.is_current() for run in self._runs)
         distinct = [id(item) for item in objects if type(item) is not tuple]
         return objects if is_equal and is_unchanged and len({*distinct}) == len(distinct) else None
 
@@ -106,10 +106,10 @@ class Template:
         }
         keys = Keys(modules, len(tx.output.graph.nodes))
         tensors = dict(zip(self._operands, arguments.operands, strict=True))
-        self._stretches[0].repeat(tx, layer, keys, tensors)
-        for update, stretch in zip(self._updates, self._stretches[1:], strict=True):
+        self._runs[0].repeat(tx, layer, keys, tensors)
+        for update, run in zip(self._updates, self._runs[1:], strict=True):
             update.repeat(tx, layer, keys, tensors)
-            stretch.repeat(tx, layer, keys, tensors)
+            run.repeat(tx, layer, keys, tensors)
         return self._result.filled(tensors)
 
     def _guard(self, output: Any, layer: Any, objects: list[Any]) -> None:

@@ -15,9 +15,9 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from lowtide._capture.intercepts import _EAGER_PATHS, _TRACING_TESTS
-from lowtide._capture.ir import Site
-from lowtide._capture.recorder import Recorder
+from lowtide._capture.dynamo.intercepts import _EAGER_PATHS, _TRACING_TESTS
+from lowtide._capture.joint.ir import Site
+from lowtide._capture.joint.recorder import Recorder
 from lowtide._capture.sources import user_location
 from lowtide._capture.weightless import cuda_kernels
 

@@ -10,8 +10,8 @@ from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lowtide._capture.recorder import _storage_key
-from lowtide._capture.schemas import bind_arguments, written_tensors
+from lowtide._capture.joint.recorder import _storage_key
+from lowtide._capture.joint.schemas import bind_arguments, written_tensors
 
 
 @dataclass(frozen=True)

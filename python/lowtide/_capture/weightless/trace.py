@@ -13,14 +13,14 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lowtide._capture import ir
-from lowtide._capture.backward import record_backward
-from lowtide._capture.dynamo import _capturing
-from lowtide._capture.recorder import Recorder
+from lowtide._capture.joint import ir
+from lowtide._capture.joint.backward import record_backward
+from lowtide._capture.dynamo.translator import _capturing
+from lowtide._capture.joint.recorder import Recorder
 from lowtide._capture.sources import user_location
 from lowtide._capture.weightless import cuda_kernels
 from lowtide._capture.weightless.calls import Calls
-from lowtide._capture.weightless.engine import Engine
+from lowtide._capture.weightless.backward_pass import BackwardPass
 from lowtide._capture.weightless.known_values import KnownValues
 from lowtide._errors import CaptureError
 
@@ -73,7 +73,7 @@ def _state_of(model: torch.nn.Module) -> Iterator[tuple[str, str, torch.Tensor]]
 class _Recorder(Recorder):
     def __init__(self, device: str) -> None:
         super().__init__()
-        self.engine = Engine()
+        self.engine = BackwardPass()
         self.leaves: dict[int, torch.Tensor] = {}  # By input index.
         self._device = device
         self._inputs: list[torch.Tensor] = []

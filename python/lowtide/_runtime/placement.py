@@ -14,9 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_leaves
 
-from lowtide._capture.away import Away
+from lowtide._capture.remote_weights import RemoteWeights
 from lowtide._errors import CaptureError, LowtideError
-from lowtide._free_memory import free_bytes
+from lowtide._runtime.free_memory import free_bytes
 from lowtide._log import Log
 from lowtide._native import C
 from lowtide._options import LogLevel
@@ -62,8 +62,8 @@ class Placement:
             for buffer in module.buffers():
                 if buffer.device != self._home:
                     _move(buffer, self._home)
-            away = Away(self._weights_away(), self._home)
-            with away.for_capture() if torch.is_grad_enabled() or not away.ids else away:
+            remote = RemoteWeights(self._remote_weights(), self._home)
+            with remote.for_capture() if torch.is_grad_enabled() or not remote.ids else remote:
                 yield
         finally:
             self._weights = {}
@@ -103,7 +103,7 @@ class Placement:
         """Only a graph of the whole model has copies between providers."""
         if self._settings is None:
             return
-        if self._weights_away():
+        if self._remote_weights():
             cause = refusal or "HierarchicalORTModule and FSDP run it as segments"
             raise CaptureError(f"a model that is split among devices must be one graph: {cause}")
         notice = "layer_assignment and resource_limits are ignored: the model runs as segments"
@@ -128,7 +128,7 @@ class Placement:
     def _home_provider(self) -> str:
         return next(p.name for p in self._providers if p.device == str(self._home))
 
-    def _weights_away(self) -> list[nn.Parameter]:
+    def _remote_weights(self) -> list[nn.Parameter]:
         home = self._home_provider()
         return [
             weight

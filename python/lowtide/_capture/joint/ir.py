@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from lowtide._capture.symbols import Symbols
+from lowtide._capture.joint.symbols import Symbols
 from lowtide._errors import CaptureError
 
 

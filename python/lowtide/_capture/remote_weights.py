@@ -19,7 +19,7 @@ _VIEWING_ATTRIBUTES = {"T", "mT", "H", "mH"}
 _DEVICE_ATTRIBUTES = {"device", "is_cuda", "is_cpu"}
 
 
-class Away(TorchFunctionMode):
+class RemoteWeights(TorchFunctionMode):
     """As a mode, it gives each eager op a copy at home of the weights that it reads."""
 
     def __init__(self, weights: list[torch.nn.Parameter], home: torch.device) -> None:
@@ -64,7 +64,7 @@ class Away(TorchFunctionMode):
         return copy
 
 
-_capturing: contextvars.ContextVar[Away | None] = contextvars.ContextVar("away", default=None)
+_capturing: contextvars.ContextVar[RemoteWeights | None] = contextvars.ContextVar("remote", default=None)
 
 
 def weights_at_home() -> contextlib.AbstractContextManager[Any]:
@@ -74,11 +74,11 @@ def weights_at_home() -> contextlib.AbstractContextManager[Any]:
 
 def fake_at_home(make_fake: Any, real: Any, *args: Any, **kwargs: Any) -> Any:
     """Stands in for Dynamo's maker of fake tensors. Its guards still check the real device."""
-    fake, away = make_fake(real, *args, **kwargs), _capturing.get()
-    if away is None or id(real) not in away.ids:
+    fake, remote = make_fake(real, *args, **kwargs), _capturing.get()
+    if remote is None or id(real) not in remote.ids:
         return fake
     if is_wrapper(real):
         raise UnsupportedDataError(f"a {type(real).__name__} is placed on another device")
     with fake.fake_mode:
-        moved = torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device=away.home)
+        moved = torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype, device=remote.home)
         return torch.nn.Parameter(moved, fake.requires_grad)

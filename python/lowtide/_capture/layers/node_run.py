@@ -20,7 +20,7 @@ from lowtide._capture.layers.reads import Unrepeatable, compiled, lies_under
 from lowtide._capture.layers.site import Body, Keys, LayerSite
 from lowtide._capture.markers import expect_branch
 from lowtide._capture.sources import frames_of, user_location
-from lowtide._capture.symbols import SYMBOLIC
+from lowtide._capture.joint.symbols import SYMBOLIC
 
 
 @dataclass(eq=False)
@@ -35,7 +35,7 @@ class _Weights(GraphArg):
         codegen.extend_output(create_call_function(1, False))
 
 
-class Stretch:
+class NodeRun:
     """Each call has its own tensors for the `own` nodes. The `needed` ones are read later."""
 
     def __init__(

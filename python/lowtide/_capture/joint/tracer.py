@@ -15,18 +15,18 @@ from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 
-from lowtide._capture import ir
-from lowtide._capture.backward import record_backward
-from lowtide._capture.boundary import Boundary, Part, flatten_inputs
+from lowtide._capture.joint import ir
+from lowtide._capture.joint.backward import record_backward
+from lowtide._capture.joint.boundary import Boundary, Part, flatten_inputs
 from lowtide._capture.handlers import check_handlers
-from lowtide._capture.interpreter import Interpreter
+from lowtide._capture.joint.interpreter import Interpreter
 from lowtide._capture.layers import fakes
 from lowtide._capture.layers.site import LayerSite, Stack, name_of, stack_of
 from lowtide._capture.layers.stamps import Call, Recording, kind_of, may_stamp, tensors_of
-from lowtide._capture.recorder import Recorder, Unstampable
-from lowtide._capture.results import Result, place_results
+from lowtide._capture.joint.recorder import Recorder, Unstampable
+from lowtide._capture.joint.results import Result, place_results
 from lowtide._capture.sources import Names, location_of
-from lowtide._capture.symbols import SYMBOLIC
+from lowtide._capture.joint.symbols import SYMBOLIC
 from lowtide._errors import CaptureError, UnsupportedDataError
 from lowtide._python_ops.runtime import PythonOp
 from lowtide._state import Precision
@@ -34,7 +34,7 @@ from lowtide._subclasses import leaves
 
 
 @dataclass
-class Trace:
+class JointGraph:
     text: str
     boundary: Boundary
     devices: list[torch.device | None]  # By input, but for the constants.
@@ -50,11 +50,11 @@ class Trace:
 
 def trace(
     module: fx.GraphModule, examples: Sequence[Any], names: Names, deferred: Collection[fx.Node]
-) -> Trace:
+) -> JointGraph:
     fake_mode = detect_fake_mode()
     assert fake_mode is not None
 
-    def attempt(stamps: bool) -> Trace:
+    def attempt(stamps: bool) -> JointGraph:
         with fake_mode, _restored_grad_mode(), Precision.current().kept():
             return _Tracer(names, fake_mode, stamps).trace(module, examples, deferred)
 
@@ -112,7 +112,7 @@ class _Tracer:
 
     def trace(
         self, module: fx.GraphModule, examples: Sequence[Any], deferred: Collection[fx.Node]
-    ) -> Trace:
+    ) -> JointGraph:
         placeholders = module.graph.find_nodes(op="placeholder")
         boundary, parts = flatten_inputs(placeholders, examples, self._names)
         inputs = [self._add_input(part) for part in parts]
@@ -158,7 +158,7 @@ class _Tracer:
             node.effect and not node.op.startswith(("aten.", "lowtide.")) for node in graph.forward
         )
         check_handlers(module.graph, self._interpreter.with_effects, has_effects)
-        return Trace(
+        return JointGraph(
             ir.to_text(graph),
             boundary,
             [getattr(part.example, "device", None) for part in parts],

@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 import torch
 
-from lowtide._capture.ir import Node
-from lowtide._capture.recorder import Recorder
+from lowtide._capture.joint.ir import Node
+from lowtide._capture.joint.recorder import Recorder
 
 
 def record_backward(

@@ -10,9 +10,9 @@ import torch
 from torch import fx
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from lowtide._capture.away import weights_at_home
+from lowtide._capture.remote_weights import weights_at_home
 from lowtide._capture.layers.site import LayerSite
-from lowtide._capture.symbols import SYMBOLIC
+from lowtide._capture.joint.symbols import SYMBOLIC
 from lowtide._state import Precision, preserved_randomness
 
 

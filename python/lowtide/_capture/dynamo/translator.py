@@ -23,8 +23,8 @@ from torch._dynamo.utils import CleanupManager
 from torch._dynamo.variables import TensorVariable
 from torch.utils._python_dispatch import _disable_current_modes
 
-from lowtide._capture import messages
-from lowtide._capture.intercepts import Intercepts
+from lowtide._capture.dynamo import messages
+from lowtide._capture.dynamo.intercepts import Intercepts
 from lowtide._capture.sources import definition_of, position_of, user_location
 from lowtide._errors import CaptureError, LowtideError
 from lowtide._progress import progress

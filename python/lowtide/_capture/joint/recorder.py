@@ -14,10 +14,10 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lowtide._capture.corrections import fake_result
-from lowtide._capture.ir import Graph, Input, Node, Site, Value
-from lowtide._capture.schemas import bind_arguments, written_tensors
-from lowtide._capture.symbols import SYMBOLIC, Symbols
+from lowtide._capture.joint.corrections import fake_result
+from lowtide._capture.joint.ir import Graph, Input, Node, Site, Value
+from lowtide._capture.joint.schemas import bind_arguments, written_tensors
+from lowtide._capture.joint.symbols import SYMBOLIC, Symbols
 from lowtide._errors import CaptureError, UnsupportedDataError, UnsupportedDeviceError
 from lowtide._native import C
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from lowtide._capture.recorder import Recorder
+from lowtide._capture.joint.recorder import Recorder
 from lowtide._errors import CaptureError, UnsupportedDataError
 from lowtide._native import C
 from lowtide._subclasses import is_wrapper

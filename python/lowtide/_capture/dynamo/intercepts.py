@@ -23,14 +23,15 @@ from torch._dynamo.variables.tensor import SymNodeVariable
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from lowtide._capture import fidelity, unguarded
-from lowtide._capture.away import fake_at_home
-from lowtide._capture.cached_calls import CachedCalls
-from lowtide._capture.evaluate import real_execution
-from lowtide._capture.function_calls import FunctionCalls
+from lowtide._capture.dynamo import fidelity
+from lowtide._capture.dynamo import unguarded
+from lowtide._capture.remote_weights import fake_at_home
+from lowtide._capture.dynamo.cached_calls import CachedCalls
+from lowtide._capture.dynamo.evaluate import real_execution
+from lowtide._capture.dynamo.function_calls import FunctionCalls
 from lowtide._capture.layers.calls import EqualLayers
 from lowtide._capture.markers import batch_norm, expect_branch
-from lowtide._capture.messages import Messages
+from lowtide._capture.dynamo.messages import Messages
 from lowtide._capture.sources import is_library, refusal
 from lowtide._errors import CaptureError, SegmentEdge
 

@@ -10,12 +10,12 @@ from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.experimental.symbolic_shapes import rebind_unbacked
 
-from lowtide._capture import ir
+from lowtide._capture.joint import ir
 from lowtide._capture.function_site import FunctionSite
 from lowtide._capture.markers import MOMENTUM, batch_norm, expect_branch
-from lowtide._capture.recorder import Recorder
-from lowtide._capture.resizing import interpolate
-from lowtide._capture.results import as_tensor
+from lowtide._capture.joint.recorder import Recorder
+from lowtide._capture.joint.resizing import interpolate
+from lowtide._capture.joint.results import as_tensor
 from lowtide._errors import CaptureError
 from lowtide._python_ops.runtime import PythonOp
 

@@ -15,7 +15,7 @@ from torch._dynamo.variables.tensor import SymNodeVariable
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lowtide._capture.evaluate import evaluate, real_execution
+from lowtide._capture.dynamo.evaluate import evaluate, real_execution
 from lowtide._capture.function_site import FunctionSite
 from lowtide._capture.sources import is_modified, refusal
 from lowtide._errors import CaptureError

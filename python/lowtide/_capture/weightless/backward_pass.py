@@ -11,7 +11,7 @@ import torch
 from torch.autograd.graph import get_gradient_edge
 
 
-class Engine:
+class BackwardPass:
     def __init__(self) -> None:
         self.running: Any = None  # The node whose ops are being run.
         self._buffers: dict[Any, dict[int, torch.Tensor]] = {}  # By node and input.

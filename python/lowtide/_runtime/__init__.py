@@ -1,0 +1,1 @@
+"""What all the graphs of one wrapper share as they run: sessions, caches, devices, optimizers."""
