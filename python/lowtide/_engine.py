@@ -11,18 +11,18 @@ from typing import Any
 
 import torch
 
-from lowtide._torch.autograd import active_transform
 from lowtide._capture.sources import definition_of
 from lowtide._errors import CaptureError, LowtideError
-from lowtide._runtime.export import export
 from lowtide._native import C
-from lowtide._runtime.optimizer import BackwardStepper
 from lowtide._options import LogLevel, Options, ignored_variables
 from lowtide._profiler.calls import observed
 from lowtide._report import CurvePoint, MemoryReport, report_of
+from lowtide._runtime.export import export
+from lowtide._runtime.optimizer import BackwardStepper
+from lowtide._runtime.sessions import Sessions
 from lowtide._segments.layers import is_sharded
 from lowtide._segments.model import SegmentedModel
-from lowtide._runtime.sessions import Sessions
+from lowtide._torch.dispatch import active_transform
 from lowtide._whole import WholeModel
 
 

@@ -13,12 +13,9 @@ from typing import Any
 
 import torch
 
-from lowtide._runtime.cache import CacheSource
-from lowtide._runtime.cublas import prepare_workspaces
 from lowtide._engine import Engine
 from lowtide._native import C
 from lowtide._offload import OffloadSource
-from lowtide._runtime.optimizer import BackwardStepper
 from lowtide._options import (
     DEFAULT_BUDGET,
     BudgetSource,
@@ -30,6 +27,9 @@ from lowtide._options import (
 )
 from lowtide._placement_settings import LimitSource, read_placement
 from lowtide._report import CurvePoint, MemoryReport
+from lowtide._runtime.cache import CacheSource
+from lowtide._runtime.cublas import prepare_workspaces
+from lowtide._runtime.optimizer import BackwardStepper
 from lowtide._segments.layers import is_sharded
 
 _NO_DATA_PARALLEL = "DataParallel is not supported; use DistributedDataParallel"

@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from lowtide._runtime.cache import CacheSource, cache_folder
 from lowtide._errors import (
     CaptureError,
     PlanError,
@@ -20,6 +19,7 @@ from lowtide._errors import (
 from lowtide._native import C
 from lowtide._offload import OffloadSource, offload_limit
 from lowtide._placement_settings import PlacementSettings
+from lowtide._runtime.cache import CacheSource, cache_folder
 from lowtide._sizes import spelling_of
 
 PlanSource = str | os.PathLike[str] | list[Any] | tuple[Any, ...] | dict[str, Any]

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from lowtide._capture.graph_call import Runner
+from lowtide._capture.joint.tracer import JointGraph
 from lowtide._capture.region import Callee
 from lowtide._capture.replay import Replay
-from lowtide._capture.joint.tracer import JointGraph
-from lowtide._runtime.export import InputSources
 from lowtide._native import C
 from lowtide._options import LogLevel
+from lowtide._runtime.export import InputSources
 from lowtide._runtime.sessions import Sessions
 
 

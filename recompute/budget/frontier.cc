@@ -13,7 +13,8 @@
 namespace lowtide::budget {
 namespace {
 
-// A coarse member aims this far below the one above. Near the floor the steps shrink, down to the last.
+// A coarse member aims this far below the one above. Near the floor the steps shrink, down to the
+// last.
 constexpr double kCoarseStep = 0.3;
 constexpr double kLastStep = 0.005;
 // Halving ends once two neighbours are this close, as a share of their time or of their peak.
@@ -21,7 +22,8 @@ constexpr double kTimeResolution = 1.0 / 4096;
 constexpr double kPeakResolution = 1.0 / 2048;
 constexpr int kMaxReorders = 64;
 
-// Limits in steps of search. Those for the coarse members, and for the halving after it, bound one call.
+// Limits in steps of search. Those for the coarse members, and for the halving after it, bound one
+// call.
 std::int64_t coarse_steps(const Model& model) {
   return std::max<std::int64_t>(2'400'000, std::int64_t{320} * model.end);
 }

@@ -71,9 +71,9 @@ class Frontier {
   Measure measure_;
   Effort effort_;
   std::deque<Solution> coarse_;  // From the fastest down.
-  bool complete_ = false;       // The last of them is the smallest.
-  bool exact_ = false;          // Nothing lies between them.
-  Sequence reordered_;          // What the cuts are for.
+  bool complete_ = false;        // The last of them is the smallest.
+  bool exact_ = false;           // Nothing lies between them.
+  Sequence reordered_;           // What the cuts are for.
   std::optional<PricedCuts> cuts_;
   // By range of budgets, the member found for its middle.
   std::map<std::pair<Bytes, Bytes>, Middle> middles_;

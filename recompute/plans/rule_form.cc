@@ -53,7 +53,7 @@ class RuleFormReader {
     if (const JsonValue* value = find(keys, "segments")) {
       for (const JsonValue& item : list(*value, "\"segments\"")) {
         const Members own =
-            members(item, "a segment", {"name", "rules", "schedule", "description"});
+            members(item, "a segment", {"name", "layerwise", "rules", "schedule", "description"});
         plan.segments.push_back({string(required(item, own, "name"), "\"name\""), body(own)});
       }
     }

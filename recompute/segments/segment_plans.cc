@@ -65,8 +65,11 @@ SegmentOptions stretch_options(Bytes bytes, bool is_on_cpu, bool prefers_recompu
   const Work work{.bytes = kPassesToRebuild * static_cast<double>(bytes)};
   const Footprint recomputing{.backward_rise = bytes,
                               .seconds = Roofline::assumed(is_on_cpu).seconds(work)};
-  SegmentOptions options{
-      .all = {keeping, recomputing}, .leanest = 1, .is_complete = true, .unoptimized = keeping};
+  SegmentOptions options{.all = {keeping, recomputing},
+                         .leanest = 1,
+                         .is_complete = true,
+                         .is_stretch = true,
+                         .unoptimized = keeping};
   if (prefers_recomputing) {
     options.all = {recomputing};
     options.leanest = 0;

@@ -28,11 +28,11 @@ SegmentedStep::SegmentedStep(Setup setup,
     plan_from(0, 0);
     keeps_everything_ = planned_.is_preferred;
   }
-  const bool is_roomy =
+  const bool is_far_below_goal =
       keeps_everything_ && setup_.expected && planned_peak_ < goal_.allowance() / 2;
-  if (!is_roomy) meter_ = make_meter();
-  has_measured_ = !is_roomy;
-  if (is_roomy) unmeasured_ = setup_.expected.value();
+  if (!is_far_below_goal) meter_ = make_meter();
+  has_measured_ = !is_far_below_goal;
+  if (is_far_below_goal) unmeasured_ = setup_.expected.value();
 }
 
 void SegmentedStep::plan_from(std::size_t position, Bytes held) {
@@ -72,13 +72,13 @@ Bytes SegmentedStep::spare() const {
 
 Bytes SegmentedStep::held_before(std::size_t segment) const {
   Bytes held = 0;
-  for (std::size_t i = 0, away_until = 0; i < segment; ++i) {
+  for (std::size_t i = 0, dropped_until = 0; i < segment; ++i) {
     const SegmentRecord& record = trace_.segments[i];
-    if (is_away_[i]) {
-      away_until = i + record.group.size;
+    if (is_dropped_[i]) {
+      dropped_until = i + record.group.size;
       held -= record.group.interior;
     }
-    if (i >= away_until || !record.taken.can_rerun) held += record.taken.stash;
+    if (i >= dropped_until || !record.taken.can_rerun) held += record.taken.stash;
   }
   return held;
 }
@@ -184,7 +184,7 @@ void SegmentedStep::end_checkpoint() {
   const std::scoped_lock lock(mutex_);
   SegmentRecord& first = trace_.segments[checkpointing_];
   const Bytes before = window_level_ - held_before(depth_);
-  first.is_checkpointed = is_away_[checkpointing_] = true;
+  first.is_checkpointed = is_dropped_[checkpointing_] = true;
   if (meter_) window_level_ = meter_->take().level;
   first.group.interior = meter_ ? before - (window_level_ - held_before(depth_)) : 0;
   window_ = Window::kGap;
@@ -194,7 +194,7 @@ void SegmentedStep::begin_rerun(std::size_t first) {
   const std::scoped_lock lock(mutex_);
   // The plan has the peak of the second forward pass from the footprints.
   close_window(Window::kRerun);
-  is_away_[first] = false;
+  is_dropped_[first] = false;
 }
 
 SegmentedStep::Decision SegmentedStep::begin_forward(const std::string& place,
@@ -219,7 +219,7 @@ SegmentedStep::Decision SegmentedStep::begin_forward(const std::string& place,
       follow_plan(name, options, level).value_or(keeps ? 0 : options.leanest);
   depth_ = trace_.segments.size();
   places_.push_back(place);
-  is_away_.push_back(false);
+  is_dropped_.push_back(false);
   is_leanest_.push_back(options.is_complete && option == options.leanest);
   const Footprint taken = options.all[option];
   const Bytes base = level - held_before(depth_);
@@ -243,7 +243,7 @@ void SegmentedStep::cancel_forward() {
     --position_;
   trace_.segments.pop_back();
   places_.pop_back();
-  is_away_.pop_back();
+  is_dropped_.pop_back();
   is_leanest_.pop_back();
   depth_ = trace_.segments.size();
 }

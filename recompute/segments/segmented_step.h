@@ -116,7 +116,7 @@ class SegmentedStep {
   StepTrace trace_;
   std::vector<std::string> places_;  // By segment.
   std::vector<bool> is_leanest_;     // By segment.
-  std::vector<bool> is_away_;        // By segment: the group that begins there is checkpointed now.
+  std::vector<bool> is_dropped_;     // By segment: the group that begins there is checkpointed now.
   struct OpenGroup {
     std::size_t first = 0;
     bool may_checkpoint = false, is_preferred = false;

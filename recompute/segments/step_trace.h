@@ -27,6 +27,7 @@ struct SegmentOptions {
   std::vector<Footprint> all;  // The first is what runs where memory is no concern.
   std::size_t leanest = 0;     // What runs while the rest of the step is unknown.
   bool is_complete = false;    // Otherwise no way to save memory has been looked for.
+  bool is_stretch = false;     // Of Python, and not a graph.
   Footprint unoptimized;       // As eager PyTorch runs it.
   bool operator==(const SegmentOptions&) const = default;
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <tuple>
 #include <utility>
 
 #include "core/strings.h"
@@ -26,6 +27,11 @@ bool is_complete(const StepTrace& trace) {
 bool has_same_outline(const StepTrace& a, const StepTrace& b) {
   const auto outline = [](const SegmentRecord& s) { return std::pair(s.name, s.group.size); };
   return std::ranges::equal(a.segments, b.segments, {}, outline, outline);
+}
+
+// Python's stretches are recorded only where memory is short, so they say nothing of its path.
+std::ptrdiff_t graphs_in(const StepTrace& trace) {
+  return std::ranges::count_if(trace.segments, [](const auto& s) { return !s.options.is_stretch; });
 }
 
 // What `known` predicts for the choices that `measured` took. They have the same outline.
@@ -57,6 +63,22 @@ BudgetError refusal_of(const StepTrace& trace, Bytes budget) {
   return {budget, peak + (peak / kMinimumMargin), trace.describe_peak()};
 }
 
+// A trace that lacks segments of a larger call's may have skipped layers at random, and a plan from
+// it would leave no room for them. It counts only once its shape has always run the same segments.
+std::list<TraceHistory::Entry>::iterator TraceHistory::nearest_to(const CallShape& shape) {
+  const auto distance = [&](const Entry& e) {
+    const bool is_settled = e.shape == shape && e.revisions >= kMaxRevisions && !segments_vary_;
+    return std::tuple(!is_settled, -graphs_in(e.trace), e.shape != shape,
+                      e.trace.unoptimized_peak());
+  };
+  auto nearest = entries_.end();
+  for (auto entry = entries_.begin(); entry != entries_.end(); ++entry) {
+    if (!entry->shape.covers(shape)) continue;
+    if (nearest == entries_.end() || distance(*entry) < distance(*nearest)) nearest = entry;
+  }
+  return nearest;
+}
+
 SegmentedStep::Setup TraceHistory::setup_for(const CallShape& shape) {
   const std::scoped_lock lock(mutex_);
   SegmentedStep::Setup setup{.limit = budget_->limit()};
@@ -66,15 +88,7 @@ SegmentedStep::Setup TraceHistory::setup_for(const CallShape& shape) {
   if (budget_->kind() == MemoryBudget::Kind::kShare && entries_.empty())
     setup.limit = {Goal::smallest()};
 
-  auto nearest = entries_.end();
-  const auto distance = [&](const Entry& e) {
-    return std::pair(e.shape != shape, e.trace.unoptimized_peak());
-  };
-  for (auto entry = entries_.begin(); entry != entries_.end(); ++entry) {
-    if (entry->shape.covers(shape) &&
-        (nearest == entries_.end() || distance(*entry) < distance(*nearest)))
-      nearest = entry;
-  }
+  const auto nearest = nearest_to(shape);
   if (nearest == entries_.end()) return setup;
   entries_.splice(entries_.begin(), entries_, nearest);
   const StepTrace& trace = nearest->trace;
@@ -106,6 +120,7 @@ TraceHistory::Verdict TraceHistory::record(const CallShape& shape, StepTrace tra
   if (known == entries_.end()) {
     entries_.push_front({shape, std::move(trace)});
   } else if (!has_same_outline(known->trace, trace)) {
+    segments_vary_ |= graphs_in(known->trace) != graphs_in(trace);
     // Layers that are skipped at random come back.
     if (peak > hard || trace.unoptimized_peak() >= known->trace.unoptimized_peak())
       known->trace = std::move(trace);

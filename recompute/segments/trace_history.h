@@ -46,7 +46,10 @@ class TraceHistory {
     int revisions = 0;
   };
 
+  std::list<Entry>::iterator nearest_to(const CallShape& shape);
+
   std::shared_ptr<BudgetState> budget_;
+  bool segments_vary_ = false;  // Between calls of one shape.
   std::mutex mutex_;
   std::list<Entry> entries_;  // The most recently used first.
 };

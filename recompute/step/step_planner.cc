@@ -199,9 +199,9 @@ class StepPlanner::Planning {
     if (!member.costs) return true;
     if (member.measured.contains(origin_.key.sizes)) return false;
     // Far below the goal, a workspace that is scaled from other sizes does no harm.
-    const bool is_roomy = origin_.keeping_peak < goal_.allowance() / 2;
-    return is_afresh_ || (!is_roomy && !member.costs->covers(complete_bindings(
-                                           member.variant->graph(), request_.sizes)));
+    const bool is_far_below_goal = origin_.keeping_peak < goal_.allowance() / 2;
+    return is_afresh_ || (!is_far_below_goal && !member.costs->covers(complete_bindings(
+                                                    member.variant->graph(), request_.sizes)));
   }
 
   // The records of each variant, from none up.

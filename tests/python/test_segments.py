@@ -33,7 +33,9 @@ def inside_a_layer(m, x):
 
 
 def out_of_sight(m, x):
-    _ = locals()  # So the function cannot be split, and all its ops are recorded as Python runs them.
+    _ = (
+        locals()
+    )  # So the function cannot be split, and all its ops are recorded as Python runs them.
     h = m.norm(m.inner(x))
     torch._dynamo.graph_break()
     h = F.selu(F.dropout(h, 0.2) * 2, inplace=True) + m.average
@@ -56,7 +58,8 @@ def build(kind, device):
             device
         )
     layers = [
-        Net(inside_a_layer if kind == "split" else out_of_sight, inner=mlp(1, WIDTH), norm=nn.BatchNorm1d(WIDTH),
+        Net(inside_a_layer if kind == "split" else out_of_sight, inner=mlp(1, WIDTH),
+            norm=nn.BatchNorm1d(WIDTH),
             out=nn.Linear(WIDTH, WIDTH), average=torch.zeros(WIDTH))
         for _ in range(8)
     ]  # fmt: skip
@@ -177,7 +180,10 @@ def test_a_break_inside_each_layer_costs_little_memory(device):
         return x + m.down(h)
 
     def smallest(breaks):
-        parts = [Net(layer, up=nn.Linear(16, 64), down=nn.Linear(64, 16), breaks=breaks) for _ in range(12)]
+        parts = [
+            Net(layer, up=nn.Linear(16, 64), down=nn.Linear(64, 16), breaks=breaks)
+            for _ in range(12)
+        ]
         model = Net(lambda m, x: m.layers(x).sum(), layers=nn.Sequential(*parts)).to(device)
         wrapped = HierarchicalORTModule(model, memory_budget="min", exact=True)
         return max(peak_of_step(wrapped, torch.randn(8192, 16, device=device)) for _ in range(3))

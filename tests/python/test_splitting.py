@@ -5,8 +5,7 @@ import random
 
 import pytest
 
-from lowtide._segments import source
-from lowtide._segments import splitting
+from lowtide._segments import source, splitting
 
 NAMES = "abcd"
 
@@ -79,7 +78,14 @@ def random_block(draw, depth, in_loop):
             case 10:
                 lines += [f"n{depth} = 2", f"while (n{depth} := n{depth} - 1) >= 0:", *inner(True)]
             case 11:  # A variable that only one branch binds.
-                lines += [f"f = {test}", "if f:", f"    u = {value()}", "note(0)", "if f:", f"    {x} = u"]
+                lines += [
+                    f"f = {test}",
+                    "if f:",
+                    f"    u = {value()}",
+                    "note(0)",
+                    "if f:",
+                    f"    {x} = u",
+                ]
     return lines
 
 

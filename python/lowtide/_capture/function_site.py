@@ -8,8 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._guards import detect_fake_mode
-from torch._subclasses.fake_tensor import FakeTensor
 
 from lowtide._capture.joint.ir import Value
 from lowtide._capture.joint.recorder import Recorder
@@ -20,6 +18,7 @@ from lowtide._python_ops.runtime import PythonOp
 from lowtide._python_ops.sizes import Formula, features_of, fit
 from lowtide._python_ops.surroundings import Surroundings
 from lowtide._state import Precision
+from lowtide._torch.fake import FakeTensor, active_fake_mode, assume_true, detect_fake_mode
 
 
 class FunctionSite:
@@ -82,7 +81,7 @@ class FunctionSite:
         fake_mode: Any = detect_fake_mode(operands)
         unknown = [fake_mode.shape_env.create_unbacked_symint() for _ in self._histories]
         for size, history in zip(unknown, self._histories, strict=True):
-            torch._check(size >= 0)
+            assume_true(size >= 0)
             if recorder is not None:
                 recorder.graph.symbols.guess(size, max(history))
         features = features_of(operands)
@@ -119,9 +118,7 @@ class FunctionSite:
 
 
 def _is_faking(operands: Sequence[Any]) -> bool:
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None or any(
-        isinstance(item, FakeTensor) for item in operands
-    )
+    return active_fake_mode() is not None or any(isinstance(item, FakeTensor) for item in operands)
 
 
 def _preferred(operands: Sequence[Any], dimension: int, rank: int) -> list[int]:

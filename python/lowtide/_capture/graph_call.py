@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from lowtide._capture.replay import EagerGraph, HiddenState, Replay
 from lowtide._capture.joint.results import read_result
+from lowtide._capture.replay import EagerGraph, HiddenState, Replay
 from lowtide._errors import LowtideError, OpFailed, is_out_of_memory
 from lowtide._python_ops.runtime import PythonOp
 

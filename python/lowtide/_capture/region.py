@@ -10,18 +10,19 @@ from typing import Any, Protocol
 import torch
 from torch import fx
 
+from lowtide._capture.dynamo.intercepts import Intercepts
 from lowtide._capture.dynamo.translator import Translation, Translator, cache_entries
 from lowtide._capture.graph_call import GraphCall, Runner
 from lowtide._capture.handlers import HANDLED
-from lowtide._capture.dynamo.intercepts import Intercepts
+from lowtide._capture.joint.tracer import JointGraph, trace
 from lowtide._capture.replay import EagerGraph, HiddenState
 from lowtide._capture.sources import Names, definition_of, frames_at
-from lowtide._capture.joint.tracer import JointGraph, trace
 from lowtide._errors import CaptureError, GraphMiss
-from lowtide._runtime.kv_cache import UnusedCache
 from lowtide._progress import Stopwatch
 from lowtide._python_ops.registry import verdict
 from lowtide._python_ops.runtime import StaleSizes
+from lowtide._runtime.kv_cache import UnusedCache
+from lowtide._torch.dispatch import attention_switches
 
 MAX_GRAPHS = 32  # Per module. The one that has gone unused for longest makes room.
 # A region that keeps needing graphs is given up. Capture costs credit, which calls earn back.
@@ -60,15 +61,8 @@ class _Capture:
 
 def _backends() -> tuple[Any, ...]:
     """The switches and global hooks by which PyTorch chooses its ops, unguarded by Dynamo."""
-    cuda = torch.backends.cuda
-    attention: tuple[Any, ...] = (
-        cuda.flash_sdp_enabled,
-        cuda.mem_efficient_sdp_enabled,
-        cuda.math_sdp_enabled,
-        cuda.cudnn_sdp_enabled,
-    )
     return (
-        *(enabled() for enabled in attention),
+        attention_switches(),
         torch.backends.cudnn.enabled,
         torch.backends.mkldnn.enabled,
         *map(tuple, _GLOBAL_HOOKS),

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lowtide._errors import UnsupportedDataError
 from lowtide._subclasses import is_wrapper
+from lowtide._torch.pytree import tree_leaves, tree_map_only
 
 _METADATA = {"size", "dim", "numel", "stride", "element_size", "is_floating_point", "__len__"}
 _VIEWING_ATTRIBUTES = {"T", "mT", "H", "mH"}
@@ -64,7 +64,9 @@ class RemoteWeights(TorchFunctionMode):
         return copy
 
 
-_capturing: contextvars.ContextVar[RemoteWeights | None] = contextvars.ContextVar("remote", default=None)
+_capturing: contextvars.ContextVar[RemoteWeights | None] = contextvars.ContextVar(
+    "remote", default=None
+)
 
 
 def weights_at_home() -> contextlib.AbstractContextManager[Any]:

@@ -8,21 +8,21 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 
 from lowtide._capture import markers
 from lowtide._capture.function_site import FunctionSite
-from lowtide._capture.layers.site import LayerSite
 from lowtide._capture.joint.tracer import JointGraph
+from lowtide._capture.layers.site import LayerSite
 from lowtide._errors import LowtideError
 from lowtide._native import C
 from lowtide._python_ops.invocation import Invocation
 from lowtide._python_ops.settings import Remembered, as_it_was
 from lowtide._python_ops.surroundings import Snapshot, Surroundings
 from lowtide._state import Precision, RandomState
+from lowtide._torch.dispatch import outside_transforms
+from lowtide._torch.dynamo import attribute_of
 
 _BATCH_NORMS = (torch.nn.functional.batch_norm, markers.batch_norm)
-_OLD_VMAP = torch._C.DispatchKeySet(torch._C._dispatch_key_parse("VmapMode"))
 
 
 class HiddenState:
@@ -63,7 +63,7 @@ class EagerGraph:
             node.meta = {}
         self._nodes = list(graph.nodes)
         self._constants = {
-            copies[node]: fx.graph_module._get_attr(module, node.target)
+            copies[node]: attribute_of(module, node.target)
             for node in module.graph.find_nodes(op="get_attr")
         }
         inputs = module.graph.find_nodes(op="placeholder")
@@ -212,12 +212,6 @@ class Replay:
             as_it_was(self._state),
         ):
             yield
-
-
-@contextlib.contextmanager
-def outside_transforms() -> Iterator[None]:
-    with temporarily_clear_interpreter_stack(), torch._C._ExcludeDispatchKeyGuard(_OLD_VMAP):
-        yield
 
 
 def _pinned(tensor: torch.Tensor) -> torch.Tensor:

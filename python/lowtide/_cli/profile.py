@@ -18,8 +18,8 @@ from lowtide._cli.common import FAILURE, SUCCESS, Commands, count, show
 from lowtide._errors import LowtideError
 from lowtide._log import own_rank
 from lowtide._profiler import MemoryProfile, profile_memory
+from lowtide._profiler.block import MAX_ALLOCATIONS, advice_in, read_limit
 from lowtide._profiler.profile import writer_for
-from lowtide._profiler.recording import MAX_ALLOCATIONS, advice_in, read_limit
 from lowtide._profiler.text import printable
 from lowtide._report import format_bytes
 

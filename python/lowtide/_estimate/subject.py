@@ -11,8 +11,8 @@ import torch
 
 from lowtide._capture.weightless.trace import trace_step
 from lowtide._errors import LowtideError
-from lowtide._runtime.kv_cache import returns_unwanted_cache
 from lowtide._progress import progress
+from lowtide._runtime.kv_cache import returns_unwanted_cache
 
 MAX_ELEMENTS = 1 << 24  # Of batch times length. Masks and positions are really computed.
 

@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from torch.utils._pytree import tree_map_only
 
 from lowtide._errors import LowtideError
 from lowtide._estimate.hugging_face import for_model
 from lowtide._estimate.subject import Inputs, Size, Subject
+from lowtide._torch.pytree import tree_map_only
 
 _CONTRACT = "must return (model, inputs), where inputs is a tensor, a tuple or a dict"
 

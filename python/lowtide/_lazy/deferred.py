@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lowtide._torch.autograd import is_in_backward
 from lowtide._capture.replay import Replay
 from lowtide._errors import LowtideError
 from lowtide._lazy.stand_in import StandIn, describe
 from lowtide._native import C
+from lowtide._torch.autograd import is_in_backward
+from lowtide._torch.dispatch import without_subclass_functions
+from lowtide._torch.pytree import tree_leaves, tree_map_only
 
 _GONE = (
     "the keys and values of this cache were left out to keep the memory budget, and can no longer "
@@ -42,7 +43,7 @@ class Deferral:
             weakref.finalize(self, handle.remove)
         batch = _Batch(self, replay, list(sizes))
         self._alive.add(batch)
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclass_functions():
             made = LowtideDeferred.apply(batch, sizes, *replay.inputs)
         return dict(zip(sizes, made, strict=True))
 
@@ -107,7 +108,7 @@ class DeferredTensor(StandIn):
         arguments = args, kwargs or {}
         own = [item for item in tree_leaves(arguments) if isinstance(item, cls)]
         if describe(function)[1] and all(item._dense is None for item in own):
-            with torch._C.DisableTorchFunctionSubclass():
+            with without_subclass_functions():
                 return function(*args, **arguments[1])
         args, kwargs = tree_map_only(cls, cls._with_history, arguments)
         return function(*args, **kwargs)

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from lowtide._torch.autograd import backward_retains_graph
-from lowtide._capture.replay import outside_transforms
 from lowtide._errors import LowtideError
 from lowtide._lazy.rows import Chunk, RowCall, Rows
+from lowtide._torch.autograd import backward_retains_graph
+from lowtide._torch.dispatch import outside_transforms
 
 
 def reduce(call: RowCall) -> Any:

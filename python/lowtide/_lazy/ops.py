@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
 
 from lowtide._lazy.loop import reduce
 from lowtide._lazy.rows import PerRow, RowCall, Rows
+from lowtide._torch.pytree import tree_leaves, tree_map
 
 Function = Callable[..., Any]
 

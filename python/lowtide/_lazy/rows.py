@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
 
 from lowtide._native import C
+from lowtide._torch.pytree import tree_leaves, tree_map
 
 
 @dataclass(frozen=True, eq=False)

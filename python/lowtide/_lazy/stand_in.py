@@ -6,9 +6,10 @@ import weakref
 from typing import Any, TypeVar
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from lowtide._native import C
+from lowtide._torch.dispatch import make_wrapper_subclass, without_subclass_functions
+from lowtide._torch.pytree import tree_map_only
 
 # These need no values. So does every attribute but the next ones.
 _QUESTIONS = {
@@ -38,10 +39,10 @@ class StandIn(torch.Tensor):
 
     @classmethod
     def _make(cls: type[_Kind], shape: Any, dtype: torch.dtype, device: torch.device) -> _Kind:
-        made = torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        made = make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
         made._plain = made._dense = None
         weak: Any = weakref.ref(made)
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclass_functions():
             C.fill_on_access(made, lambda: weak()._memory())
         return made
 
@@ -60,7 +61,7 @@ class StandIn(torch.Tensor):
         return self._build().contiguous()
 
     def _with_history(self) -> torch.Tensor:
-        with torch._C.DisableTorchFunctionSubclass(), torch.inference_mode(False):
+        with without_subclass_functions(), torch.inference_mode(False):
             with torch.set_grad_enabled(self.requires_grad):
                 if self._dense is None:
                     self._dense = LowtideBuilt.apply(self) if self.requires_grad else self._build()

@@ -11,13 +11,14 @@ from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lowtide._errors import LowtideError
 from lowtide._lazy import loop, ops
 from lowtide._lazy.rows import Rows
 from lowtide._lazy.stand_in import StandIn, describe, is_built_by_stand_in
 from lowtide._native import C
+from lowtide._torch.dispatch import without_subclass_functions
+from lowtide._torch.pytree import tree_leaves, tree_map_only
 
 _WRITING_OPERATORS = {
     "__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__ifloordiv__",
@@ -97,7 +98,7 @@ class LazyTensor(StandIn):
     ) -> Any:
         kwargs = kwargs or {}
         name, is_question = describe(function)
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclass_functions():
             lazies = _lazies((args, kwargs))
             for lazy in () if is_question else lazies:
                 lazy._lineage()[-1]._take_in_parts()
@@ -188,7 +189,7 @@ def _wrap(rows: Rows, parent: Any = None) -> LazyTensor:
         lazy._parts = []
         return lazy
 
-    with torch._C.DisableTorchFunctionSubclass():
+    with without_subclass_functions():
         lazy = loop.stand_in(rows, make)
         assert isinstance(lazy, LazyTensor)
         lazy._history = lazy.grad_fn

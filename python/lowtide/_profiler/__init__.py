@@ -1,7 +1,7 @@
 """`profile_memory()`: where the memory of any PyTorch code goes."""
 
+from lowtide._profiler.block import profile_memory
 from lowtide._profiler.meter import measure_memory
 from lowtide._profiler.profile import MemoryProfile
-from lowtide._profiler.recording import profile_memory
 
 __all__ = ["MemoryProfile", "measure_memory", "profile_memory"]

@@ -7,19 +7,16 @@ import itertools
 import os
 import weakref
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
-from lowtide._torch.autograd import around_backward
 from lowtide._log import own_rank
-from lowtide._profiler.recording import open_recordings
+from lowtide._profiler.recording import Planned, open_recordings
+from lowtide._torch import pytree
+from lowtide._torch.autograd import around_backward
 
-if TYPE_CHECKING:
-    from lowtide._engine import Engine
-
-    _Train = Callable[[Engine, torch.nn.Module, tuple[Any, ...], dict[str, Any]], Any]
+_Train = Callable[[Any, torch.nn.Module, tuple[Any, ...], dict[str, Any]], Any]
 
 _VARIABLE = "ORTMODULE_PRINT_MEMORY_STATS"
 _EVERY_STEP_UNTIL = 10
@@ -32,7 +29,7 @@ _CUDA_FIELDS = {
     "max inactive": "inactive_split_bytes.all.peak",
 }
 
-_steps: weakref.WeakKeyDictionary[Engine, int] = weakref.WeakKeyDictionary()
+_steps: weakref.WeakKeyDictionary[Planned, int] = weakref.WeakKeyDictionary()
 
 
 def observed(train: _Train) -> _Train:
@@ -40,7 +37,7 @@ def observed(train: _Train) -> _Train:
 
     @functools.wraps(train)
     def run(
-        engine: Engine, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+        engine: Planned, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         for recording in open_recordings:
             recording.note_call(engine)
@@ -56,7 +53,7 @@ def observed(train: _Train) -> _Train:
     return run
 
 
-def _step_to_print(engine: Engine) -> int | None:
+def _step_to_print(engine: Planned) -> int | None:
     """As in ONNX Runtime: on rank 0, the first ten steps, then the powers of two."""
     setting = os.environ.get(_VARIABLE, "").strip()
     if setting in ("", "0"):

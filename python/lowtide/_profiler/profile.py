@@ -6,7 +6,6 @@ import html
 import math
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import torch
 
@@ -14,11 +13,9 @@ from lowtide._native import C
 from lowtide._profiler.json_format import to_json
 from lowtide._profiler.page import to_html
 from lowtide._profiler.perfetto import to_perfetto
+from lowtide._profiler.recording import Recording
 from lowtide._profiler.text import summary
 from lowtide._profiler.trace import Allocation, PlanOutcome, Trace
-
-if TYPE_CHECKING:
-    from lowtide._profiler.recording import Recording
 
 _WRITERS: dict[str, Callable[[Trace], str]] = {
     ".html": to_html,

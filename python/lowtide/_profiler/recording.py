@@ -1,96 +1,31 @@
-"""Opens and closes a profile, and turns the C++ log into a trace."""
+"""Turns the C++ log of an open profile into a trace."""
 
 from __future__ import annotations
 
 import dataclasses
-import numbers
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 
-from lowtide._errors import LowtideError, is_out_of_memory
+from lowtide._errors import LowtideError
 from lowtide._native import C
-from lowtide._profiler.meter import Meter, measure_memory
-from lowtide._profiler.profile import MemoryProfile
-from lowtide._profiler.text import limit_message, out_of_memory_message
+from lowtide._profiler.meter import Meter
 from lowtide._profiler.trace import OLDER, PHASES, Failure, PlanOutcome, Site, Trace
 from lowtide._report import MemoryReport
-from lowtide._sizes import read_size
 
-if TYPE_CHECKING:
-    from lowtide._engine import Engine
-
-MAX_ALLOCATIONS = 2_000_000
-_MIN_ALLOCATIONS = 64
 _CURVE_POINTS = 12
 
 open_recordings: list[Recording] = []
 
 
-@contextmanager
-def profile_memory(
-    device: torch.device | str | None = None,
-    *,
-    limit: int | str | None = None,
-    max_allocations: int = MAX_ALLOCATIONS,
-) -> Iterator[MemoryProfile]:
-    """Records the tensor memory that the block allocates, on any thread.
+class Planned(Protocol):
+    """What a profile asks of a wrapper."""
 
-    With no `device`, the profile describes the GPU that the block used most, else the CPU. If its
-    `peak_bytes` passes `limit`, the block ends in an AssertionError. Past `max_allocations`, detail
-    is kept only around the peak and at the end. Blocks may nest, and leave `torch.cuda`'s
-    statistics and `torch.profiler` undisturbed.
-    """
-    limit_bytes = None if limit is None else read_limit(limit)
-    if not isinstance(max_allocations, int) or not _MIN_ALLOCATIONS <= max_allocations < 2**31:
-        raise ValueError(
-            f"max_allocations={max_allocations!r} is not a whole number from {_MIN_ALLOCATIONS} "
-            "to 2**31"
-        )
-    with ExitStack() as stack:
-        recording = Recording(stack.enter_context(measure_memory(device)), max_allocations)
-        open_recordings.append(recording)
-        stack.callback(open_recordings.remove, recording)
-        stack.callback(recording.stop)
-        profile = MemoryProfile(recording)
-        try:
-            yield profile
-        except Exception as error:
-            if is_out_of_memory(error, profile.device):
-                recording.ran_out = True
-                with suppress(Exception):  # The caller may be waiting for this very error.
-                    recording.stop()
-                    _explain(error, recording)
-            raise
-    if limit_bytes is not None and profile.peak_bytes > limit_bytes:
-        raise AssertionError(limit_message(recording.trace(), limit_bytes))
-
-
-def read_limit(limit: int | str) -> int:
-    if isinstance(limit, numbers.Integral) and not isinstance(limit, bool) and int(limit) >= 0:
-        return int(limit)
-    size = read_size(limit)
-    if size is None:
-        raise ValueError(f'limit={limit!r} is not a number of bytes or a size such as "2GiB"')
-    return size
-
-
-def advice_in(error: BaseException | None) -> str:
-    """What a profile has added to an out-of-memory error; empty for any other."""
-    return getattr(error, "_lowtide_advice", "")
-
-
-def _explain(error: Exception, recording: Recording) -> None:
-    """Of nested profiles, the innermost speaks."""
-    if advice_in(error):
-        return
-    curve = recording.curve(2)
-    advice = out_of_memory_message(recording.trace(), curve[0][0] if curve else None)
-    error.args = (f"{error}\n\n{advice}".lstrip(),)
-    error._lowtide_advice = advice  # type: ignore[attr-defined]
+    def report(self) -> MemoryReport: ...
+    def curve(self, points: int) -> Sequence[tuple[int, float]]: ...
 
 
 class Recording:
@@ -106,13 +41,13 @@ class Recording:
             if device.type == "cuda"
         }
         self._tracings = {d: C.MemoryTracing(str(d), capacity) for d in meter.devices}
-        self._engine: Engine | None = None
+        self._engine: Planned | None = None
         self._called_at: dict[torch.device, int] = {}
         self._last: _Snapshot | None = None
         self._trace: Trace | None = None
         self._curve: list[tuple[int, float]] | None = None
 
-    def note_call(self, engine: Engine) -> None:
+    def note_call(self, engine: Planned) -> None:
         """A wrapped model is about to run with gradients enabled."""
         if self._last is None:
             self._engine = engine

@@ -11,9 +11,9 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from lowtide._profiler import measure_memory
+from lowtide._torch.dispatch import disable_current_modes
 
 
 class Workspaces(NamedTuple):
@@ -45,7 +45,7 @@ def prepare_workspaces(tensors: Iterable[Any]) -> Workspaces:
     if stream in _prepared.passing:
         return Workspaces(0, _prepared.passing[stream])
     before = torch.cuda.memory_allocated(device)
-    with torch.inference_mode(False), torch.enable_grad(), _disable_current_modes():
+    with torch.inference_mode(False), torch.enable_grad(), disable_current_modes():
         _multiply(device)
         trigger = torch.zeros((), device=device, requires_grad=True)
         trigger.register_hook(lambda _: _multiply(device))  # On autograd's thread.

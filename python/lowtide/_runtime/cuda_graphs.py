@@ -14,6 +14,8 @@ from lowtide._log import Log
 from lowtide._native import C
 from lowtide._options import LogLevel
 from lowtide._report import MemoryReport
+from lowtide._torch.cuda import leave_pool
+from lowtide._torch.dispatch import has_modes
 
 # Other threads, such as a DataLoader's that pins memory, may go on calling CUDA.
 _CAPTURE_MODE = "thread_local"
@@ -37,8 +39,7 @@ def _abandon_capture(pool: tuple[int, int]) -> None:
     """After a failed capture, PyTorch 2.11 frees no cached memory and draws no random numbers."""
     device = torch.cuda.current_device()
     with contextlib.suppress(RuntimeError):  # Later releases have left the pool themselves.
-        torch._C._cuda_endAllocateToPool(device, pool)
-        torch._C._cuda_releasePool(device, pool)
+        leave_pool(device, pool)
     # Only the end of a capture resets the generator. An empty one would cause a warning.
     graph, cell = torch.cuda.CUDAGraph(), torch.empty(1, device="cuda")
     graph.capture_begin(capture_error_mode=_CAPTURE_MODE)
@@ -68,7 +69,7 @@ class CudaDevice:
             or torch.cuda.get_allocator_backend() != "native"
             or torch.are_deterministic_algorithms_enabled()  # Some kernels then wait for the host.
             or (torch.distributed.is_available() and torch.distributed.is_initialized())
-            or torch._C._len_torch_dispatch_stack() > 0  # It would miss the replayed ops.
+            or has_modes()  # It would miss the replayed ops.
         ):
             return None
         backends: Any = torch.backends

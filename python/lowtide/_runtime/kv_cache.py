@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from lowtide._capture.replay import Replay
+from lowtide._integrations.transformers import is_cache_part
 from lowtide._lazy.deferred import Deferral, settle
 from lowtide._native import C
 from lowtide._options import Options
@@ -65,7 +66,7 @@ class UnusedCache:
 
 
 def _layers_of(item: Any) -> list[Any]:
-    if type(item).__module__ != "transformers.cache_utils":
+    if not is_cache_part(type(item)):
         return []
     parts = [layer for part in vars(item).values() for layer in _layers_of(part)]
     return [*parts, *getattr(item, "layers", ())]

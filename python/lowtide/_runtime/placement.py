@@ -12,15 +12,15 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils._pytree import tree_leaves
 
 from lowtide._capture.remote_weights import RemoteWeights
 from lowtide._errors import CaptureError, LowtideError
-from lowtide._runtime.free_memory import free_bytes
 from lowtide._log import Log
 from lowtide._native import C
 from lowtide._options import LogLevel
 from lowtide._placement_settings import PlacementSettings
+from lowtide._runtime.free_memory import free_bytes
+from lowtide._torch.pytree import tree_leaves
 
 
 def providers_for(home: torch.device) -> list[C.Provider]:

@@ -9,22 +9,22 @@ from typing import Any
 
 import torch
 
-from lowtide._runtime.cache import Caches
 from lowtide._capture.region import Region
 from lowtide._capture.replay import Replay
-from lowtide._runtime.cublas import prepare_workspaces
-from lowtide._runtime.cuda_graphs import Graphs
 from lowtide._errors import CaptureError, OpFailed
-from lowtide._runtime.free_memory import FreeMemory
-from lowtide._runtime.kv_cache import UnusedCache
 from lowtide._lazy.tensor import as_tensors
 from lowtide._log import Log
 from lowtide._native import C
 from lowtide._offload import host_share
-from lowtide._runtime.optimizer import BackwardStepper
 from lowtide._options import LogLevel, Options
-from lowtide._runtime.placement import Placement
 from lowtide._progress import Stopwatch, progress
+from lowtide._runtime.cache import Caches
+from lowtide._runtime.cublas import prepare_workspaces
+from lowtide._runtime.cuda_graphs import Graphs
+from lowtide._runtime.free_memory import FreeMemory
+from lowtide._runtime.kv_cache import UnusedCache
+from lowtide._runtime.optimizer import BackwardStepper
+from lowtide._runtime.placement import Placement
 
 _COST_OF_SEGMENTS = (
     "The graph ends there, so the tensors that cross that line stay in memory until backward, and "

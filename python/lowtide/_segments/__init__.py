@@ -1,1 +1,1 @@
-"""A step that is not one graph: Python runs it, in segments that are graphs or recorded stretches."""
+"""A step that is not one graph. Python runs it in segments: graphs, and recorded stretches."""

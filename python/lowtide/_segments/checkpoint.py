@@ -15,12 +15,12 @@ from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import _disable_current_modes
 
 from lowtide._capture.replay import Replay
 from lowtide._errors import LowtideError
 from lowtide._native import C
 from lowtide._segments.held import HeldInput, Watch
+from lowtide._torch.dispatch import disable_current_modes
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ class Checkpoint:
                 replay.inputs[index].data = replay.inputs[index].new_empty(0)
 
     def _restore(self, announce: Callable[[], None]) -> None:
-        with self._lock, _disable_current_modes(), torch.no_grad(), C.recomputing():
+        with self._lock, disable_current_modes(), torch.no_grad(), C.recomputing():
             if self._watch is None:
                 return
             self._watch.check()

@@ -7,9 +7,9 @@ from typing import NoReturn
 
 import torch
 
-from lowtide._torch.autograd import is_in_backward
 from lowtide._errors import LowtideError
 from lowtide._native import C
+from lowtide._torch.autograd import is_in_backward
 
 MODIFIED = (
     "one of the variables needed for gradient computation has been modified by an inplace operation"
@@ -35,7 +35,7 @@ class HeldInput:
         self.is_copy = True
 
     def settle(self) -> None:
-        """Lets go of its history, which may lead back to its holder, and copies it if it is small."""
+        """Lets go of its history, which may lead back to its holder. A small one is copied."""
         tensor = self.tensor
         is_weight = any(isinstance(t, torch.nn.Parameter) for t in (tensor, tensor._base))
         self.tensor = tensor.detach()

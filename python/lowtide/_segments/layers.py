@@ -37,12 +37,13 @@ def find_layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.M
 class ModuleTree:
     """The model's modules, as one call finds them."""
 
-    def __init__(self, root: nn.Module, splits_at_layers: bool) -> None:
+    def __init__(self, root: nn.Module, splits_at_layers: bool, is_root_sharded: bool) -> None:
+        """If FSDP was given the wrapper, the model's own class does not show it."""
         self.root = root
         modules = dict(root.named_modules())
         self._paths = {id(module): path for path, module in modules.items()}
         self._layers = dict(find_layers(root))
-        self.is_sharded = any(map(is_sharded, modules.values()))
+        self.is_sharded = is_root_sharded or any(map(is_sharded, modules.values()))
         edges = [
             *filter(is_sharded, modules.values()),
             *(self._layers.values() if splits_at_layers else ()),
@@ -73,7 +74,7 @@ class ModuleTree:
         return isinstance(module, _CONTAINERS)
 
     def is_worth_a_graph(self, module: nn.Module) -> bool:
-        """One of PyTorch's single ops is so only inside a layer, whose group can then rebuild it."""
+        """One of PyTorch's single ops is so only in a layer, whose group can then rebuild it."""
         if (path := self._paths.get(id(module))) is None:
             return False
         home = getattr(type(module).forward, "__module__", None) or ""

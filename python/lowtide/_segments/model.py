@@ -13,23 +13,24 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
-from torch.utils._pytree import tree_leaves
 
 from lowtide._capture.graph_call import Runner
-from lowtide._torch.autograd import around_backward, is_in_backward
+from lowtide._capture.joint.tracer import JointGraph
 from lowtide._capture.region import Callee, Region
 from lowtide._capture.replay import Replay
-from lowtide._capture.joint.tracer import JointGraph
 from lowtide._errors import BudgetError, CaptureError, SegmentEdge, is_out_of_memory
 from lowtide._lazy.tensor import gradient_entries
 from lowtide._native import C
 from lowtide._options import LogLevel
+from lowtide._runtime.sessions import Sessions
 from lowtide._segments.checkpoint import Checkpoint
 from lowtide._segments.layers import ModuleTree
 from lowtide._segments.router import Refusals, Router, Units
 from lowtide._segments.tape import Tape
-from lowtide._runtime.sessions import Sessions
 from lowtide._state import RandomState
+from lowtide._torch.autograd import around_backward, is_in_backward
+from lowtide._torch.dispatch import is_alias_of
+from lowtide._torch.pytree import tree_leaves
 
 _CPU = torch.device("cpu")
 _SHORTEST_GROUP = 3
@@ -58,7 +59,7 @@ class SegmentedModel:
     @contextlib.contextmanager
     def opened(self, module: nn.Module, arguments: Any) -> Iterator[None]:
         """Has the next call count what is allocated from now on, as by its module's hooks."""
-        self._opened = self._open(module, arguments)
+        self._opened = self._open(module, arguments, is_root_sharded=True)
         try:
             yield
         finally:
@@ -99,7 +100,7 @@ class SegmentedModel:
         self._backward.watch(call, step.device, result, undo)
         return result
 
-    def _open(self, module: nn.Module, arguments: Any) -> _Step:
+    def _open(self, module: nn.Module, arguments: Any, is_root_sharded: bool = False) -> _Step:
         sessions = self._sessions
         self._backward.notice_failure()
         if self.latest is not None:
@@ -119,9 +120,8 @@ class SegmentedModel:
             all(w.grad is not None for w in weights if w.requires_grad and w.is_leaf),
             str(device),
         )
-        return _Step(
-            sessions, call, ModuleTree(module, self._splits_at_layers), device, self._verdicts
-        )
+        tree = ModuleTree(module, self._splits_at_layers, is_root_sharded)
+        return _Step(sessions, call, tree, device, self._verdicts)
 
     def _warn_about_plan(self) -> None:
         plan = self._sessions.options.plan
@@ -376,7 +376,7 @@ def _warn(sessions: Sessions, warning: str) -> None:
 def _name_in(model: Callable[[], nn.Module | None], tensor: torch.Tensor) -> str:
     module = model()
     for name, item in (*module.named_parameters(), *module.named_buffers()) if module else ():
-        if torch._C._is_alias_of(item, tensor):  # type: ignore[attr-defined]
+        if is_alias_of(item, tensor):
             return name
     return f"a tensor of the sizes {list(tensor.shape)}"
 

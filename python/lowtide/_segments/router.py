@@ -13,14 +13,13 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from lowtide._torch.autograd import active_transform
 from lowtide._capture.region import Callee, Region
 from lowtide._errors import CaptureError, SegmentEdge
 from lowtide._lazy.stand_in import StandIn
-from lowtide._segments import source
-from lowtide._segments import splitting
+from lowtide._segments import source, splitting
 from lowtide._segments.layers import ModuleTree
 from lowtide._segments.splitting import Source, Split
+from lowtide._torch.dispatch import active_transform
 
 
 class Step(Protocol):

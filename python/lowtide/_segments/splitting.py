@@ -109,7 +109,9 @@ class _Splitter:
         for statement in reversed(statements):
             may_return = not cuts and isinstance(statements[-1], ast.Return)
             exits = _exits(statement, in_loop=False)
-            if self._has_line(statement) or not all(may_return and isinstance(node, ast.Return) for node in exits):
+            if self._has_line(statement) or not all(
+                may_return and isinstance(node, ast.Return) for node in exits
+            ):
                 cuts.append(statement)
         return cuts
 

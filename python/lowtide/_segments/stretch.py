@@ -9,8 +9,6 @@ from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lowtide._capture.joint import ir
 from lowtide._capture.joint.schemas import bind_arguments, written_tensors
@@ -19,6 +17,8 @@ from lowtide._errors import CaptureError, LowtideError
 from lowtide._native import C
 from lowtide._segments.held import MODIFIED, HeldInput, Watch
 from lowtide._state import RandomState, preserved_generators
+from lowtide._torch.dispatch import OpOverload, disable_current_modes
+from lowtide._torch.pytree import tree_leaves, tree_map_only
 
 _VIEW = "aten.as_strided.default"
 _ONCE = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
@@ -96,7 +96,7 @@ class Stretch:
         leaves = tree_leaves((args, kwargs))
         tensors = [item for item in leaves if isinstance(item, torch.Tensor)]
         plain = [tensor for tensor in tensors if _is_plain(tensor)]
-        is_op = isinstance(func, torch._ops.OpOverload)
+        is_op = isinstance(func, OpOverload)
         # Outside autograd, a kernel or NumPy may write to these tensors unseen.
         is_unseen = not torch.is_grad_enabled() or func is torch.ops.aten.detach.default
         is_recordable = (
@@ -281,7 +281,7 @@ class Stretch:
     def _replay(self) -> dict[_Made, torch.Tensor]:
         assert self._program is not None
         with (
-            _disable_current_modes(),
+            disable_current_modes(),
             C.recomputing(),
             preserved_generators(self._random[0] if self._random else None),
         ):

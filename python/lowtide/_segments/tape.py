@@ -10,27 +10,26 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.autograd import graph
-from torch.autograd.graph import disable_saved_tensors_hooks
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from lowtide._torch.autograd import innermost_pack_hook, without_mode, without_pack_hooks
 from lowtide._native import C
 from lowtide._segments.stretch import Saved, Stretch
+from lowtide._torch.autograd import innermost_pack_hook, without_pack_hooks
+from lowtide._torch.dispatch import TorchDispatchMode, without_mode
+from lowtide._torch.patches import patched
 
 _SHORTEST = 3  # In multiples of its largest saved tensor.
 _MAX_VERDICTS = 1 << 12
 
 
 @contextlib.contextmanager
-def _disable_hooks(message: str) -> Iterator[None]:
+def _disable_hooks(original: Any, message: str) -> Iterator[None]:
     """`torch.func.grad` refuses to run under hooks for saved tensors, so a tape's make way."""
     with (
         without_pack_hooks(lambda hook: isinstance(getattr(hook, "__self__", None), Tape)),
-        disable_saved_tensors_hooks(message),
+        original(message),
     ):
         yield
 
@@ -68,7 +67,7 @@ class Tape(TorchDispatchMode):
         with (
             self,
             graph.saved_tensors_hooks(self._pack, Saved.unpack),
-            mock.patch.object(graph, "disable_saved_tensors_hooks", _disable_hooks),
+            patched({"disable_pack_hooks": _disable_hooks}),
         ):
             yield
 

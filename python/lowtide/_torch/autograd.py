@@ -7,12 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import (
-    _get_current_dispatch_mode,
-    _pop_mode,
-    _pop_mode_temporarily,
-    _push_mode,
-)
+
+next_sequence_number = torch._C._autograd._get_sequence_nr  # That of the next node to be made.
+running_node = torch._C._current_autograd_node
+set_grad_enabled = torch._C._set_grad_enabled  # The call that Dynamo puts into its graphs.
 
 
 def around_backward(
@@ -46,20 +44,6 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def active_transform() -> str | None:
-    """The tracer or transform that this thread runs under, which must see each op itself."""
-    if torch._C._functorch.peek_interpreter_stack() is not None:
-        return "a torch.func transform"
-    if torch.autograd.forward_ad._current_level >= 0:
-        return "forward-mode differentiation"
-    keys = torch._C._TorchDispatchModeKey
-    is_faked = torch._C._len_torch_dispatch_stack() > 0 and any(
-        torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY)
-    )
-    is_traced = torch._C._get_tracing_state() or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
-    return "a tracer" if is_faked or is_traced else None
-
-
 @contextlib.contextmanager
 def without_pack_hooks(is_ours: Callable[[Any], bool]) -> Iterator[None]:
     """Takes the innermost hooks for saved tensors away for a while, as far as they are ours."""
@@ -72,15 +56,9 @@ def without_pack_hooks(is_ours: Callable[[Any], bool]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def without_mode(mode: Any) -> Iterator[None]:
-    """Takes one dispatch mode off the stack for a while, and leaves the others as they are."""
-    with contextlib.ExitStack() as stack:
-        above = []
-        while _get_current_dispatch_mode() is not None:
-            if (top := stack.enter_context(_pop_mode_temporarily())) is mode:
-                break
-            above.append(top)
-        for other in reversed(above):
-            _push_mode(other)
-            stack.callback(_pop_mode)
+def pack_hooks_ignored() -> Iterator[None]:
+    before = torch._C._autograd._saved_tensors_hooks_set_tracing(True)
+    try:
         yield
+    finally:
+        torch._C._autograd._saved_tensors_hooks_set_tracing(before)

@@ -11,12 +11,15 @@ namespace lowtide {
 namespace {
 
 StepTrace random_trace(std::mt19937& random, bool has_groups) {
-  const auto draw = [&](Bytes most) { return std::uniform_int_distribution<Bytes>(0, most)(random); };
+  const auto draw = [&](Bytes most) {
+    return std::uniform_int_distribution<Bytes>(0, most)(random);
+  };
   StepTrace trace;
   for (Bytes i = 2 + draw(3); i >= 0; --i) {
     SegmentRecord& segment = trace.segments.emplace_back();
     for (Bytes k = draw(2); k >= 0; --k) {
-      segment.options.all.push_back({draw(40), draw(5), draw(30), draw(30), static_cast<double>(1 + draw(20)), 3, draw(4) > 0});
+      segment.options.all.push_back({draw(40), draw(5), draw(30), draw(30),
+                                     static_cast<double>(1 + draw(20)), 3, draw(4) > 0});
     }
     std::ranges::sort(segment.options.all, {}, &Footprint::seconds);
     segment.taken = segment.options.all.back();
@@ -31,7 +34,8 @@ StepTrace random_trace(std::mt19937& random, bool has_groups) {
 }
 
 // Calls `visit` with the cost of every combination.
-void for_each_combination(const StepTrace& trace, std::vector<SegmentChoice> chosen, const std::function<void(StepCost)>& visit) {
+void for_each_combination(const StepTrace& trace, std::vector<SegmentChoice> chosen,
+                          const std::function<void(StepCost)>& visit) {
   if (chosen.size() == trace.segments.size()) return visit(cost_of(trace.segments, chosen));
   const SegmentRecord& next = trace.segments[chosen.size()];
   chosen.emplace_back();
@@ -56,7 +60,8 @@ TEST(SegmentChoice, IsTheFastestCombinationThatFits) {
     });
     const SegmentChoices choices = choose_options(trace.segments, Goal::fit(limit));
     EXPECT_EQ(choices.peak <= limit ? choices.seconds : HUGE_VAL, fastest) << round;
-    EXPECT_LE(choose_options(trace.segments, Goal::smallest()).peak, smallest + (smallest / 200)) << round;
+    EXPECT_LE(choose_options(trace.segments, Goal::smallest()).peak, smallest + (smallest / 200))
+        << round;
   }
 }
 
@@ -91,10 +96,15 @@ class InventedModel {
     level_ = peak_ = highest_ = 0;
     const CallShape shape{{rows}};
     SegmentedStep step(history.setup_for(shape), [&] { return std::make_unique<Meter>(*this); });
-    const SegmentOptions options{.all = {{800 * rows, 0, 800 * rows, 0, 3}, {0, 0, 800 * rows, 800 * rows, 4}}, .leanest = 1, .is_complete = true, .unoptimized = {800 * rows}};
+    const SegmentOptions options{
+        .all = {{800 * rows, 0, 800 * rows, 0, 3}, {0, 0, 800 * rows, 800 * rows, 4}},
+        .leanest = 1,
+        .is_complete = true,
+        .unoptimized = {800 * rows}};
     std::vector<Footprint> taken;
     for (int i = 0; i < layers; ++i) {
-      const auto decision = step.begin_forward(concat("layer ", i), [&](bool, Bytes) { return options; });
+      const auto decision =
+          step.begin_forward(concat("layer ", i), [&](bool, Bytes) { return options; });
       taken.push_back(options.all[decision.option]);
       pass(taken.back().forward_rise, taken.back().stash);
       step.end_forward();
@@ -108,7 +118,8 @@ class InventedModel {
       step.end_backward(i);
       pass(kGradient, kGradient - kOutput);
     }
-    if (std::optional<StepTrace> trace = step.finish()) verdict = history.record(shape, *trace, step.ran_leanest());
+    if (std::optional<StepTrace> trace = step.finish())
+      verdict = history.record(shape, *trace, step.ran_leanest());
     return highest_;
   }
 
@@ -136,7 +147,8 @@ class InventedModel {
 };
 
 TraceHistory history_within(double bytes) {
-  return TraceHistory(std::make_shared<BudgetState>(MemoryBudget{MemoryBudget::Kind::kBytes, bytes}));
+  return TraceHistory(
+      std::make_shared<BudgetState>(MemoryBudget{MemoryBudget::Kind::kBytes, bytes}));
 }
 
 TEST(SegmentedStep, StartsAtItsLeanestAndThenUsesTheBudget) {
@@ -156,7 +168,8 @@ TEST(SegmentedStep, KeepsTheBudgetAtAnySizeAndDepthBelowThoseThatItHasSeen) {
   std::mt19937 random(0);  // NOLINT(cert-msc51-cpp,bugprone-random-generator-seed)
   for (int call = 0; call < 200; ++call) {
     const int layers = std::uniform_int_distribution(7, 10)(random);
-    EXPECT_LE(model.step(history, layers, std::uniform_int_distribution(1, 20)(random)), 50'000) << call;
+    EXPECT_LE(model.step(history, layers, std::uniform_int_distribution(1, 20)(random)), 50'000)
+        << call;
   }
   model.step(history, 10, 3);
   EXPECT_EQ(model.seconds, 30);

@@ -51,10 +51,12 @@ Graph saved_chain(int length) {
   for (int i = 1; i <= length; ++i) {
     const int back = length + 1 - i;
     forward += concat("  %x", i, ": float32[n, 64] = aten.tanh.default(%x", i - 1, ")\n");
-    backward += concat("  %g", back - 1, ": float32[n, 64] = aten.tanh_backward.default(%g", back, ", %x", back, ")\n");
+    backward += concat("  %g", back - 1, ": float32[n, 64] = aten.tanh_backward.default(%g", back,
+                       ", %x", back, ")\n");
   }
-  return parse_graph(concat("lowtide 1\nsymbol n = 1024\ninput %n: scalar\ninput %x0: float32[n, 64]\nforward\n",
-                            forward, "backward\n", backward, "  lowtide.gradient(1, %g0)\noutput %x", length, "\n"));
+  return parse_graph(concat(
+      "lowtide 1\nsymbol n = 1024\ninput %n: scalar\ninput %x0: float32[n, 64]\nforward\n", forward,
+      "backward\n", backward, "  lowtide.gradient(1, %g0)\noutput %x", length, "\n"));
 }
 
 const PipelineOptions kUnfused{.has_budget = true, .exact = true};
@@ -63,7 +65,8 @@ TEST(StepPlanner, ChunksWithRoomToSpareOnlyIfThatIsFaster) {
   for (const double factor : {0.25, 4.0}) {
     StepPlanner planner(parse_graph(test::kHead), kWithBudget);
     InventedCosts costs(factor);
-    const PlannedCall call = planner.plan(planner.plain_request(), Goal::fit(Bytes{1} << 40), costs);
+    const PlannedCall call =
+        planner.plan(planner.plain_request(), Goal::fit(Bytes{1} << 40), costs);
     EXPECT_EQ(!call.variant->chunks.empty(), factor < 1);
   }
 }
@@ -85,7 +88,8 @@ TEST(StepPlanner, ALargerBudgetIsNeverMuchSlower) {
 }
 
 TEST(StepPlanner, EachPointOfTheCurveIsWhatItsBudgetGives) {
-  for (const Graph& graph : {test::transformer(6, test::Attention::kUnfused), parse_graph(test::kHead)}) {
+  for (const Graph& graph :
+       {saved_chain(12), parse_graph(test::kHead)}) {
     CostSource roofline;
     StepPlanner planner(graph, kWithBudget);
     const std::vector<PlannedCall> curve = planner.curve(planner.plain_request(), 8, roofline);
@@ -93,9 +97,11 @@ TEST(StepPlanner, EachPointOfTheCurveIsWhatItsBudgetGives) {
     ASSERT_EQ(estimated.size(), curve.size());
     for (std::size_t i = 0; i < curve.size(); ++i) {
       EXPECT_EQ(estimated[i].peak, curve[i].peak);
-      EXPECT_TRUE(i == 0 || (curve[i].peak > curve[i - 1].peak && curve[i].seconds < curve[i - 1].seconds));
+      EXPECT_TRUE(i == 0 ||
+                  (curve[i].peak > curve[i - 1].peak && curve[i].seconds < curve[i - 1].seconds));
       StepPlanner fresh(graph, kWithBudget);
-      const PlannedCall call = fresh.plan(fresh.plain_request(), Goal::fit(curve[i].peak), roofline);
+      const PlannedCall call =
+          fresh.plan(fresh.plain_request(), Goal::fit(curve[i].peak), roofline);
       EXPECT_EQ(call.variant->chunks, curve[i].variant->chunks);
       EXPECT_EQ(call.plan->schedule, curve[i].plan->schedule);
     }
@@ -113,7 +119,8 @@ TEST(StepPlanner, RaggedSizesKeepTheGoalWithFewSchedules) {
     const Request request = planner.plain_request({{"n", rows}});
     const PlannedCall planned = planner.plan(request, goal, costs);
     EXPECT_TRUE(goal.is_met_by(planned.peak));
-    EXPECT_EQ(planned.peak, simulate(planned.graph(), planned.plan->program, request.sizes, request.usage).peak);
+    EXPECT_EQ(planned.peak,
+              simulate(planned.graph(), planned.plan->program, request.sizes, request.usage).peak);
     schedules.insert(planned.plan.get());
   }
   EXPECT_LE(schedules.size(), 10);

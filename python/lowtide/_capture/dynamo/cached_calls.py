@@ -6,17 +6,20 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._dynamo import variables
-from torch._dynamo.guards import GuardBuilder, install_guard
-from torch._dynamo.source import GlobalSource
-from torch._dynamo.variables.tensor import SymNodeVariable
-from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from lowtide._capture.sources import is_library, is_modified, refusal
 from lowtide._errors import PassingRefusal
 from lowtide._state import Precision
+from lowtide._torch.dispatch import TorchDispatchMode
+from lowtide._torch.dynamo import (
+    GlobalSource,
+    GuardBuilder,
+    SymNodeVariable,
+    install_guard,
+    variables,
+)
+from lowtide._torch.fake import unset_fake_temporarily
+from lowtide._torch.pytree import tree_leaves
 
 
 class CachedCalls:

@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from lowtide._capture.remote_weights import weights_at_home
-from lowtide._capture.layers.site import LayerSite
 from lowtide._capture.joint.symbols import SYMBOLIC
+from lowtide._capture.layers.site import LayerSite
+from lowtide._capture.remote_weights import weights_at_home
 from lowtide._state import Precision, preserved_randomness
+from lowtide._torch.autograd import set_grad_enabled
+from lowtide._torch.fake import unset_fake_temporarily
 
 
 @contextlib.contextmanager
@@ -76,7 +77,7 @@ def _run(node: fx.Node, values: dict[fx.Node, Any], output_graph: Any) -> Any:
 
 
 def _call(node: fx.Node, args: Any, kwargs: Any) -> Any:
-    if node.target is torch._C._set_grad_enabled:
+    if node.target is set_grad_enabled:
         return None
     if isinstance(node.target, LayerSite):
         return node.target.run(args, _call)

@@ -9,12 +9,12 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from torch._dynamo import utils
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from lowtide._capture.handlers import HANDLED, is_under_handler
 from lowtide._capture.sources import frames_of, is_library, is_modified, is_users, refusal
 from lowtide._errors import PassingRefusal
+from lowtide._torch.dynamo import utils
 
 # Dynamo's models of values from outside the call that are guarded, and whose changes are replayed.
 # Each name stands for a class that ends in "Variable", and for its subclasses.

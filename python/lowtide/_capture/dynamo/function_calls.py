@@ -8,12 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch._dynamo import variables
-from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard
-from torch._dynamo.variables.builder import wrap_fx_proxy
-from torch._dynamo.variables.tensor import SymNodeVariable
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from lowtide._capture.dynamo.evaluate import evaluate, real_execution
 from lowtide._capture.function_site import FunctionSite
@@ -26,6 +21,15 @@ from lowtide._python_ops.registry import qualified_name, verdict
 from lowtide._python_ops.surroundings import Snapshot, Surroundings
 from lowtide._state import Precision
 from lowtide._subclasses import check_flattens, is_wrapper, outline
+from lowtide._torch.dispatch import TorchDispatchMode
+from lowtide._torch.dynamo import (
+    GuardBuilder,
+    SymNodeVariable,
+    closure_vars,
+    install_guard,
+    variables,
+    wrap_fx_proxy,
+)
 
 
 @dataclass
@@ -237,7 +241,7 @@ def _list_of_the_model(tx: Any, argument: Any) -> Shared | None:
         return None
     found = eval(
         source.name,
-        {"L": tx.output.local_scope, "G": tx.output.global_scope, **_get_closure_vars()},
+        {"L": tx.output.local_scope, "G": tx.output.global_scope, **closure_vars()},
     )
     if any(isinstance(item, torch.Tensor) for item in found):
         return None

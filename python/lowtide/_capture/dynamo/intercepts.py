@@ -6,49 +6,34 @@ The changes last for one capture, during which Dynamo's lock keeps every other c
 from __future__ import annotations
 
 import contextlib
-import dis
 import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import torch
-from torch._dynamo import output_graph, side_effects, symbolic_convert, variables
-from torch._dynamo.variables import builder, functions, misc
-from torch._dynamo.variables.builder import wrap_fx_proxy
-from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
-from torch._dynamo.variables.tensor import SymNodeVariable
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from lowtide._capture.dynamo import fidelity
-from lowtide._capture.dynamo import unguarded
-from lowtide._capture.remote_weights import fake_at_home
+from lowtide._capture.dynamo import fidelity, unguarded
 from lowtide._capture.dynamo.cached_calls import CachedCalls
 from lowtide._capture.dynamo.evaluate import real_execution
 from lowtide._capture.dynamo.function_calls import FunctionCalls
+from lowtide._capture.dynamo.messages import Messages
 from lowtide._capture.layers.calls import EqualLayers
 from lowtide._capture.markers import batch_norm, expect_branch
-from lowtide._capture.dynamo.messages import Messages
-from lowtide._capture.sources import is_library, refusal
+from lowtide._capture.remote_weights import fake_at_home
+from lowtide._capture.sources import refusal
 from lowtide._errors import CaptureError, SegmentEdge
-
-_BRANCHES = [
-    code
-    for name, code in dis.opmap.items()
-    if name == "UNARY_NOT" or ("JUMP" in name and ("IF_TRUE" in name or "IF_FALSE" in name))
-]
-_EAGER_PATHS = ("transformers.masking_utils", "transformers.models.")
-_TRACING_TESTS = ("is_tracing", "is_torchdynamo_compiling", "is_torchdynamo_exporting")
-_COMPILING_TESTS = (
-    torch.compiler.is_compiling,
-    torch.compiler.is_dynamo_compiling,
-    torch.compiler.is_exporting,
-    torch._dynamo.external_utils.is_compiling,
-    torch._utils.is_compiling,
+from lowtide._integrations.transformers import SUBSTITUTES
+from lowtide._torch.dynamo import (
+    COMPILING_TESTS,
+    SymNodeVariable,
+    variables,
+    wrap_fx_proxy,
 )
+from lowtide._torch.fake import FakeTensor
+from lowtide._torch.patches import Replacement, patched
 
 
 class Intercepts:
@@ -72,56 +57,37 @@ class Intercepts:
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-
-            def replace(owner: Any, name: str, method: Any) -> None:
-                original = getattr(owner, name)
-
-                def replacement(*args: Any, **kwargs: Any) -> Any:
-                    try:
-                        return method(original, *args, **kwargs)
-                    except CaptureError as error:
-                        self._note(error)
-                        raise
-
-                stack.enter_context(mock.patch.object(owner, name, replacement))
-
-            replace(builder.VariableBuilder, "_wrap", self._wrap)
-            replace(output_graph.SubgraphTracer, "create_node", fidelity.create_node)
-            generator = functions.LocalGeneratorObjectVariable
-            replace(generator, "reconstruct", fidelity.refuse_escaping_generator)
-            lineage = vars(variables)["SetVariable"].__mro__
-            sets = [kind for kind in lineage if "Set" in kind.__name__][-1]
-            for name in {"unpack_var_sequence", "tp_iter_impl", "call_method"} & {*dir(sets)}:
-                replace(sets, name, fidelity.check_set_order)
-            if torch.__version__ < "2.16":
-                lookup = "getitem_const_raise_exception_if_absent"
-                replace(variables.ConstDictVariable, lookup, unguarded.guard_lookup)
-            replace(side_effects.SideEffects, "check_allowed_side_effect", self._change)
-            replace(functions.WrapperUserFunctionVariable, "call_function", self._cached.call)
-            replace(misc.AutogradFunctionVariable, "call_apply", self.functions.apply)
-            replace(misc.LoggingLoggerVariable, "call_method", self._call_logger)
-            replace(misc.DebuggingVariable, "call_function", self._messages.call_function)
-            replace(CheckpointHigherOrderVariable, "call_function", _call_without_checkpoint)
-            replace(variables.TorchInGraphFunctionVariable, "call_function", self._call_torch)
-            replace(variables.UserFunctionVariable, "call_function", self._call_function)
-            replace(builder, "wrap_to_fake_tensor_and_record", self._make_fake)
-            replace(variables.UnspecializedNNModuleVariable, "call_function", self._call_module)
-            replace(builder.VariableBuilder, "__call__", self._layers.build)
-            replace(side_effects.SideEffects, "store_attr", self._layers.store_attribute)
-            replace(side_effects.SideEffects, "load_attr", self._layers.load_attribute)
-            replace(variables.UserMethodVariable, "call_function", self._layers.call_method)
-            stack.callback(self._layers.forget)
-            stack.callback(self._release_fakes)
-            base = symbolic_convert.InstructionTranslatorBase
-            for translator in base.__subclasses__():
-                table = list(translator.dispatch_table)
-                for code in _BRANCHES:
-                    table[code] = self._branching(table[code])
-                for code in (dis.opmap["LOAD_GLOBAL"], dis.opmap["LOAD_ATTR"]):
-                    table[code] = functools.partial(self._unguarded.load_name, table[code])
-                stack.enter_context(mock.patch.object(translator, "dispatch_table", table))
-            yield
+        layers = self._layers
+        replacements: dict[str, Replacement] = {
+            "build_variable": layers.build,
+            "wrap_value": self._wrap,
+            "make_fake": self._make_fake,
+            "create_node": fidelity.create_node,
+            "change_object": self._change,
+            "store_attribute": layers.store_attribute,
+            "load_attribute": layers.load_attribute,
+            "return_generator": fidelity.refuse_escaping_generator,
+            "read_set": fidelity.check_set_order,
+            "look_up_key": unguarded.guard_lookup,
+            "call_module": self._call_module,
+            "call_function": self._call_function,
+            "call_method": layers.call_method,
+            "call_torch": self._call_torch,
+            "call_cached": self._cached.call,
+            "call_logger": self._call_logger,
+            "call_print": self._messages.call_function,
+            "call_checkpoint": _call_without_checkpoint,
+            "apply_autograd_function": self.functions.apply,
+        }
+        noting = {name: functools.partial(self._noting, r) for name, r in replacements.items()}
+        try:
+            with patched(
+                {**noting, "branch": self._branch, "load_name": self._unguarded.load_name}
+            ):
+                yield
+        finally:
+            self._release_fakes()
+            layers.forget()
 
     def check(self) -> None:
         """Raises the first refusal. Dynamo may have caught it, and gone on."""
@@ -140,10 +106,14 @@ class Intercepts:
         while self._fake_modes:
             (self._fake_modes.pop().shape_env.tracked_fakes or []).clear()
 
-    def _note(self, error: CaptureError) -> None:
-        if self.refusal is None:  # A copy, since Dynamo adds its advice to the message.
-            self.refusal = error.copy()
-            self.refusal.__cause__ = error.__cause__
+    def _noting(self, replacement: Replacement, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return replacement(*args, **kwargs)
+        except CaptureError as error:
+            if self.refusal is None:  # A copy, since Dynamo adds its advice to the message.
+                self.refusal = error.copy()
+                self.refusal.__cause__ = error.__cause__
+            raise
 
     def _wrap(self, original: Any, maker: Any, value: Any) -> Any:
         self._unguarded.note_value(maker.tx, value)
@@ -162,22 +132,12 @@ class Intercepts:
         return self._messages.call_logger(logger, tx, name, args, kwargs)
 
     def _call_function(self, original: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-        # Transformers takes other paths when it believes that it is being traced, such as a full
-        # attention mask, since it cannot then look at data. Here it can, and so takes eager's.
-        caller = tx.f_globals.get("__name__", "")
-        home = function.get_function().__module__
-        takes_eager_path = caller.startswith(_EAGER_PATHS) or not _is_installed(tx)
-        if takes_eager_path and function.get_name() in _TRACING_TESTS and is_library(home):
-            return variables.ConstantVariable.create(False)
-        # It installs the hooks that collect hidden states on first use, under a lock.
-        if function.get_name() == "maybe_install_capturing_hooks" and caller.startswith(
-            "transformers."
-        ):
-            function.get_function()(args[0].value)
-            return variables.ConstantVariable.create(None)
-        # This hook exists so that reentrant checkpoints reach adapters behind a frozen embedding.
-        if function.get_name() == "make_inputs_require_grads" and is_library(home):
-            return variables.ConstantVariable.create(None)
+        if substitute := SUBSTITUTES.get(function.get_name()):
+            real, caller = function.get_function(), tx.f_globals.get("__name__", "")
+            is_meant = (real.__module__ or "").partition(".")[0] in substitute.homes
+            if is_meant and (caller.startswith(substitute.callers) or not _is_installed(tx)):
+                result = substitute.run(real, lambda position: args[position].value)
+                return variables.ConstantVariable.create(result)
         fidelity.check_constant_result(function, tx)
         return original(function, tx, args, kwargs)
 
@@ -187,7 +147,7 @@ class Intercepts:
         return self._layers.call(original, module, tx, args, kwargs)
 
     def _call_torch(self, original: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-        if function.value in _COMPILING_TESTS and not _is_installed(tx):
+        if function.value in COMPILING_TESTS and not _is_installed(tx):
             return variables.ConstantVariable.create(False)
         if function.value in unguarded.QUESTIONS:
             return self._unguarded.assume(function.value)
@@ -202,14 +162,11 @@ class Intercepts:
             )
         return original(function, tx, args, kwargs)
 
-    def _branching(self, original: Any) -> Any:
-        def handler(tx: Any, instruction: Any) -> Any:
-            condition = tx.stack[-1].realize()
-            if _depends_on_data(condition, keeps_value="OR_POP" in instruction.opname):
-                tx.stack[-1] = variables.ConstantVariable.create(self._follow(tx, condition))
-            return original(tx, instruction)
-
-        return handler
+    def _branch(self, original: Any, tx: Any, instruction: Any) -> Any:
+        condition = tx.stack[-1].realize()
+        if _depends_on_data(condition, keeps_value="OR_POP" in instruction.opname):
+            tx.stack[-1] = variables.ConstantVariable.create(self._follow(tx, condition))
+        return original(tx, instruction)
 
     def _follow(self, tx: Any, condition: Any) -> bool:
         """Takes the branch that the real inputs take, and has the runtime check it on each call."""

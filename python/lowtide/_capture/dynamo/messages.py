@@ -10,14 +10,17 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._dynamo import variables
-from torch._dynamo.source import GlobalSource
-from torch._dynamo.variables.misc import DebuggingVariable, StringFormatVariable
-from torch._dynamo.variables.tensor import SymNodeVariable
 
 from lowtide._capture.handlers import is_under_handler
 from lowtide._capture.sources import frames_of, refusal
 from lowtide._errors import CaptureError
+from lowtide._torch.dynamo import (
+    DebuggingVariable,
+    GlobalSource,
+    StringFormatVariable,
+    SymNodeVariable,
+    variables,
+)
 
 _LEVELS = ("debug", "info", "warning", "error", "critical", "log")
 FUNCTIONS = {print, warnings.warn, *(getattr(logging, name) for name in _LEVELS)}

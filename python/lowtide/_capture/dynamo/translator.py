@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import builtins
 import contextlib
-import linecache
 import traceback
 import types
 import warnings
@@ -16,18 +15,27 @@ from unittest import mock
 
 import torch
 from torch import fx
-from torch._dynamo import config, convert_frame, guards, pgo
-from torch._dynamo.hooks import Hooks
-from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
-from torch._dynamo.utils import CleanupManager
-from torch._dynamo.variables import TensorVariable
-from torch.utils._python_dispatch import _disable_current_modes
 
 from lowtide._capture.dynamo import messages
 from lowtide._capture.dynamo.intercepts import Intercepts
 from lowtide._capture.sources import definition_of, position_of, user_location
 from lowtide._errors import CaptureError, LowtideError
+from lowtide._integrations.transformers import is_cache_part
 from lowtide._progress import progress
+from lowtide._torch.autograd import pack_hooks_ignored
+from lowtide._torch.dispatch import disable_current_modes, has_modes
+from lowtide._torch.dynamo import (
+    CleanupManager,
+    Hooks,
+    InstructionTranslator,
+    InstructionTranslatorBase,
+    TensorVariable,
+    config,
+    convert_frame,
+    forgetting_sources,
+    pgo,
+)
+from lowtide._torch.patches import patched
 
 _SETTINGS = {
     "capture_scalar_outputs": True,
@@ -68,7 +76,7 @@ class _Identities:
         self.dead: list[Any] = []
         self._watched: dict[int, Any] = {}
 
-    def add(self, item: Any, _: str) -> int:
+    def add(self, _original: Any, _manager: Any, item: Any, _name: str) -> int:
         if type(item).__weakrefoffset__:
             self._watched.setdefault(id(item), weakref.ref(item, self.dead.append))
         return id(item)
@@ -125,8 +133,8 @@ class Translator:
             progress("capturing"),
             _capturing(),
             mock.patch.dict(pgo.get_code_state(), {pgo.CodeId.make(code): self._sizes}),
-            mock.patch.object(guards.CheckFunctionManager, "id_ref", identities.add),
-            _forgetting_sources(),
+            patched({"guard_identity": identities.add}),
+            forgetting_sources(),
             intercepts.installed(),
         ):
             try:
@@ -145,35 +153,17 @@ class Translator:
         return Translation(run, translated.guard_manager, identities)
 
 
-@contextlib.contextmanager
-def _forgetting_sources() -> Iterator[None]:
-    """FX keeps each graph's Python source for ever, for tracebacks. Ours are never run."""
-    sources = fx.graph_module._loader.eval_cache
-    known = set(sources)
-    try:
-        yield
-    finally:
-        for name in sources.keys() - known:
-            del sources[name]
-            linecache.cache.pop(name, None)
-
-
 def _without_modes() -> contextlib.AbstractContextManager[Any]:
     """A dispatch mode, such as a FLOP counter, sees the runtime's ops, but not capture."""
-    is_active = torch._C._len_torch_dispatch_stack() > 0
-    return _disable_current_modes() if is_active else contextlib.nullcontext()
+    return disable_current_modes() if has_modes() else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
 def _capturing() -> Iterator[None]:
     # An outer checkpoint or save_on_cpu must not see the fake tensors.
-    hooks_were_off = torch._C._autograd._saved_tensors_hooks_set_tracing(True)
-    try:
-        with config.patch(_SETTINGS), _without_modes(), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Dynamo detected a call to a `functools.lru_cache`")
-            yield
-    finally:
-        torch._C._autograd._saved_tensors_hooks_set_tracing(hooks_were_off)
+    with pack_hooks_ignored(), config.patch(_SETTINGS), _without_modes(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Dynamo (detected|does not know how to trace)")
+        yield
 
 
 def _explained(error: BaseException, intercepts: Intercepts) -> BaseException:
@@ -221,7 +211,7 @@ def cache_entries(module: fx.GraphModule) -> dict[fx.Node, int]:
     stored = {
         value.as_proxy().node.name
         for owner, attributes in effects.store_attr_mutations.items()
-        if type(getattr(owner, "value", None)).__module__ == "transformers.cache_utils"
+        if is_cache_part(type(getattr(owner, "value", None)))
         for name, value in attributes.items()
         if name in ("keys", "values") and type(value) is TensorVariable
     }

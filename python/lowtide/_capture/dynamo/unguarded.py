@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._dynamo import variables
 
 from lowtide._capture.sources import is_users, refusal
+from lowtide._torch.dynamo import variables
 
 QUESTIONS = (
     torch.distributed.is_available,

@@ -10,6 +10,7 @@ import torch
 
 from lowtide._capture.joint.ir import Node
 from lowtide._capture.joint.recorder import Recorder
+from lowtide._torch.dispatch import without_autocast
 
 
 def record_backward(
@@ -32,7 +33,7 @@ def record_backward(
         for index, leaf in leaves.items():
             hooks.enter_context(leaf.register_hook(functools.partial(_gradient, recorder, index)))
         # Backward runs outside autocast, as PyTorch recommends.
-        with torch._C._DisableAutocast(), torch.autograd.set_multithreading_enabled(False):
+        with without_autocast(), torch.autograd.set_multithreading_enabled(False):
             engine(list(outputs.values()), list(leaves.values()), seeds, allow_unused=True)
     # The caller's gradients exist before any backward op runs.
     recorder.nodes.sort(

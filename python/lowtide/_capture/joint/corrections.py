@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._ops import OpOverload
-from torch._prims_common import suggest_memory_format
+
+from lowtide._torch.dispatch import OpOverload, enable_python_dispatcher, suggest_memory_format
 
 aten = torch.ops.aten
 

@@ -7,17 +7,18 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.experimental.symbolic_shapes import rebind_unbacked
 
-from lowtide._capture.joint import ir
 from lowtide._capture.function_site import FunctionSite
-from lowtide._capture.markers import MOMENTUM, batch_norm, expect_branch
+from lowtide._capture.joint import ir
 from lowtide._capture.joint.recorder import Recorder
 from lowtide._capture.joint.resizing import interpolate
 from lowtide._capture.joint.results import as_tensor
+from lowtide._capture.markers import MOMENTUM, batch_norm, expect_branch
 from lowtide._errors import CaptureError
 from lowtide._python_ops.runtime import PythonOp
+from lowtide._torch.autograd import next_sequence_number
+from lowtide._torch.dispatch import HigherOrderOperator, enable_python_dispatcher
 
 # Calls that give nothing and run no op: checks that guards make, and switches that are set back.
 _HARMLESS = re.compile(
@@ -34,14 +35,14 @@ class Interpreter:
 
     def run(self, node: fx.Node, site: ir.Site, args: Any, kwargs: Any) -> Any:
         self._recorder.site = site
-        first = torch._C._autograd._get_sequence_nr()
+        first = next_sequence_number()
         recorded = len(self._recorder.nodes)
         try:
             result = self._call(node, args, kwargs)
             self._note_effects(node, result, self._recorder.nodes[recorded:])
         except CaptureError as error:
             raise type(error)(f"{error} ({site.location})") from None
-        for number in range(first, torch._C._autograd._get_sequence_nr()):
+        for number in range(first, next_sequence_number()):
             self._recorder.backward_sites.setdefault(number, site)
         if self._shape_env.pending_fresh_unbacked_symbols:
             self.has_made_symbols = True
@@ -63,7 +64,7 @@ class Interpreter:
         if target is expect_branch:
             self._recorder.emit("lowtide.expect", [as_tensor(args[0]), args[1]])
             return None
-        if isinstance(target, torch._ops.HigherOrderOperator) or node.op == "call_module":
+        if isinstance(target, HigherOrderOperator) or node.op == "call_module":
             raise CaptureError(f"{getattr(target, '__name__', target)} is not supported")
         if node.op == "call_method":
             target, args = getattr(args[0], str(target)), args[1:]

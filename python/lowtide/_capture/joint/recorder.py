@@ -8,11 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lowtide._capture.joint.corrections import fake_result
 from lowtide._capture.joint.ir import Graph, Input, Node, Site, Value
@@ -20,6 +16,10 @@ from lowtide._capture.joint.schemas import bind_arguments, written_tensors
 from lowtide._capture.joint.symbols import SYMBOLIC, Symbols
 from lowtide._errors import CaptureError, UnsupportedDataError, UnsupportedDeviceError
 from lowtide._native import C
+from lowtide._torch.autograd import running_node
+from lowtide._torch.dispatch import OpOverload, TorchDispatchMode
+from lowtide._torch.fake import FakeTensor
+from lowtide._torch.pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 
@@ -290,7 +290,7 @@ class Recorder(TorchDispatchMode):
     def _current_site(self) -> Site:
         if self.nodes is self.graph.forward:
             return self.site
-        running = torch._C._current_autograd_node()
+        running = running_node()
         return self.backward_sites.get(running._sequence_nr(), Site()) if running else Site()
 
 

@@ -13,6 +13,7 @@ from lowtide._capture.joint.recorder import Recorder
 from lowtide._errors import CaptureError, UnsupportedDataError
 from lowtide._native import C
 from lowtide._subclasses import is_wrapper
+from lowtide._torch.dispatch import is_alias_of
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ def read_result(result: Result, values: list[Any]) -> Any:
     if result.base is None:
         return value
     base = values[result.base]
-    if torch._C._is_alias_of(value, base):  # type: ignore[attr-defined]
+    if is_alias_of(value, base):
         return C.as_view_of(value, base)
     # A view of an input that the model has changed lies on the runtime's copy of that input.
     offset = base.storage_offset() + value.storage_offset()

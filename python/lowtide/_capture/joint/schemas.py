@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves
+
+from lowtide._torch.dispatch import OpOverload
+from lowtide._torch.pytree import tree_leaves
 
 aten = torch.ops.aten
 

@@ -12,25 +12,26 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
 
+from lowtide._capture.handlers import check_handlers
 from lowtide._capture.joint import ir
 from lowtide._capture.joint.backward import record_backward
 from lowtide._capture.joint.boundary import Boundary, Part, flatten_inputs
-from lowtide._capture.handlers import check_handlers
 from lowtide._capture.joint.interpreter import Interpreter
+from lowtide._capture.joint.recorder import Recorder, Unstampable
+from lowtide._capture.joint.results import Result, place_results
+from lowtide._capture.joint.symbols import SYMBOLIC
 from lowtide._capture.layers import fakes
 from lowtide._capture.layers.site import LayerSite, Stack, name_of, stack_of
 from lowtide._capture.layers.stamps import Call, Recording, kind_of, may_stamp, tensors_of
-from lowtide._capture.joint.recorder import Recorder, Unstampable
-from lowtide._capture.joint.results import Result, place_results
 from lowtide._capture.sources import Names, location_of
-from lowtide._capture.joint.symbols import SYMBOLIC
 from lowtide._errors import CaptureError, UnsupportedDataError
 from lowtide._python_ops.runtime import PythonOp
 from lowtide._state import Precision
 from lowtide._subclasses import leaves
+from lowtide._torch.dispatch import enable_python_dispatcher
+from lowtide._torch.dynamo import attribute_of
+from lowtide._torch.fake import FakeTensor, detect_fake_mode
 
 
 @dataclass
@@ -178,7 +179,7 @@ class _Tracer:
             self._symbolic = True
             self._recorder.add_input(example, kind, label)
             return example
-        if not isinstance(example, torch._subclasses.FakeTensor) or example.layout != torch.strided:
+        if not isinstance(example, FakeTensor) or example.layout != torch.strided:
             raise UnsupportedDataError(f"{label} is not a plain, dense tensor")
         fake = fakes.empty(example.shape, example.stride(), example.dtype, example.fake_device)
         if isinstance(example.item_memo, torch.SymFloat) and example.item_memo.node.has_hint():
@@ -207,7 +208,7 @@ class _Tracer:
             if node.op == "output":
                 return args[0]
             if node.op == "get_attr":
-                values[node] = fx.graph_module._get_attr(module, node.target)
+                values[node] = attribute_of(module, node.target)
             elif isinstance(node.target, LayerSite):
                 values[node] = self._run_layer(node, node.target, [*args[0], *args[1:]])
             else:

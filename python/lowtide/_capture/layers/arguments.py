@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import fx
-from torch._dynamo import variables
-from torch._dynamo.variables.base import ValueMutationNew
-from torch._dynamo.variables.tensor import SymNodeVariable
 
 from lowtide._capture.layers.fakes import is_ordinary, metadata
 from lowtide._capture.layers.reads import Unrepeatable, is_a, lies_under, literal
+from lowtide._integrations.transformers import is_dynamic_cache
+from lowtide._torch.dynamo import SymNodeVariable, ValueMutationNew, variables
 
 _TUPLE = variables.TupleVariable
 _SEQUENCES = (_TUPLE, variables.ListVariable)
@@ -29,8 +28,7 @@ def is_cache(variable: Any) -> bool:
     """A Hugging Face cache that this call has made. A template uses nothing but its `update`."""
     if not is_a(variable, variables.UserDefinedObjectVariable) or variable.source is not None:
         return False
-    kind = type(variable.value)
-    return (kind.__module__, kind.__name__) == ("transformers.cache_utils", "DynamicCache")
+    return is_dynamic_cache(type(variable.value))
 
 
 def reachable(tx: Any, roots: Iterable[Any]) -> dict[int, Any]:

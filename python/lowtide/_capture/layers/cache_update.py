@@ -11,13 +11,12 @@ from typing import Any
 from unittest import mock
 
 from torch import fx
-from torch._dynamo import variables
-from torch._dynamo.guards import GuardBuilder, install_guard
 
 from lowtide._capture.layers import fakes
 from lowtide._capture.layers.arguments import Arguments, Pattern, Tensors, fake_of, is_cache
 from lowtide._capture.layers.reads import Unrepeatable, chain, compiled, lies_under
 from lowtide._capture.layers.site import Keys
+from lowtide._torch.dynamo import GuardBuilder, install_guard, variables
 
 
 class OtherUpdate(Exception):

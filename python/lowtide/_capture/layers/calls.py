@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._dynamo.exc import RestartAnalysis
 
 from lowtide._capture.dynamo.function_calls import FunctionCalls
 from lowtide._capture.handlers import is_under_handler
@@ -21,6 +20,7 @@ from lowtide._capture.layers.reads import Unrepeatable, chain
 from lowtide._capture.layers.routes import Routes
 from lowtide._capture.layers.template import Template
 from lowtide._capture.layers.tracing import Tracing
+from lowtide._torch.dynamo import RestartAnalysis
 
 MIN_LAYERS = 3  # Of one shape. With fewer, a template costs about what it saves.
 _MAX_UNUSED = 3  # Templates of one shape beyond its repeats. Then its parts get their turn.

@@ -7,9 +7,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch._dynamo import variables
-
 from lowtide._capture.layers.reads import is_a, literal
+from lowtide._torch.dynamo import variables
 
 _ABSENT = object()
 

@@ -5,22 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
 
 from lowtide._capture.joint.symbols import SYMBOLIC
 from lowtide._state import Precision
 from lowtide._subclasses import is_wrapper
+from lowtide._torch.dispatch import attention_switches, without_dispatch
+from lowtide._torch.fake import FakeTensor, active_fake_mode, in_kernel_invocation_manager
 
 
 def switches() -> tuple[Any, ...]:
-    cuda = torch.backends.cuda
-    attention: tuple[Any, ...] = (
-        cuda.flash_sdp_enabled,
-        cuda.mem_efficient_sdp_enabled,
-        cuda.math_sdp_enabled,
-        cuda.cudnn_sdp_enabled,
-        lambda: tuple(torch._C._get_sdp_priority_order()),
-    )
     return (
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
@@ -28,7 +21,7 @@ def switches() -> tuple[Any, ...]:
         torch.get_default_dtype(),
         torch.are_deterministic_algorithms_enabled(),
         Precision.current(),
-        *(enabled() for enabled in attention),
+        attention_switches(),
     )
 
 
@@ -69,7 +62,7 @@ def storage_of(fake: torch.Tensor) -> int:
 
 def empty(shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """What `torch.empty_strided` gives under the fake mode, without the cost of its dispatch."""
-    mode: Any = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    mode: Any = active_fake_mode()
     with in_kernel_invocation_manager(mode):
         plain = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
     return FakeTensor(mode, plain, device)
@@ -77,7 +70,7 @@ def empty(shape: Any, strides: Any, dtype: torch.dtype, device: torch.device) ->
 
 def token() -> torch.Tensor:
     """Only its place in autograd's graph matters."""
-    with torch._C._DisableTorchDispatch():
+    with without_dispatch():
         return torch.empty((), device="cpu")
 
 

@@ -9,18 +9,16 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.bytecode_transformation import create_call_function
-from torch._dynamo.source import GlobalSource
-from torch._dynamo.variables.builder import GraphArg, wrap_fx_proxy
 
 from lowtide._capture.handlers import HANDLED
+from lowtide._capture.joint.symbols import SYMBOLIC
 from lowtide._capture.layers import fakes
 from lowtide._capture.layers.arguments import Arguments, Tensors, fake_of
 from lowtide._capture.layers.reads import Unrepeatable, compiled, lies_under
 from lowtide._capture.layers.site import Body, Keys, LayerSite
 from lowtide._capture.markers import expect_branch
 from lowtide._capture.sources import frames_of, user_location
-from lowtide._capture.joint.symbols import SYMBOLIC
+from lowtide._torch.dynamo import GlobalSource, GraphArg, create_call_function, wrap_fx_proxy
 
 
 @dataclass(eq=False)

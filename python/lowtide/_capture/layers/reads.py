@@ -15,11 +15,15 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 
 import torch
-from torch._dynamo import variables
-from torch._dynamo.guards import _get_closure_vars
-from torch._dynamo.variables.tensor import SymNodeVariable, UnspecializedPythonVariable
 
 from lowtide._subclasses import is_wrapper
+from lowtide._torch.dispatch import dispatch_keys
+from lowtide._torch.dynamo import (
+    SymNodeVariable,
+    UnspecializedPythonVariable,
+    closure_vars,
+    variables,
+)
 
 _PRIMITIVES = {
     *(type(None), type(...), bool, int, float, complex, str, bytes, range),
@@ -74,7 +78,7 @@ def _tensor(tensor: Any) -> tuple[Any, ...]:
         tensor.stride(),
         tensor.requires_grad,
         tensor.is_leaf,
-        torch._C._dispatch_keys(tensor).raw_repr(),
+        dispatch_keys(tensor),
         [name for name in vars(tensor) if not name.startswith("_dynamo")],
         tensor.__tensor_flatten__() if is_wrapper(tensor) else None,
     )
@@ -100,7 +104,7 @@ def lies_under(source: Any, name: str) -> bool:
 
 def compiled(parameter: str, lines: Iterable[str]) -> Callable[[Any], Any]:
     """A function from lines of Python that use the names of Dynamo's sources."""
-    scope = {**_get_closure_vars(), "_tensor": _tensor, "_function": _function, "literal": literal}
+    scope = {**closure_vars(), "_tensor": _tensor, "_function": _function, "literal": literal}
     scope["_END"] = object()  # Of a list of keys.
     exec("\n ".join([f"def read({parameter}):", *lines]), scope)
     return cast(Callable[[Any], Any], scope.pop("read"))
@@ -131,7 +135,7 @@ class Reads:
         self._lines: list[str] = []
         self._summaries: list[str] = []
         self._objects: dict[int, _Read] = {}  # Those that each layer may have its own of.
-        self._scope = dict(_get_closure_vars())
+        self._scope = dict(closure_vars())
         for read in self._reads.values():
             self._add(read)
         objects = ", ".join(read.name for read in self._objects.values())

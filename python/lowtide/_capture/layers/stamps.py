@@ -16,14 +16,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from lowtide._capture.joint import ir
-from lowtide._capture.layers import fakes
 from lowtide._capture.joint.recorder import Recorder, Unstampable
 from lowtide._capture.joint.symbols import SYMBOLIC
+from lowtide._capture.layers import fakes
 from lowtide._python_ops.runtime import PythonOp
 from lowtide._subclasses import leaves, outline, rebuilt
+from lowtide._torch.pytree import tree_leaves
 
 _PYTHON_OPS = ("lowtide.python", "lowtide.python_backward")
 

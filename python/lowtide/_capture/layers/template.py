@@ -8,15 +8,13 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo import pgo
-from torch._dynamo.source import LocalSource
-from torch._guards import Guard
 
 from lowtide._capture.layers.arguments import Arguments, Pattern
 from lowtide._capture.layers.cache_update import CacheUpdate
+from lowtide._capture.layers.node_run import NodeRun
 from lowtide._capture.layers.reads import Reads, Unrepeatable, compiled
 from lowtide._capture.layers.site import Keys
-from lowtide._capture.layers.node_run import NodeRun
+from lowtide._torch.dynamo import Guard, LocalSource, pgo
 
 
 class _Equality:

@@ -11,15 +11,16 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from lowtide._capture.dynamo.intercepts import _EAGER_PATHS, _TRACING_TESTS
 from lowtide._capture.joint.ir import Site
 from lowtide._capture.joint.recorder import Recorder
 from lowtide._capture.sources import user_location
 from lowtide._capture.weightless import cuda_kernels
+from lowtide._integrations.transformers import on_eager_paths
+from lowtide._torch.autograd import next_sequence_number
+from lowtide._torch.dispatch import enable_python_dispatcher
 
 _ATTENTION = functional.scaled_dot_product_attention
 # Dynamo's names for operators, which plans may use.
@@ -40,11 +41,7 @@ class Calls(TorchFunctionMode):
                 enter = functools.partial(self._enter, path)
                 stack.enter_context(module.register_forward_pre_hook(enter, prepend=True))
                 stack.enter_context(module.register_forward_hook(self._leave))
-            # Transformers takes fake tensors for a trace in which it cannot look at data.
-            for name, source in list(sys.modules.items()):
-                if name.startswith(_EAGER_PATHS):
-                    for test in vars(source).keys() & _TRACING_TESTS:
-                        stack.enter_context(mock.patch.object(source, test, lambda *_: False))
+            stack.enter_context(on_eager_paths())
             if self._on_cuda:
                 stack.enter_context(cuda_kernels.as_an_h100())
             with self:
@@ -66,10 +63,10 @@ class Calls(TorchFunctionMode):
             _location(),
         )
         self._recorder.site = site
-        first = torch._C._autograd._get_sequence_nr()
+        first = next_sequence_number()
         with self.dispatcher():
             result = self._call(func, args, kwargs or {})
-        for number in range(first, torch._C._autograd._get_sequence_nr()):
+        for number in range(first, next_sequence_number()):
             self._recorder.backward_sites.setdefault(number, site)
         return result
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lowtide._capture.joint.recorder import _storage_key
 from lowtide._capture.joint.schemas import bind_arguments, written_tensors
+from lowtide._torch.dispatch import disable_current_modes
+from lowtide._torch.fake import FakeTensor, unset_fake_temporarily
+from lowtide._torch.pytree import tree_leaves, tree_map_only
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class KnownValues:
             on_cpu = tree_map_only(torch.device, lambda _: torch.device("cpu"), arguments)
             return tree_map_only(FakeTensor, lambda fake: values[id(fake)], on_cpu)
 
-        with unset_fake_temporarily(), _disable_current_modes(), torch.no_grad():
+        with unset_fake_temporarily(), disable_current_modes(), torch.no_grad():
             for fake, given in (self._given[key] for key in needed & self._given.keys()):
                 copy = torch.empty_strided(fake.shape, fake.stride(), dtype=fake.dtype)
                 values[id(fake)] = copy.copy_(given)

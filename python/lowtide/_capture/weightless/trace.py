@@ -9,20 +9,20 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from lowtide._capture.dynamo.translator import _capturing
 from lowtide._capture.joint import ir
 from lowtide._capture.joint.backward import record_backward
-from lowtide._capture.dynamo.translator import _capturing
 from lowtide._capture.joint.recorder import Recorder
 from lowtide._capture.sources import user_location
 from lowtide._capture.weightless import cuda_kernels
-from lowtide._capture.weightless.calls import Calls
 from lowtide._capture.weightless.backward_pass import BackwardPass
+from lowtide._capture.weightless.calls import Calls
 from lowtide._capture.weightless.known_values import KnownValues
 from lowtide._errors import CaptureError
+from lowtide._torch.fake import FakeTensorMode
+from lowtide._torch.pytree import tree_leaves, tree_map_only
 
 _QUESTIONS = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.equal.default)
 
