@@ -13,15 +13,18 @@ bool same_layout(const Value& a, const Value& b) {
   return a.dtype == b.dtype && a.device == b.device && a.shape == b.shape && a.strides == b.strides;
 }
 
-class Lowering {
+}  // namespace
+
+class Lowerer::Run {
  public:
-  explicit Lowering(const Graph& graph)
-      : graph_(graph),
-        flow_(graph),
-        latest_(graph.values.size(), kNone),
-        first_step_(graph.nodes.size(), kNone) {}
+  explicit Run(const Lowerer& owner)
+      : owner_(owner),
+        graph_(owner.graph_),
+        latest_(graph_.values.size(), kNone),
+        first_step_(graph_.nodes.size(), kNone) {}
 
   Program run(const Schedule& schedule) {
+    program_.steps.reserve(graph_.nodes.size() + schedule.runs.size());
     for (const Input& input : graph_.inputs) add_slot(input.value, kNone);
     for (std::size_t at = 0; at < schedule.backward_begin; ++at) emit(schedule.runs[at]);
     for (const Output& output : graph_.outputs) program_.outputs.push_back(slot_of(output.value));
@@ -44,7 +47,8 @@ class Lowering {
   SlotId add_slot(ValueId value, int step) {
     const auto slot = static_cast<SlotId>(program_.slots.size());
     latest_[value] = slot;
-    program_.slots.push_back({value, latest_[graph_.root(value)], step, flow_.gradient[value]});
+    program_.slots.push_back(
+        {value, latest_[graph_.root(value)], step, owner_.is_gradient_[value]});
     return slot;
   }
 
@@ -56,7 +60,7 @@ class Lowering {
   // Makes the views between the value and the latest run of its root, if they are not there.
   SlotId slot_of(ValueId value) {
     std::vector<NodeId> chain;
-    for (ValueId v = value; !is_current(v); v = operands(graph_.nodes[chain.back()]).front()) {
+    for (ValueId v = value; !is_current(v); v = owner_.operands_[chain.back()].front()) {
       chain.push_back(graph_.values[v].producer);
     }
     std::for_each(chain.rbegin(), chain.rend(), [&](NodeId view) { emit(view); });
@@ -66,7 +70,8 @@ class Lowering {
   void emit(NodeId n) {
     const Node& node = graph_.nodes[n];
     Step step{.node = n};
-    for (const ValueId value : operands(node)) step.reads.push_back(slot_of(value));
+    step.reads.reserve(owner_.operands_[n].size() + node.writes.size());
+    for (const ValueId value : owner_.operands_[n]) step.reads.push_back(slot_of(value));
     for (const Write& write : node.writes) step.reads.push_back(slot_of(graph_.root(write.target)));
 
     const auto index = static_cast<int>(program_.steps.size());
@@ -79,7 +84,7 @@ class Lowering {
       step.repeat = true;
       program_.steps[first_step_[n]].saves_random = node.random;
     }
-    step.reusable = reusable_operands(graph_, node);
+    step.reusable = owner_.reusable_[n];
     program_.steps.push_back(std::move(step));
   }
 
@@ -150,12 +155,25 @@ class Lowering {
     }
   }
 
+  const Lowerer& owner_;
   const Graph& graph_;
-  const Dataflow flow_;
   Program program_;
   std::vector<SlotId> latest_;   // By value.
   std::vector<int> first_step_;  // By node.
 };
+
+Lowerer::Lowerer(const Graph& graph) : graph_(graph), is_gradient_(Dataflow(graph).gradient) {
+  for (const Node& node : graph.nodes) {
+    operands_.push_back(operands(node));
+    reusable_.push_back(reusable_operands(graph, node));
+  }
+}
+
+Program Lowerer::lower(const Schedule& schedule) const {
+  return Run(*this).run(schedule);
+}
+
+namespace {
 
 // Marks the steps whose results the marked ones read, without entering `excluded` steps.
 void close_over_reads(const Program& program, std::vector<bool>& marked,
@@ -195,7 +213,7 @@ std::vector<int> reusable_operands(const Graph& graph, const Node& node) {
 
 Program lower(const Graph& graph, const Schedule& schedule) {
   verify(graph, schedule);
-  return Lowering(graph).run(schedule);
+  return Lowerer(graph).lower(schedule);
 }
 
 std::vector<SlotTransfer> lower_transfers(const Graph& graph, const Schedule& schedule,

@@ -71,6 +71,21 @@ inline constexpr Bytes kSnapshotLimit = Bytes{256} << 10;
 // The positions among a node's operands whose storage its result may take over, once dead.
 std::vector<int> reusable_operands(const Graph& graph, const Node& node);
 
+// For a search, which lowers many schedules of one graph and knows them to be valid.
+class Lowerer {
+ public:
+  explicit Lowerer(const Graph& graph);  // It must outlive this.
+  [[nodiscard]] Program lower(const Schedule& schedule) const;
+
+ private:
+  class Run;
+
+  const Graph& graph_;
+  std::vector<bool> is_gradient_;               // By value.
+  std::vector<std::vector<ValueId>> operands_;  // By node, as is the next.
+  std::vector<std::vector<int>> reusable_;
+};
+
 // Verifies the schedule and lowers it.
 Program lower(const Graph& graph, const Schedule& schedule);
 

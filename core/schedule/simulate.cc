@@ -22,19 +22,20 @@ Bytes with_remainder(Bytes exact) {
 // call returns.
 class Simulation {
  public:
-  Simulation(const Graph& graph, const Program& program, const Bindings& sizes, const Usage& usage)
+  Simulation(const Graph& graph, const Program& program, std::vector<Bytes> bytes,
+             const Usage& usage)
       : graph_(graph),
         program_(program),
         usage_(usage),
-        bytes_(storage_bytes(graph, sizes)),
+        bytes_(std::move(bytes)),
         selection_(select_backward(graph, program, usage.seeded)),
         turn_(static_cast<int>(program.backward_begin)),
         born_(program.slots.size(), kForever),
         dies_(program.slots.size(), kNone),
-        away_(program.slots.size(), {kForever, kNone}),
+        on_host_(program.slots.size(), {kForever, kNone}),
         change_(program.steps.size() + 2) {}
 
-  MemoryForecast run(const std::vector<Bytes>& scratch) {
+  void run(const std::vector<Bytes>& scratch) {
     find_lifetimes();
     const std::vector<int> last_read = dies_;
     for (std::size_t k = 0; k < program_.outputs.size(); ++k) {
@@ -54,7 +55,7 @@ class Simulation {
     }
     for (const SlotTransfer& transfer : program_.transfers) {
       const int last = std::min(moment(transfer.fetch) - 1, dies_[transfer.slot]);
-      away_[transfer.slot] = {transfer.release, last};
+      on_host_[transfer.slot] = {transfer.release, last};
       occupy(transfer.release, last, -size(transfer.slot));
     }
     for (const Exposed& exposed : program_.exposed) {
@@ -66,7 +67,40 @@ class Simulation {
       occupy(turn_, is_input ? kForever : std::max(last, turn_), bytes);
     }
     occupy(turn_, turn_, usage_.between);
-    return summarize();
+  }
+
+  [[nodiscard]] MemoryForecast summarize() const {
+    MemoryForecast forecast;
+    Bytes held = 0;
+    int peak_moment = kNone;
+    for (int at = 0; std::cmp_less(at, change_.size()); ++at) {
+      held += change_[at];
+      Bytes& own = at <= turn_ ? forecast.forward_peak : forecast.backward_peak;
+      own = std::max(own, at == turn_ ? held - usage_.between : held);
+      if (held <= forecast.peak) continue;
+      forecast.peak = held;
+      peak_moment = at;
+    }
+    forecast.peak_step = peak_moment < turn_ ? peak_moment : peak_moment - 1;
+    std::vector<bool> is_returned(born_.size());
+    for (const SlotId output : program_.outputs) is_returned[storage(output)] = true;
+    for (SlotId slot = 0; std::cmp_less(slot, born_.size()); ++slot) {
+      if (is_on_device(slot, turn_) && dies_[slot] > turn_) {
+        forecast.stashed += size(slot);
+        if (is_returned[slot]) forecast.stashed_outputs += size(slot);
+      }
+      if (is_on_device(slot, peak_moment) && size(slot) > 0) {
+        forecast.live_at_peak.push_back(program_.slots[slot].value);
+      }
+    }
+    std::ranges::stable_sort(forecast.live_at_peak, std::greater<>(),
+                             [&](ValueId value) { return bytes_[value]; });
+    return forecast;
+  }
+
+  [[nodiscard]] const std::vector<Bytes>& changes() const { return change_; }
+  [[nodiscard]] TransferEffects::Absence absence(SlotId slot) const {
+    return {on_host_[slot].first, on_host_[slot].second, size(slot)};
   }
 
   // Comes after run(), whose counts it uses up.
@@ -77,7 +111,8 @@ class Simulation {
     std::vector<int> block_of(program_.slots.size(), kNone);
     std::vector<Bytes> counted;  // By block.
     const auto last_on_device = [&](SlotId slot, int now) {
-      return std::min({dies_[slot], end, now < away_[slot].first ? away_[slot].first - 1 : end});
+      return std::min(
+          {dies_[slot], end, now < on_host_[slot].first ? on_host_[slot].first - 1 : end});
     };
     const auto allocate = [&](int step, SlotId slot, int now) {
       const Bytes bytes = graph_.values[program_.slots[slot].value].bytes.evaluate_integer(sizes);
@@ -188,7 +223,7 @@ class Simulation {
 
   [[nodiscard]] bool is_on_device(SlotId slot, int at) const {
     return born_[slot] <= at && at <= dies_[slot] &&
-           (at < away_[slot].first || away_[slot].second < at);
+           (at < on_host_[slot].first || on_host_[slot].second < at);
   }
 
   [[nodiscard]] Bytes workspace(int s, const std::vector<Bytes>& scratch) const {
@@ -221,44 +256,15 @@ class Simulation {
     }
   }
 
-  [[nodiscard]] MemoryForecast summarize() const {
-    MemoryForecast forecast;
-    Bytes held = 0;
-    int peak_moment = kNone;
-    for (int at = 0; std::cmp_less(at, change_.size()); ++at) {
-      held += change_[at];
-      Bytes& own = at <= turn_ ? forecast.forward_peak : forecast.backward_peak;
-      own = std::max(own, at == turn_ ? held - usage_.between : held);
-      if (held <= forecast.peak) continue;
-      forecast.peak = held;
-      peak_moment = at;
-    }
-    forecast.peak_step = peak_moment < turn_ ? peak_moment : peak_moment - 1;
-    std::vector<bool> is_returned(born_.size());
-    for (const SlotId output : program_.outputs) is_returned[storage(output)] = true;
-    for (SlotId slot = 0; std::cmp_less(slot, born_.size()); ++slot) {
-      if (is_on_device(slot, turn_) && dies_[slot] > turn_) {
-        forecast.stashed += size(slot);
-        if (is_returned[slot]) forecast.stashed_outputs += size(slot);
-      }
-      if (is_on_device(slot, peak_moment) && size(slot) > 0) {
-        forecast.live_at_peak.push_back(program_.slots[slot].value);
-      }
-    }
-    std::ranges::stable_sort(forecast.live_at_peak, std::greater<>(),
-                             [&](ValueId value) { return bytes_[value]; });
-    return forecast;
-  }
-
   const Graph& graph_;
   const Program& program_;
   const Usage& usage_;
   std::vector<Bytes> bytes_;
   BackwardSelection selection_;
   int turn_;
-  std::vector<int> born_, dies_;           // By storage slot. An input is never born.
-  std::vector<std::pair<int, int>> away_;  // The same: its first and last moment on the host.
-  std::vector<Bytes> change_;              // By moment.
+  std::vector<int> born_, dies_;              // By storage slot. An input is never born.
+  std::vector<std::pair<int, int>> on_host_;  // The same: its first and last moment on the host.
+  std::vector<Bytes> change_;                 // By moment.
 };
 
 }  // namespace
@@ -302,12 +308,38 @@ std::vector<Bytes> storage_bytes(const Graph& graph, const Bindings& sizes) {
 
 MemoryForecast simulate(const Graph& graph, const Program& program, const Bindings& sizes,
                         const Usage& usage, const std::vector<Bytes>& scratch) {
-  return Simulation(graph, program, sizes, usage).run(scratch);
+  Simulation simulation(graph, program, storage_bytes(graph, sizes), usage);
+  simulation.run(scratch);
+  return simulation.summarize();
+}
+
+TransferEffects::TransferEffects(const Graph& graph, const Program& program,
+                                 std::vector<Bytes> bytes, const Usage& usage,
+                                 const std::vector<Bytes>& scratch) {
+  Simulation simulation(graph, program, std::move(bytes), usage);
+  simulation.run(scratch);
+  changes_ = simulation.changes();
+  for (const SlotTransfer& transfer : program.transfers) {
+    absences_.push_back(simulation.absence(transfer.slot));
+  }
+}
+
+Bytes TransferEffects::peak_with(const std::vector<bool>& taken) const {
+  std::vector<Bytes> changes = changes_;
+  for (std::size_t i = 0; i < absences_.size(); ++i) {
+    if (taken[i]) continue;
+    changes[absences_[i].first] += absences_[i].bytes;
+    changes[absences_[i].last + 1] -= absences_[i].bytes;
+  }
+  Bytes held = 0;
+  Bytes peak = 0;
+  for (const Bytes change : changes) peak = std::max(peak, held += change);
+  return peak;
 }
 
 BlockForecast forecast_blocks(const Graph& graph, const Program& program, const Bindings& sizes,
                               const Usage& usage, const std::vector<Bytes>& scratch, Bytes least) {
-  Simulation simulation(graph, program, sizes, usage);
+  Simulation simulation(graph, program, storage_bytes(graph, sizes), usage);
   simulation.run(scratch);
   return simulation.large_blocks(sizes, scratch, least);
 }

@@ -64,6 +64,26 @@ struct MemoryForecast {
 MemoryForecast simulate(const Graph& graph, const Program& program, const Bindings& sizes,
                         const Usage& usage, const std::vector<Bytes>& scratch = {});
 
+// The peaks that a program has with only some of its transfers, from one simulation.
+class TransferEffects {
+ public:
+  // `bytes` are the storage_bytes().
+  TransferEffects(const Graph& graph, const Program& program, std::vector<Bytes> bytes,
+                  const Usage& usage, const std::vector<Bytes>& scratch);
+  // `taken` is by transfer.
+  [[nodiscard]] Bytes peak_with(const std::vector<bool>& taken) const;
+
+  // The moments that a storage spends on the host, both inclusive.
+  struct Absence {
+    int first = 0, last = 0;
+    Bytes bytes = 0;
+  };
+
+ private:
+  std::vector<Bytes> changes_;  // By moment, with every transfer taken.
+  std::vector<Absence> absences_;
+};
+
 // One allocation that the runtime makes. Results that overwrite it in turn extend its life.
 struct LargeBlock {
   int step = kNone;         // That allocates it; kNone for a fetch from the host.

@@ -90,6 +90,7 @@ class Engine:
             reason = str(self._sessions.excuse(refusal))
             self._sessions.note_fallback("a call ran in eager PyTorch, outside the budget", reason)
             return module.forward(*args, **kwargs)
+        self._sessions.capture.sizes.note_call((*args, *kwargs.values()))
         cache = self._sessions.unused_cache
         cache.begin_call(module, args, kwargs)
         if cache.is_unasked and not self._sessions.captures:
@@ -114,7 +115,7 @@ class Engine:
             self._sessions.graphs.added_to(
                 report_of(latest.report()) if latest else MemoryReport()
             ),
-            capture_seconds=self._sessions.capturing.seconds,
+            capture_seconds=self._sessions.capture.clock.seconds,
             offloaded_bytes=host.offloaded,
             pinned_requested_bytes=host.requested,
             pinned_allocated_bytes=host.allocated,

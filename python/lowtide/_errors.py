@@ -62,6 +62,10 @@ class PassingRefusal(CaptureError):
     is_passing = True
 
 
+class VaryingLoop(CaptureError):
+    """A graph would serve only one length of a loop. Its `frames` end in the nearest `forward`."""
+
+
 class SegmentEdge(CaptureError):
     """A graph has to end before a module's call, as under FSDP2. That is no fault of the model."""
 

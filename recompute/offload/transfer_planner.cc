@@ -165,17 +165,22 @@ std::vector<Transfer> TransferPlanner::queue(const Schedule& schedule,
 }
 
 OffloadPlan TransferPlanner::place(Schedule schedule, Bytes budget) const {
-  Program program = lower(graph_, schedule);
+  if (!lowerer_) {
+    lowerer_.emplace(graph_);
+    allocated_bytes_ = storage_bytes(graph_, sizes_);
+  }
+  Program program = lowerer_->lower(schedule);
   const bool asks = budget != kAnyPeak || std::ranges::count(demands_, Demand::kOffload) > 0;
   const std::vector<Transfer> all =
       bytes_.empty() || !asks ? std::vector<Transfer>() : queue(schedule, program);
+  schedule.transfers = all;
+  program.transfers = lower_transfers(graph_, schedule, program);
+  const TransferEffects effects(graph_, program, allocated_bytes_, usage_, costs_.scratch);
+  std::vector<bool> taken(all.size());
   const auto peak_with = [&](std::size_t leading) {
-    schedule.transfers.clear();
-    for (std::size_t i = 0; i < all.size(); ++i) {
-      if (i < leading || is_demanded(all[i].storage)) schedule.transfers.push_back(all[i]);
-    }
-    program.transfers = lower_transfers(graph_, schedule, program);
-    return simulate(graph_, program, sizes_, usage_, costs_.scratch).peak;
+    for (std::size_t i = 0; i < all.size(); ++i)
+      taken[i] = i < leading || is_demanded(all[i].storage);
+    return effects.peak_with(taken);
   };
   std::size_t leading = 0;
   if (budget != kAnyPeak && !all.empty()) {
@@ -185,6 +190,10 @@ OffloadPlan TransferPlanner::place(Schedule schedule, Bytes budget) const {
               counts.begin();
   }
   const Bytes peak = peak_with(leading);
+  schedule.transfers.clear();
+  for (std::size_t i = 0; i < all.size(); ++i) {
+    if (taken[i]) schedule.transfers.push_back(all[i]);
+  }
   const double added = seconds(schedule, program);
   return {std::move(schedule), peak, added};
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "core/schedule/program.h"
@@ -55,6 +56,9 @@ class TransferPlanner {
   const CostTable& costs_;
   const std::vector<Demand>& demands_;
   std::vector<Bytes> bytes_;  // By value; zero if it cannot be offloaded. Empty without a link.
+  // Made by the first place().
+  mutable std::optional<Lowerer> lowerer_;
+  mutable std::vector<Bytes> allocated_bytes_;
 };
 
 // The size of the largest storage that could be offloaded.

@@ -59,6 +59,7 @@ CODE = {
     "wrap_value": plain,
     "make_fake": plain,
     "create_node": plain,
+    "note_size": plain,
     "guard_identity": plain,
     "call_module": plain,
     "load_name": plain,

@@ -1,5 +1,6 @@
 """Models that cannot be one graph keep the budget as segments: graphs and recorded stretches."""
 
+import copy
 import gc
 import json
 import weakref
@@ -253,7 +254,36 @@ def test_ragged_lengths_keep_the_budget():
     wrapped = ORTModule(model, memory_budget=budget)
     for rows in (600, 1024, 300, 900, 1000, 1024, 700, 64):
         assert peak_of_step(wrapped, torch.randn(rows, WIDTH)) <= budget
-    assert wrapped.memory_report().recomputed_ops == 0
+    unlimited = ORTModule(model, memory_budget="1GiB")
+    for _ in range(2):
+        peak_of_step(unlimited, torch.randn(64, WIDTH))
+    assert wrapped.memory_report().recomputed == unlimited.memory_report().recomputed
+
+
+def scan(model, x):
+    x = model.inner(x)
+    state, states = torch.zeros_like(x[:8]), []
+    for turn in range(x.size(0) // 8):
+        state = torch.tanh(state + x[8 * turn : 8 * turn + 8])
+        states.append(state)
+    return torch.cat(states)
+
+
+@pytest.mark.parametrize("in_layers", [False, True])
+def test_a_loop_over_a_changing_size_is_not_captured_for_each_length(in_layers):
+    scans = [Net(scan, inner=mlp(1, WIDTH)) for _ in range(3)]
+    model = nn.Sequential(*scans) if in_layers else scans[0]
+    wrapped, counts = ORTModule(copy.deepcopy(model), memory_budget="min"), []
+    for turns in range(3, 12):
+        x = torch.randn(8 * turns, WIDTH)
+        for module in (model, wrapped):
+            torch.manual_seed(turns)
+            module(x).square().sum().backward()
+        counts.append(wrapped.memory_report().captures)
+    assert counts[3] == counts[-1]
+    assert "the length of a loop" in wrapped.memory_report().fallbacks[0]
+    for ours, theirs in zip(wrapped.parameters(), model.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-4, atol=1e-4)
 
 
 def test_a_budget_that_only_backward_exceeds_is_refused_before_the_optimizer_steps():

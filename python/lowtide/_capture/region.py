@@ -12,6 +12,7 @@ from torch import fx
 
 from lowtide._capture.dynamo.intercepts import Intercepts
 from lowtide._capture.dynamo.translator import Translation, Translator, cache_entries
+from lowtide._capture.dynamo.varying_sizes import VaryingSizes
 from lowtide._capture.graph_call import GraphCall, Runner
 from lowtide._capture.handlers import HANDLED
 from lowtide._capture.joint.tracer import JointGraph, trace
@@ -81,6 +82,17 @@ class Callee:
 
 
 @dataclass
+class Context:
+    """What the regions of one wrapper share."""
+
+    cache: UnusedCache
+    announce_replay: Callable[[], None]
+    may_split: bool  # Python can step in for what is cheaper to leave uncaptured.
+    clock: Stopwatch = field(default_factory=Stopwatch)
+    sizes: VaryingSizes = field(default_factory=VaryingSizes)
+
+
+@dataclass
 class _Site:
     """A region's state for one module."""
 
@@ -96,10 +108,8 @@ class Region:
     layers are captured once.
     """
 
-    def __init__(
-        self, cache: UnusedCache, announce_replay: Callable[[], None], clock: Stopwatch
-    ) -> None:
-        self._cache, self._announce_replay, self._clock = cache, announce_replay, clock
+    def __init__(self, context: Context) -> None:
+        self._context = context
         self._sites: dict[str, _Site] = {}
         self._size_runs: dict[str, list[Any]] = {}
         self._refusal: CaptureError | None = None
@@ -129,7 +139,7 @@ class Region:
             known = next(untried, None)
             if known is None:
                 self._pay_for_capture(site, callee, last_miss)
-                with self._clock.running():
+                with self._context.clock.running():
                     capture = self._capture(compiler, site, callee, given, kwargs)
             elif known.accepts(module, given, kwargs):
                 capture = known
@@ -172,7 +182,9 @@ class Region:
         kwargs: dict[str, Any],
     ) -> _Capture:
         module, is_function = callee.module, callee.function is not None
-        intercepts = Intercepts(module, self._size_runs, callee.is_edge)
+        intercepts = Intercepts(
+            module, self._size_runs, callee.is_edge, self._context.may_split, self._context.sizes
+        )
         # Dynamo may hold on to its backend, which must then hold neither the call nor the model.
         names = Names(module, callee.path, args[is_function:], kwargs, callee.function)
         job = [functools.partial(self._compile, compiler, names, intercepts)]
@@ -206,15 +218,15 @@ class Region:
         examples: Sequence[Any],
     ) -> GraphCall:
         intercepts.check()
-        deferred, intercepts.conditions["cache"] = self._cache.choose(cache_entries(graph))
+        deferred, intercepts.conditions["cache"] = self._context.cache.choose(cache_entries(graph))
         traced = trace(graph, examples, names, deferred)
         functions = intercepts.functions
         hidden_state = functools.partial(HiddenState.now, functions.generators, functions.writers)
         return GraphCall(
             compiler(traced),
-            EagerGraph(graph, examples, traced, self._announce_replay),
+            EagerGraph(graph, examples, traced, self._context.announce_replay),
             traced.constants,
             hidden_state if traced.is_random else None,
             any(node.meta.get(HANDLED) for node in graph.graph.nodes),
-            self._cache.defer,
+            self._context.cache.defer,
         )

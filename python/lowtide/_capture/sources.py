@@ -89,6 +89,10 @@ def location_of(node: fx.Node) -> str:
     return user_location(_stack_of(node))
 
 
+def forward_code(module: torch.nn.Module) -> Any:
+    return getattr(inspect.unwrap(type(module).forward), "__code__", None)
+
+
 def definition_of(callee: Callable[..., Any]) -> str:
     function = type(callee).forward if isinstance(callee, torch.nn.Module) else callee
     code = getattr(inspect.unwrap(function), "__code__", None)

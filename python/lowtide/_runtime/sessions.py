@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 
-from lowtide._capture.region import Region
+from lowtide._capture.region import Context, Region
 from lowtide._capture.replay import Replay
-from lowtide._errors import CaptureError, OpFailed
+from lowtide._errors import CaptureError, OpFailed, VaryingLoop
 from lowtide._lazy.tensor import as_tensors
 from lowtide._log import Log
 from lowtide._native import C
 from lowtide._offload import host_share
 from lowtide._options import LogLevel, Options
-from lowtide._progress import Stopwatch, progress
+from lowtide._progress import progress
 from lowtide._runtime.cache import Caches
 from lowtide._runtime.cublas import prepare_workspaces
 from lowtide._runtime.cuda_graphs import Graphs
@@ -27,8 +27,12 @@ from lowtide._runtime.optimizer import BackwardStepper
 from lowtide._runtime.placement import Placement
 
 _COST_OF_SEGMENTS = (
-    "The graph ends there, so the tensors that cross that line stay in memory until backward, and "
-    "the step has no arena. Moving the line out of `forward` would avoid that"
+    "The step is then planned as segments, which takes somewhat more memory and host time than one "
+    "graph. Moving that line out of `forward` would avoid it"
+)
+_EAGER_BACKWARD = (
+    "a backward pass ran in eager PyTorch, outside the budget: it is differentiated again or "
+    "batched, or needs the gradient of an output that the graph leaves out"
 )
 
 
@@ -47,19 +51,18 @@ class Sessions:
         self.caches = Caches(options.cache_dir)
         self.unused_cache = UnusedCache(options, self.budget)
         self.captures = 0
-        self.capturing = Stopwatch()
         self.planning_seconds = 0.0
         self.fallbacks: list[str] = []
+        self.capture = Context(
+            self.unused_cache,
+            # The note outlives the call, in its autograd nodes, and must not keep this alive.
+            functools.partial(_note, self.fallbacks, self.log, _EAGER_BACKWARD),
+            may_split=options.allows_fallback(VaryingLoop()) and options.placement is None,
+        )
         self._free_memory = FreeMemory() if self.budget.is_auto else None
 
     def region(self) -> Region:
-        # The note outlives the call, in its autograd nodes, and must not keep the sessions alive.
-        message = (
-            "a backward pass ran in eager PyTorch, outside the budget: it is differentiated again "
-            "or batched, or needs the gradient of an output that the graph leaves out"
-        )
-        announce = functools.partial(_note, self.fallbacks, self.log, message)
-        return Region(self.unused_cache, announce, self.capturing)
+        return Region(self.capture)
 
     def excuse(self, error: CaptureError) -> CaptureError:
         """Raises unless the policy lets PyTorch step in. Gives the error without its frames."""

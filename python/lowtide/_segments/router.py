@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from lowtide._capture.region import Callee, Region
-from lowtide._errors import CaptureError, SegmentEdge
+from lowtide._errors import CaptureError, SegmentEdge, VaryingLoop
 from lowtide._lazy.stand_in import StandIn
 from lowtide._segments import source, splitting
 from lowtide._segments.layers import ModuleTree
@@ -230,13 +230,14 @@ class Router:
         if not unit.is_split:
             tree = unit.source.tree if unit.source else source.definition(unit.code)
             unit.is_split = True
-            if tree is not None:
+            if tree is not None and not self._is_scan(unit, lines):
                 found = Source(tree, unit.code)
                 # A decorator only passes its arguments on, so it has nothing to capture.
                 is_decorator = unit.source is None and hasattr(function, "__wrapped__")
-                unit.split = splitting.split(
-                    found, found.lines if is_decorator else [n for n in lines if n in found.lines]
-                )
+                own = [n for n in lines if n in found.lines]
+                if isinstance(self._refusal, VaryingLoop):  # Its body differs in each turn.
+                    own = [*own, *splitting.lines_of_loops(found, own)]
+                unit.split = splitting.split(found, found.lines if is_decorator else own)
                 make_region = self._units.refusals.make_region
                 unit.parts = [_Unit(part.code, make_region(), part) for part in unit.split.parts]
         if unit.split is None:
@@ -254,6 +255,13 @@ class Router:
         )
         driver.__defaults__, driver.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
         return driver(*args, **kwargs)
+
+    def _is_scan(self, unit: _Unit, lines: list[int]) -> bool:
+        """This part of a layer has a loop over a changing size. Its many small ops then take most
+        of its time and memory, so graphs for the few around them would not repay their capture."""
+        own = tuple((unit.code.co_filename, line) for line in lines)
+        is_last = isinstance(self._refusal, VaryingLoop) and self._refusal.frames[-1:] == own
+        return is_last and self._tree.is_in_layer(self._tree.path(self._owner))
 
     def _in_python(self, callee: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Its calls cannot be seen, so the layers that it may reach are routed beforehand."""

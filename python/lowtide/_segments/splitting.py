@@ -64,6 +64,18 @@ def split(source: Source, lines: Collection[int]) -> Split:
     return Split(_compile(tree, source.code).code, splitter.parts)
 
 
+def lines_of_loops(source: Source, headers: Collection[int]) -> Iterator[int]:
+    """With the later lines that read a list which they fill."""
+    for loop in ast.walk(source.tree):
+        if not (isinstance(loop, ast.For) and loop.lineno in headers):
+            continue
+        yield from range(loop.lineno, (loop.end_lineno or 0) + 1)
+        members = (node for node in ast.walk(loop) if isinstance(node, ast.Attribute))
+        lists = {ast.unparse(node.value) for node in members if node.attr == "append"}
+        names = (node for node in ast.walk(source.tree) if isinstance(node, ast.Name))
+        yield from (n.lineno for n in names if n.id in lists and n.lineno > loop.lineno)
+
+
 def bound(code: types.CodeType, like: types.FunctionType, **helpers: Any) -> types.FunctionType:
     """A part or a driver, with the globals and the closure of the function that it comes from."""
     cells = dict(zip(like.__code__.co_freevars, like.__closure__ or (), strict=True))

@@ -13,7 +13,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch._dynamo import guards, output_graph, side_effects, symbolic_convert, variables
+from torch._dynamo import guards, output_graph, pgo, side_effects, symbolic_convert, variables
 from torch._dynamo.variables import builder, functions, higher_order_ops, misc
 
 # It takes the function that it stands in for, and then that function's arguments.
@@ -45,6 +45,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {  # The owner, and the names of its mem
     "call_print": (misc.DebuggingVariable, "call_function"),
     "call_checkpoint": (higher_order_ops.CheckpointHigherOrderVariable, "call_function"),
     "apply_autograd_function": (misc.AutogradFunctionVariable, "call_apply"),
+    "note_size": (pgo, "update_automatic_dynamic"),
     "guard_identity": (guards.CheckFunctionManager, "id_ref"),
     "disable_pack_hooks": (torch.autograd.graph, "disable_saved_tensors_hooks"),
 }

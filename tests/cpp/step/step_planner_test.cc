@@ -88,8 +88,7 @@ TEST(StepPlanner, ALargerBudgetIsNeverMuchSlower) {
 }
 
 TEST(StepPlanner, EachPointOfTheCurveIsWhatItsBudgetGives) {
-  for (const Graph& graph :
-       {saved_chain(12), parse_graph(test::kHead)}) {
+  for (const Graph& graph : {saved_chain(12), parse_graph(test::kHead)}) {
     CostSource roofline;
     StepPlanner planner(graph, kWithBudget);
     const std::vector<PlannedCall> curve = planner.curve(planner.plain_request(), 8, roofline);

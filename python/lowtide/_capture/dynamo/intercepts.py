@@ -13,18 +13,19 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 
 from lowtide._capture.dynamo import fidelity, unguarded
 from lowtide._capture.dynamo.cached_calls import CachedCalls
 from lowtide._capture.dynamo.evaluate import real_execution
 from lowtide._capture.dynamo.function_calls import FunctionCalls
 from lowtide._capture.dynamo.messages import Messages
+from lowtide._capture.dynamo.varying_sizes import VaryingSizes
 from lowtide._capture.layers.calls import EqualLayers
 from lowtide._capture.markers import batch_norm, expect_branch
 from lowtide._capture.remote_weights import fake_at_home
-from lowtide._capture.sources import refusal
-from lowtide._errors import CaptureError, SegmentEdge
+from lowtide._capture.sources import forward_code, frames_of, refusal
+from lowtide._errors import CaptureError, SegmentEdge, VaryingLoop
 from lowtide._integrations.transformers import SUBSTITUTES
 from lowtide._torch.dynamo import (
     COMPILING_TESTS,
@@ -44,8 +45,11 @@ class Intercepts:
         module: torch.nn.Module,
         size_runs: dict[str, list[Any]],
         is_edge: Callable[[torch.nn.Module], bool] | None,
+        may_split: bool,
+        sizes: VaryingSizes,
     ) -> None:
-        self.module, self._is_edge = module, is_edge
+        self._sizes = sizes
+        self.module, self._is_edge, self._may_split = module, is_edge, may_split
         self.functions = FunctionCalls(module, size_runs)
         self.conditions: dict[Any, Callable[[], bool]] = {}  # Beside Dynamo's guards.
         self._unguarded = unguarded.Assumptions(self.conditions)
@@ -62,6 +66,7 @@ class Intercepts:
             "build_variable": layers.build,
             "wrap_value": self._wrap,
             "make_fake": self._make_fake,
+            "note_size": self._sizes.note_size,
             "create_node": fidelity.create_node,
             "change_object": self._change,
             "store_attribute": layers.store_attribute,
@@ -73,6 +78,7 @@ class Intercepts:
             "call_function": self._call_function,
             "call_method": layers.call_method,
             "call_torch": self._call_torch,
+            "call_builtin": self._call_builtin,
             "call_cached": self._cached.call,
             "call_logger": self._call_logger,
             "call_print": self._messages.call_function,
@@ -162,6 +168,16 @@ class Intercepts:
             )
         return original(function, tx, args, kwargs)
 
+    def _call_builtin(self, original: Any, builtin: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        """A size is symbolic once it has changed, and each count of turns would be a new graph."""
+        if builtin.fn is range and self._may_split and any(map(_is_changing_size, args)):
+            error = refusal(tx, "the length of a loop depends on a size that changes", VaryingLoop)
+            codes = {forward_code(part) for part in self.module.modules()}
+            forwards = [i for i, call in enumerate([*frames_of(tx)][::-1]) if call.f_code in codes]
+            error.frames = error.frames[: forwards[-1] + 1] if forwards else error.frames
+            raise error
+        return original(builtin, tx, args, kwargs)
+
     def _branch(self, original: Any, tx: Any, instruction: Any) -> Any:
         condition = tx.stack[-1].realize()
         if _depends_on_data(condition, keeps_value="OR_POP" in instruction.opname):
@@ -190,6 +206,11 @@ def _call_without_checkpoint(_: Any, __: Any, tx: Any, args: Any, kwargs: Any) -
     }
     passed = {name: value for name, value in kwargs.items() if name not in own}
     return args[0].call_function(tx, list(args[1:]), passed)
+
+
+def _is_changing_size(number: Any) -> bool:
+    number = number.realize()
+    return isinstance(number, SymNodeVariable) and bool(free_symbols(number.sym_num))
 
 
 def _depends_on_data(condition: Any, keeps_value: bool) -> bool:
