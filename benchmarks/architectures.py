@@ -70,7 +70,7 @@ def main() -> int:
         auto, tight = (wrapper.memory_report() for wrapper in wrappers)
         is_whole = all(not r.fallbacks and r.native_calls == STEPS for r in (auto, tight))
         whole += is_whole
-        form = "one graph" if is_whole else "layers" if tight.native_calls else "eager blocks"
+        form = "one graph" if is_whole else "segments" if tight.native_calls else "Python"
         share = f"{tight.predicted_peak_bytes / auto.predicted_peak_bytes:.0%}"
         table.append(
             [name, kind, form, share, f"{differences[-1]:.0e}" if differences[-1] else "0"]
