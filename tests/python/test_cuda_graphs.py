@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tiny_models
-from lowtide import _cuda_graphs
+from lowtide._runtime import cuda_graphs
 from twins import Net, Twins, mlp
 
 pytestmark = pytest.mark.cuda

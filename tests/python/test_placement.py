@@ -11,7 +11,7 @@ from torch import nn
 
 import tiny_models
 from lowtide import CaptureError, HierarchicalORTModule, LowtideError, ORTModule, PlanError
-from lowtide import _placement as placement
+from lowtide._runtime import placement
 from lowtide._capture.region import Callee
 from lowtide._capture.remote_weights import RemoteWeights
 from lowtide._native import C
