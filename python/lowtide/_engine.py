@@ -55,7 +55,8 @@ class Engine:
         self._thread.depth = depth + 1
         try:
             if depth > 0:
-                return self.replaced_forwards[-depth](*args, **kwargs)
+                earlier, router = self.replaced_forwards[-depth], self._segmented.router
+                return (router.route(earlier) if router else earlier)(*args, **kwargs)
             return self._place(module, args, kwargs)
         finally:
             self._thread.depth = depth

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 import tiny_models
-from lowtide import BudgetError, LowtideError, ORTModule, _free_memory, profile_memory
+from lowtide import BudgetError, LowtideError, ORTModule, profile_memory
+from lowtide._runtime import free_memory
 from twins import Net, Twins, mlp, product_bytes
 
 # Beside the runtime's own: the loss's gradient, and a generator's state while it is copied.
@@ -183,7 +184,7 @@ def test_auto_follows_free_memory_and_leaves_room_for_the_optimizer():
     wrapped = ORTModule(model, exact=True)
 
     def report_with(free):
-        with mock.patch.object(_free_memory, "free_bytes", return_value=free):
+        with mock.patch.object(free_memory, "free_bytes", return_value=free):
             assert peak_of_step(wrapped, x) <= free
         return wrapped.memory_report()
 
@@ -215,9 +216,9 @@ def test_a_containers_limit_counts(group, files, tmp_path):
     }.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n" * bool(text))
-    assert _free_memory.free_host_bytes(tmp_path) == 8192
+    assert free_memory.free_host_bytes(tmp_path) == 8192
     (tmp_path / "proc/self/cgroup").write_text(group + "\n")
-    assert _free_memory.free_host_bytes(tmp_path) == 400
+    assert free_memory.free_host_bytes(tmp_path) == 400
 
 
 class Hungry(torch.autograd.Function):

@@ -160,7 +160,7 @@ def test_a_failure_is_reported_once_and_training_goes_on(caplog, simulate, fault
 
 def test_nothing_is_recorded_for_slow_kernels_or_against_the_users_word(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(_cuda_graphs.CudaDevice, "launch_seconds", 1e-9)
+        patch.setattr(cuda_graphs.CudaDevice, "launch_seconds", 1e-9)
         assert recorded(mlp(dropout=0), data()).report.cuda_graphs == 0
     monkeypatch.setenv("LOWTIDE_CUDA_GRAPHS", "0")
     assert recorded(mlp(dropout=0), data()).report.cuda_graphs == 0

@@ -11,11 +11,11 @@ from torch import nn
 
 import tiny_models
 from lowtide import CaptureError, HierarchicalORTModule, LowtideError, ORTModule, PlanError
-from lowtide._runtime import placement
 from lowtide._capture.region import Callee
 from lowtide._capture.remote_weights import RemoteWeights
 from lowtide._native import C
 from lowtide._placement_settings import read_placement
+from lowtide._runtime import placement
 from twins import EVERYTHING, Net, Twins, assert_same, graph_text, mlp
 
 GPU, CPU = C.CUDA_PROVIDER, C.CPU_PROVIDER

@@ -57,7 +57,7 @@ def test_an_impossible_budget_names_one_that_works(run):
         plan_trace.plan(TRACE, 1)
     minimum = raised.value.minimum_bytes
     assert run(TRACE, minimum)["peak"] == run(TRACE, "min")["peak"] == minimum
-    with pytest.raises(SystemExit, match=f"needs at least {minimum} bytes"):
+    with pytest.raises(SystemExit, match=rf"needs at least [\d.]+ MiB \({minimum} bytes\)"):
         run(TRACE, minimum - 1)
 
 

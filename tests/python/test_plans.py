@@ -183,7 +183,9 @@ def test_a_saved_plan_gives_the_same_step(options, device, tmp_path, caplog):
     second = case.train(plan=tmp_path / "saved.json")
     # A plan in Lowtide's form has the default budget.
     same = [
-        dataclasses.replace(m.memory_report(), budget_bytes=None, planning_seconds=0)
+        dataclasses.replace(
+            m.memory_report(), budget_bytes=None, planning_seconds=0, capture_seconds=0
+        )
         for m in (first, second)
     ]
     assert same[0] == same[1]

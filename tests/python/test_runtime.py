@@ -145,8 +145,14 @@ def test_autocast(level, device):
 
 
 def test_runs_no_python_per_op():
-    def python_calls(layers):
-        model = ORTModule(mlp(layers), memory_opt_level=1)
+    def python_calls(ops):
+        def layer(m, x):
+            for _ in range(ops):
+                x = m.inner(x).tanh()
+            return x
+
+        layers = nn.Sequential(*(Net(layer, inner=nn.Linear(16, 16)) for _ in range(4)))
+        model = ORTModule(layers, memory_opt_level=1)
         x = torch.randn(4, 16)
         model(x).sum().backward()
         calls = []

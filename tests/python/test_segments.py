@@ -88,7 +88,7 @@ def test_segments_give_eagers_training(kind, budget, device):
     assert report.native_calls == 3
     assert (report.recomputed_ops > 0) == (budget != "auto")
     (reason,) = report.fallbacks
-    assert "test_segments.py:" in reason and "stay in memory" in reason and "would avoid" in reason
+    assert "test_segments.py:" in reason and "more memory" in reason and "would avoid" in reason
 
 
 @pytest.mark.parametrize("kind", KINDS)

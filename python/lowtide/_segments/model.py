@@ -48,6 +48,7 @@ class SegmentedModel:
         )
         self._verdicts: dict[Any, bool] = {}  # By recorded stretch: it was rebuilt correctly.
         self._opened: _Step | None = None
+        self.router: Router | None = None  # Of the call that is under way.
         self._backward = _BackwardWatch(sessions)
         self.latest: C.SegmentedCall | None = None
         self.graphs: list[C.Session] = []  # That the latest call ran.
@@ -86,7 +87,8 @@ class SegmentedModel:
         undo = _undoing(module) if call.may_be_refused and not is_stepping else None
         try:
             with step.running(is_captured=refusal is None or not refusal.is_passing):
-                result = Router(self._units, step.tree, step, refusal).run(module, args, kwargs)
+                self.router = Router(self._units, step.tree, step, refusal)
+                result = self.router.run(module, args, kwargs)
             call.pause()
             # A trial backward would have FSDP reduce its gradients.
             if undo is not None and not step.tree.is_sharded:
@@ -96,6 +98,8 @@ class SegmentedModel:
                 _warn(sessions, call.note_out_of_memory())
             call.abandon()
             raise
+        finally:
+            self.router = None
         self.latest, self.graphs = call, step.graphs
         self._backward.watch(call, step.device, result, undo)
         return result

@@ -94,18 +94,21 @@ class Router:
         is_ours = threading.get_ident() == self._thread and torch.is_grad_enabled()
         return is_ours and self._step.is_routable() and not active_transform()
 
-    def _route(self, callee: Any) -> Any:
+    def route(self, callee: Any) -> Any:
+        """What to call in the place of `callee`, so that it runs as graphs if it can."""
         if isinstance(callee, nn.Module):
             return (
                 functools.partial(self._call_module, callee)
                 if self._tree.is_worth_a_graph(callee)
                 else callee
             )
-        function, _, _ = _unpacked(callee)
-        # PyTorch's own functions are single ops, or plumbing.
-        if not isinstance(function, types.FunctionType) or function.__globals__.get(
-            "__name__", ""
-        ).startswith(("torch.", "lowtide.")):
+        function, bound_to, _ = _unpacked(callee)
+        if not isinstance(function, types.FunctionType):
+            return callee
+        # PyTorch's own functions are single ops or plumbing, but for the forward of a container.
+        home = function.__globals__.get("__name__", "")
+        is_forward = function.__name__ == "forward" and any(map(self._tree.is_container, bound_to))
+        if home.startswith("lowtide.") or (home.startswith("torch.") and not is_forward):
             return callee
         return lambda *args, **kwargs: (
             self._call(callee, args, kwargs)
@@ -251,7 +254,7 @@ class Router:
             return self._run(part, made, whole, (), variables)
 
         driver = splitting.bound(
-            unit.split.driver, whole, **{splitting.ROUTE: self._route, splitting.RUN_PART: run_part}
+            unit.split.driver, whole, **{splitting.ROUTE: self.route, splitting.RUN_PART: run_part}
         )
         driver.__defaults__, driver.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
         return driver(*args, **kwargs)
