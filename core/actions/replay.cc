@@ -27,6 +27,7 @@ RecordAction find_action(const std::string& name) {
       {kFlashAttentionAction, flash_attention},
       {kPadProductAction, pad_product},
       {kChunkAction, chunk_regions},
+      {kChunkQueriesAction, chunk_regions},
       {kFuseInChunks, fuse_in_chunks},
   };
   const auto found = actions.find(name);

@@ -39,6 +39,13 @@ std::vector<ValueId> operands(const Node& node) {
   return found;
 }
 
+void replace_operands(Node& node, const std::vector<ValueId>& values) {
+  auto next = values.begin();
+  for_each_leaf(node.arguments, [&](Argument& argument) {
+    if (auto* reference = std::get_if<ValueRef>(&argument.data)) reference->id = *next++;
+  });
+}
+
 std::vector<ValueId> defined_values(const Node& node) {
   std::vector<ValueId> found = node.results;
   std::erase(found, kNone);

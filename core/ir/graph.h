@@ -171,6 +171,7 @@ struct Body {
 
 // The values among a node's arguments, in order and with repeats.
 std::vector<ValueId> operands(const Node& node);
+void replace_operands(Node& node, const std::vector<ValueId>& values);
 // Its results, then those of its writes.
 std::vector<ValueId> defined_values(const Node& node);
 // A tangent, share or gradient: it hands its first operand, if it has one, to autograd.

@@ -28,6 +28,7 @@ class Simulation {
         program_(program),
         usage_(usage),
         bytes_(std::move(bytes)),
+        between_(bytes_between(graph, bytes_, usage)),
         selection_(select_backward(graph, program, usage.seeded)),
         turn_(static_cast<int>(program.backward_begin)),
         born_(program.slots.size(), kForever),
@@ -66,7 +67,8 @@ class Simulation {
       const int last = dies_[exposed.slot] == kForever ? last_read[exposed.slot] : turn_;
       occupy(turn_, is_input ? kForever : std::max(last, turn_), bytes);
     }
-    occupy(turn_, turn_, usage_.between);
+    occupy(turn_, turn_, between_);
+    occupy(turn_ + 1, kForever, usage_.beside);
   }
 
   [[nodiscard]] MemoryForecast summarize() const {
@@ -76,7 +78,7 @@ class Simulation {
     for (int at = 0; std::cmp_less(at, change_.size()); ++at) {
       held += change_[at];
       Bytes& own = at <= turn_ ? forecast.forward_peak : forecast.backward_peak;
-      own = std::max(own, at == turn_ ? held - usage_.between : held);
+      own = std::max(own, at == turn_ ? held - between_ : held);
       if (held <= forecast.peak) continue;
       forecast.peak = held;
       peak_moment = at;
@@ -260,6 +262,7 @@ class Simulation {
   const Program& program_;
   const Usage& usage_;
   std::vector<Bytes> bytes_;
+  Bytes between_;
   BackwardSelection selection_;
   int turn_;
   std::vector<int> born_, dies_;              // By storage slot. An input is never born.
@@ -280,6 +283,23 @@ Usage default_usage(const Graph& graph, Stepping stepping) {
   }
   const std::vector<bool>& used = std::ranges::count(scalars, true) > 0 ? scalars : differentiable;
   return {.seeded = used, .held = used, .stepping = std::move(stepping)};
+}
+
+Bytes copied_bytes(const Graph& graph, const std::vector<Bytes>& bytes, const Usage& usage) {
+  const bool differentiates = std::ranges::count(usage.seeded, true) > 0;
+  Bytes sum = 0;
+  for (std::size_t k = 0; k < graph.outputs.size(); ++k) {
+    const ValueId output = graph.outputs[k].value;
+    if ((differentiates ? usage.seeded[k] : usage.held[k]) && !graph.values[output].shape.empty()) {
+      sum += bytes[graph.root(output)];
+    }
+  }
+  return sum;
+}
+
+Bytes bytes_between(const Graph& graph, const std::vector<Bytes>& bytes, const Usage& usage) {
+  return usage.between +
+         static_cast<Bytes>(usage.copies * static_cast<double>(copied_bytes(graph, bytes, usage)));
 }
 
 bool leaves_gradient(const Graph& graph, const Node& node, const Usage& usage) {

@@ -27,14 +27,23 @@ struct Usage {
   // The parameters have gradients already, so each new one is added to its old one and freed.
   bool accumulating = false;
   Stepping stepping;
-  // What later segments of the step take between this graph's forward and its backward.
+  // What the caller, or later segments, take between this graph's forward and its backward.
   Bytes between = 0;
+  // The caller also takes this multiple of the outputs that it differentiates, as its loss does. A
+  // lazy output has no bytes. Where none is differentiated, those that it holds count.
+  double copies = 0;
+  Bytes beside = 0;  // What it leaves allocated during backward.
   bool operator==(const Usage&) const = default;
 };
 
 // Before any backward has been seen: the differentiable scalars are seeded and held, or, where
 // there is none, every differentiable output.
 Usage default_usage(const Graph& graph, Stepping stepping = {});
+
+// The outputs that Usage::copies is a multiple of. `bytes` are the storage_bytes().
+Bytes copied_bytes(const Graph& graph, const std::vector<Bytes>& bytes, const Usage& usage);
+// All that is taken between the two passes.
+Bytes bytes_between(const Graph& graph, const std::vector<Bytes>& bytes, const Usage& usage);
 
 // The node hands over a gradient that stays to the end of the step.
 bool leaves_gradient(const Graph& graph, const Node& node, const Usage& usage);
@@ -54,7 +63,7 @@ std::vector<Bytes> storage_bytes(const Graph& graph, const Bindings& sizes);
 struct MemoryForecast {
   Bytes peak = 0;  // Step memory: inputs cost nothing, and gradients stay to the end.
   int peak_step = kNone;
-  Bytes forward_peak = 0, backward_peak = 0;  // Both without Usage::between.
+  Bytes forward_peak = 0, backward_peak = 0;  // Both without bytes_between().
   Bytes stashed = 0;                  // On the device between the forward call and backward.
   Bytes stashed_outputs = 0;          // The part of that which is returned too.
   std::vector<ValueId> live_at_peak;  // Roots, largest first.

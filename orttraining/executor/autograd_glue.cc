@@ -97,6 +97,7 @@ class BackwardContext : public std::enable_shared_from_this<BackwardContext> {
       : call_(std::move(call)),
         observer_(std::move(observer)),
         replay_(std::move(replay)),
+        attached_(call_->shared_program()),
         output_nodes_(call_->program().outputs.size()),
         gradient_nodes_(call_->program().steps.size()) {}
 
@@ -158,7 +159,7 @@ class BackwardContext : public std::enable_shared_from_this<BackwardContext> {
       return gradient;
     }
     visit(kNone, [&](Run& run) {
-      gradient = run.pass.gradient_at(step);
+      gradient = run.pass.gradient_at(step_now(step));
       if (target.is_output && gradient.defined()) run.reached_inside[target.index] = true;
     });
     return gradient;
@@ -171,14 +172,24 @@ class BackwardContext : public std::enable_shared_from_this<BackwardContext> {
     std::vector<bool> held, seeded, reached_inside;  // By output.
   };
 
+  // The call may have changed its program since the gradient nodes were made.
+  [[nodiscard]] int step_now(int attached) const {
+    if (call_->shared_program() == attached_) return attached;
+    const std::vector<Step>& steps = call_->program().steps;
+    return static_cast<int>(std::ranges::find(steps, attached_->steps[attached].node, &Step::node) -
+                            steps.begin());
+  }
+
   // The engine does not list its root among the nodes of the graph, so that is passed as `running`.
   std::unique_ptr<Run> start(int running) {
     if (call_->is_suspended() && replay_) replay_->restore();
     if (observer_.begin) observer_.begin();
     std::vector<bool> seeded(output_nodes_.size());
-    std::vector<bool> wanted(gradient_nodes_.size());
+    std::vector<bool> wanted(call_->program().steps.size());
     std::transform(output_nodes_.begin(), output_nodes_.end(), seeded.begin(), engine_will_run);
-    std::transform(gradient_nodes_.begin(), gradient_nodes_.end(), wanted.begin(), engine_will_run);
+    for (int s = 0; std::cmp_less(s, gradient_nodes_.size()); ++s) {
+      if (engine_will_run(gradient_nodes_[s])) wanted[step_now(s)] = true;
+    }
     if (running != kNone) seeded[running] = true;
     const std::size_t visits = std::ranges::count(seeded, true) + std::ranges::count(wanted, true);
     std::vector<bool> held = call_->held_outputs();
@@ -215,10 +226,11 @@ class BackwardContext : public std::enable_shared_from_this<BackwardContext> {
     }
     for (std::size_t s = 0; s < gradient_nodes_.size(); ++s) {
       if (!engine_will_run(gradient_nodes_[s])) continue;
-      const Node& node = call_->executable().graph.nodes[call_->program().steps[s].node];
+      const Node& node = call_->executable().graph.nodes[attached_->steps[s].node];
       (node.op == ops::kGradient ? inputs : outputs).push_back(index_argument(node));
     }
     const auto run = std::make_shared<ReplayedRun>();
+    if (observer_.replayed) observer_.replayed();
     run->pass = replay_->start(inputs, outputs);
     replays_[task] = run;
     // This holds it until the engine's run ends, in whatever way.
@@ -260,6 +272,7 @@ class BackwardContext : public std::enable_shared_from_this<BackwardContext> {
   std::shared_ptr<Call> call_;
   BackwardObserver observer_;
   std::shared_ptr<EagerReplay> replay_;  // Null if there is none, or once the stash is released.
+  std::shared_ptr<const Program> attached_;
   // Any thread may destroy a node, so these are only compared, unless `edges_mutex_` is held.
   std::vector<std::atomic<autograd::Node*>> output_nodes_, gradient_nodes_;
   std::mutex edges_mutex_;

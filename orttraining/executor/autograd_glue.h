@@ -19,10 +19,11 @@ struct BackwardOutcome {
   Bytes spilled = 0;  // It ran out of memory, and went on by moving this much to the host.
 };
 
-// Either may be empty. They are called for each backward that the runtime serves.
+// Each may be empty. They are called for each backward that the runtime serves.
 struct BackwardObserver {
   std::function<void()> begin;
   std::function<void(BackwardOutcome)> end;
+  std::function<void()> replayed;  // Instead of those, where a replay serves the backward.
 };
 
 // Gives the call's outputs their autograd history, copies updates into their inputs, and returns

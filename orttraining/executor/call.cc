@@ -70,6 +70,7 @@ Call::Call(std::shared_ptr<const Executable> executable, std::shared_ptr<const P
     std::vector<at::Tensor> read_ahead;
     for (const SlotId slot : program_->read_ahead) read_ahead.push_back(inputs[slot].toTensor());
     run_forward(std::move(inputs));
+    state_.check_sizes = {};
     // PyTorch does not let a CUDA graph read a storage that became copy-on-write outside it.
     exposure_.emplace(executable_, *program_, state_.symbols, read_ahead, !state_.graphs, stash_,
                       outputs_);
@@ -89,6 +90,14 @@ void Call::suspend() {
   stashes_only_inputs_ = std::ranges::all_of(stash_, is_input);
   release_stash();
   is_suspended_ = true;
+}
+
+void Call::replace_program(std::shared_ptr<const Program> program) {
+  exposure_.reset();
+  program_ = std::move(program);
+  stashes_only_inputs_ = false;
+  state_.arena = {};
+  state_.graphs.reset();
 }
 
 std::vector<at::Tensor> Call::resume(std::vector<c10::IValue> inputs, bool needs_outputs) {
@@ -134,7 +143,9 @@ void Call::run_forward(std::vector<c10::IValue> inputs, bool runs_steps) {
   }
   for (int s = 0; runs_steps && s <= turn; ++s) {
     if (stores) stores->before(s, frame);
+    const std::size_t known = state_.symbols.size();
     if (s < turn && !graphs.stands_for(s)) frame.run(program.steps[s]);
+    if (state_.check_sizes && state_.symbols.size() > known) state_.check_sizes(state_.symbols);
   }
 
   for (auto& [slot, value] : stash_) value = frame.read(slot);

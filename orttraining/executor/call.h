@@ -36,6 +36,8 @@ class Call {
   void release_stash();
   // Lets go of all its tensors. Backward cannot run until resume() has given them back.
   void suspend();
+  // While it is suspended: from now on it runs another schedule of the same graph.
+  void replace_program(std::shared_ptr<const Program> program);
   // Runs the forward pass again on equal inputs, with the same random numbers, and gives its
   // outputs. Without `needs_outputs` it gives none, and runs nothing if only inputs were stashed.
   std::vector<at::Tensor> resume(std::vector<c10::IValue> inputs, bool needs_outputs);
@@ -45,6 +47,7 @@ class Call {
 
   [[nodiscard]] const Executable& executable() const { return *executable_; }
   [[nodiscard]] const Program& program() const { return *program_; }
+  [[nodiscard]] const std::shared_ptr<const Program>& shared_program() const { return program_; }
   [[nodiscard]] const Bindings& symbols() const { return state_.symbols; }
   [[nodiscard]] Bytes spilled() const { return state_.spilled; }
   Measurements take_measurements() { return std::exchange(state_.measurements, {}); }

@@ -26,7 +26,9 @@ struct CallState {
   std::unordered_map<NodeId, RandomState> random;      // Before each node that is replayed.
   std::unordered_map<NodeId, c10::IValue> remembered;  // The same, for the host.
   std::vector<bool> has_other_strides;  // By storage slot: its strides may not be the graph's.
-  bool measures = false;                // Each opaque op is measured as it runs.
+  // It is called when data has given symbols their values, and may end the call by throwing.
+  std::function<void(const Bindings&)> check_sizes;
+  bool measures = false;  // Each opaque op is measured as it runs.
   Measurements measurements;
   profiler::CallNotes profiled;
   std::shared_ptr<Offloader> offloader;  // May be null if the program has no transfers.

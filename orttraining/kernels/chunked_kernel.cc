@@ -29,6 +29,10 @@ at::DimVector with_tail(at::DimVector lead, const at::Tensor& tensor, std::size_
   return lead;
 }
 
+bool is_block(const Value& value, int axis) {
+  return axis != kNone && product(std::span(value.shape).first(axis)) != 1;
+}
+
 // cuBLAS can add a product of 16-bit matrices to a float32 one. On a GPU that is too old for that,
 // PyTorch refuses before it has written anything.
 bool add_product_natively(at::Tensor& total, const at::Tensor& left, const at::Tensor& right) {
@@ -80,6 +84,7 @@ ChunkedKernel::ChunkedKernel(const Node& node, const std::shared_ptr<const DiskC
   for (const Input& input : body.inputs) {
     operand_axes_.push_back(loop_.row_axis(body.values[input.value]));
     operand_ranks_.push_back(body.values[input.value].shape.size());
+    are_blocks_.push_back(is_block(body.values[input.value], operand_axes_.back()));
   }
   // A weight's gradient is added to in place: no chunk makes a matrix of that size.
   std::vector<Output> outputs;
@@ -88,6 +93,7 @@ ChunkedKernel::ChunkedKernel(const Node& node, const std::shared_ptr<const DiskC
     const at::ScalarType summed = summing_type(options_of(value).dtype().toScalarType());
     value.dtype = loop_.results[i].dtype;
     Piece piece{.axis = loop_.row_axis(value), .options = options_of(value), .summed = summed};
+    piece.is_block = is_block(value, piece.axis);
     piece.product = piece.axis == kNone && value.producer != kNone &&
                     body.nodes[value.producer].op == "aten.mm.default";
     if (piece.product) {
@@ -116,8 +122,9 @@ std::vector<at::Tensor> ChunkedKernel::tables(std::span<const c10::IValue> opera
     const at::Tensor& operand = operands[i].toTensor();
     const int axis = operand_axes_[i];
     tables.push_back(
-        axis == kNone ? operand
-                      : operand.reshape(with_tail({rows}, operand, operand_ranks_[i] - axis - 1)));
+        axis == kNone || are_blocks_[i]
+            ? operand
+            : operand.reshape(with_tail({rows}, operand, operand_ranks_[i] - axis - 1)));
   }
   return tables;
 }
@@ -131,6 +138,11 @@ std::vector<c10::IValue> ChunkedKernel::run_chunk(const std::vector<at::Tensor>&
   for (std::size_t i = 0; i < tables.size(); ++i) {
     if (operand_axes_[i] == kNone) {
       operands.emplace_back(tables[i]);
+      continue;
+    }
+    if (are_blocks_[i]) {
+      operands.emplace_back(
+          tables[i].narrow(operand_axes_[i], rows.begin, rows.count).contiguous());
       continue;
     }
     const at::Tensor chunk = i == 0 && first.defined() ? first
@@ -178,8 +190,10 @@ void ChunkedKernel::add(std::vector<c10::IValue> pieces, const Rows& rows, const
     if (pieces_[i].product) {
       add_product(total, piece, std::move(*next++).toTensor());
     } else if (pieces_[i].axis == kNone) {
-      const at::Tensor term = piece.to(summing_type(piece.scalar_type()));
-      total = total.defined() ? total.add_(term) : term;
+      total = total.defined() ? total.add_(piece) : piece.to(summing_type(piece.scalar_type()));
+    } else if (pieces_[i].is_block) {
+      if (!total.defined()) total = empty_total(i, symbols, false);
+      total.narrow(pieces_[i].axis, rows.begin, rows.count).copy_(piece);
     } else {
       if (!total.defined()) total = empty_total(i, symbols, rows.index.defined());
       const std::size_t tail = piece.dim() - pieces_[i].axis - 1;

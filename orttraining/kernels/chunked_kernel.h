@@ -51,7 +51,8 @@ class ChunkedKernel final : public Kernel {
 
  private:
   struct Piece {
-    int axis = kNone;      // Of its rows. kNone for a sum.
+    int axis = kNone;  // Of its rows. kNone for a sum.
+    bool is_block = false;
     bool product = false;  // The body gives the two factors of this sum's term.
     at::TensorOptions options;
     at::ScalarType summed = at::kFloat;  // The type in which its terms add up, if it has no axis.
@@ -65,7 +66,8 @@ class ChunkedKernel final : public Kernel {
   ChunkedNode loop_;
   std::vector<int> operand_axes_;
   std::vector<std::size_t> operand_ranks_;
-  std::vector<Piece> pieces_;  // By result.
+  std::vector<bool> are_blocks_;  // By operand: dimensions that are not rows come before its rows.
+  std::vector<Piece> pieces_;     // By result.
   std::unique_ptr<Subprogram> body_;
 };
 

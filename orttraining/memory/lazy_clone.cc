@@ -4,6 +4,8 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <c10/util/ScopeExit.h>
 
+#include "orttraining/executor/kernel_scope.h"
+
 namespace lowtide {
 namespace {
 
@@ -53,6 +55,18 @@ c10::Storage clone_from(Base* allocator, c10::StorageImpl& storage) {
 
 c10::Storage lazy_clone(const c10::Storage& storage) {
   return clone_from(storage.allocator(), *storage.unsafeGetStorageImpl());
+}
+
+at::Tensor lazy_copy(const at::Tensor& tensor) {
+  const KernelScope scope;
+  // PyTorch fixes the size of a storage that it has handed to NumPy, which writes unseen.
+  const c10::Storage twin =
+      tensor.storage().resizable() ? lazy_clone(tensor.storage()) : c10::Storage();
+  if (!twin) return {};
+  at::Tensor copy = tensor.variable_data();
+  copy.unsafeGetTensorImpl()->set_allow_tensor_metadata_change(true);
+  copy.unsafeGetTensorImpl()->set_storage_keep_dtype(twin);
+  return copy;
 }
 
 }  // namespace lowtide

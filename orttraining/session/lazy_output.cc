@@ -17,7 +17,7 @@ namespace lowtide {
 namespace {
 
 // The rows, their gradient, and what a loss makes of each.
-constexpr Bytes kRoomyCopies = 4;
+constexpr Bytes kCopiesWhenWhole = 4;
 
 std::string complaint(const Graph& graph, ValueId source) {
   return concat(
@@ -61,11 +61,11 @@ LazyOutput::LazyOutput(std::shared_ptr<const Executable> executable, const LazyO
     spare -= static_cast<Bytes>(tensor.nbytes());
   }
 
-  is_roomy_ = spare >= kRoomyCopies * static_cast<Bytes>(placeholder_.nbytes());
+  fits_whole_ = spare >= kCopiesWhenWhole * static_cast<Bytes>(placeholder_.nbytes());
   std::vector<at::Tensor> summed;
   std::vector<ValueId> values;
   for (Source& source : sources_) {
-    if (is_roomy_) {
+    if (fits_whole_) {
       source = {source.value, source.tensor.clone()};
     } else if (graph.is_input(graph.root(source.value))) {
       source.checksum = static_cast<int>(summed.size());
@@ -127,10 +127,8 @@ void LazyOutput::share_weights() {
   const KernelScope scope;
   for (Source& source : sources_) {
     if (source.checksum == kNone) continue;
-    const c10::Storage twin = lazy_clone(source.tensor.storage());
-    source.tensor = source.tensor.tensor_data();
-    source.tensor.unsafeGetTensorImpl()->set_storage_keep_dtype(
-        twin ? twin : copy_with_storage(source.tensor).storage());
+    const at::Tensor twin = lazy_copy(source.tensor);
+    source.tensor = twin.defined() ? twin : copy_with_storage(source.tensor);
     checksums_->replace(source.checksum, source.tensor);
     source.version.reset();
   }

@@ -37,7 +37,7 @@ class LazyOutput {
   [[nodiscard]] at::Tensor watch(const at::Tensor& values) const;
   [[nodiscard]] std::int64_t chunk_rows() const;
   // The budget has room for all rows and their gradient. It then has copies of all that it reads.
-  [[nodiscard]] bool is_roomy() const { return is_roomy_; }
+  [[nodiscard]] bool fits_whole() const { return fits_whole_; }
   // The model's own loss gives the output a gradient that does not pass through the caller's hands.
   [[nodiscard]] bool has_inner_gradient() const;
 
@@ -78,7 +78,7 @@ class LazyOutput {
   at::Tensor placeholder_, anchor_;
   std::vector<at::Tensor> ports_;
   std::vector<Source> sources_;
-  bool is_roomy_ = false;
+  bool fits_whole_ = false;
   std::optional<Checksums> checksums_;
 };
 

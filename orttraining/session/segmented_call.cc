@@ -82,6 +82,18 @@ SegmentedCall::StretchDecision SegmentedCall::add_stretch(const std::string& pla
   return {segment, is_recomputed};
 }
 
+std::shared_ptr<OpenCalls::Call> SegmentedCall::pause() {
+  const Bytes held = step_->pause();
+  auto call = budget_->open_calls().open({.module = shape_.module, .held = held, .peak = held});
+  open_ = call;
+  return call;
+}
+
+void SegmentedCall::resume() {
+  step_->resume();
+  if (const auto call = open_.lock()) budget_->open_calls().close(call);
+}
+
 bool SegmentedCall::may_be_refused() const {
   return !step_->is_expected() && budget_->has_hard_limit();
 }
@@ -117,8 +129,7 @@ std::string SegmentedCall::note_out_of_memory() {
 StepReport SegmentedCall::report() const {
   StepReport report{.predicted_peak = step_->predicted_peak(),
                     .unoptimized_peak = step_->trace().unoptimized_peak()};
-  if (const Goal goal = step_->is_expected() ? step_->limit().goal : budget_->limit().goal;
-      !goal.is_unlimited()) {
+  if (const Goal goal = budget_->limit().goal; !goal.is_unlimited()) {
     report.budget = goal.is_smallest() ? report.predicted_peak : goal.allowance();
   }
   for (const Segment& segment : segments_) {
@@ -128,6 +139,7 @@ StepReport SegmentedCall::report() const {
     if (segment.session) {
       const PlannedCall& call = segment.record.call;
       own = describe(call, segment.record.request.sizes);
+      own.unchunked = segment.session->unchunked(segment.record);
       const Graph& plain = call.variant->optimized.plain;
       for (NodeId n = 0; segment.is_rerun && std::cmp_less(n, plain.nodes.size()); ++n) {
         if (plain.nodes[n].phase != Phase::kForward || plain.is_view(n)) continue;

@@ -61,6 +61,9 @@ class SegmentedCall {
   [[nodiscard]] StepReport report() const;
   [[nodiscard]] std::vector<std::pair<Bytes, double>> curve(int points) const;
   [[nodiscard]] Plan plan() const;
+  // Between these two, the caller runs. It keeps the handle for as long as a backward may come.
+  [[nodiscard]] std::shared_ptr<OpenCalls::Call> pause();
+  void resume();
 
  private:
   struct Segment {
@@ -75,6 +78,7 @@ class SegmentedCall {
   std::shared_ptr<TraceHistory> history_;
   std::shared_ptr<BudgetState> budget_;
   std::shared_ptr<const RecomputeOptions> asked_;
+  std::weak_ptr<OpenCalls::Call> open_;
   CallShape shape_;
   bool is_on_cpu_;
   std::shared_ptr<SegmentedStep> step_;

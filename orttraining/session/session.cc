@@ -15,7 +15,10 @@
 #include "orttraining/offload/offloader.h"
 #include "orttraining/session/lazy_output.h"
 #include "orttraining/session/op_timer.h"
+#include "orttraining/session/pending_call.h"
+#include "recompute/chunking/chunk_sizes.h"
 #include "recompute/segments/segmented_step.h"
+#include "recompute/step/variant_planner.h"
 
 namespace lowtide {
 namespace {
@@ -24,6 +27,18 @@ using BudgetKind = MemoryBudget::Kind;
 
 // A plan that finds no layout gives way to one that is smaller by this fraction.
 constexpr Bytes kShrinkingDivisor = 10;
+
+// A loss holds the scores, their log-softmax, and the gradients of both.
+constexpr Bytes kCopiesOfScores = 4;
+// A step that takes less than this fraction of its limit needs no care for what comes after it.
+constexpr Bytes kHarmlessFraction = 8;
+
+// Data has made a size larger than the call was planned for. Nothing has changed.
+struct SizeExceeded final : std::exception {};
+
+bool has_backward(const Request& request) {
+  return std::ranges::count(request.usage.seeded, true) > 0;
+}
 
 auto adding_time_to(double& seconds) {
   return c10::make_scope_exit([&seconds, start = std::chrono::steady_clock::now()] {
@@ -47,6 +62,19 @@ bool has_outside_effects(const Graph& graph) {
   return std::ranges::any_of(graph.nodes, [](const Node& node) {
     return node.phase == Phase::kForward && node.effect && !node.op.starts_with("aten.");
   });
+}
+
+// All that a call holds once it has returned, and the outputs among that.
+std::pair<Bytes, Bytes> held_after_forward(const PlannedCall& call, const Request& request) {
+  const Graph& graph = call.graph();
+  const Bindings sizes = complete_bindings(graph, request.sizes);
+  const Usage usage = call.variant->usage_for(request.usage);
+  Bytes outputs = 0;
+  for (std::size_t k = 0; k < graph.outputs.size(); ++k) {
+    if (usage.held[k])
+      outputs += graph.values[graph.root(graph.outputs[k].value)].bytes.evaluate_integer(sizes);
+  }
+  return {call.held, std::min(outputs, call.held)};
 }
 
 // Takes the outputs that stand for lazy ones out of those that a call has returned.
@@ -83,7 +111,9 @@ Session::Session(Graph graph, const PipelineOptions& options, std::shared_ptr<Bu
       warnings_(planner_.whole()->optimized.warnings),
       policy_(planner_, *budget_, warnings_),
       menu_(planner_),
-      usage_(is_segment ? segment_usage(planner_.captured()) : default_usage(planner_.captured())),
+      usage_(is_segment ? segment_usage(planner_.captured()) : first_usage(planner_.captured())),
+      has_declined_schedule_(options.recompute.plan.schedule &&
+                             !planner_.whole()->optimized.is_saved),
       latest_{.request = planner_.plain_request(), .call = {.variant = planner_.whole()}} {}
 
 std::vector<at::Tensor> Session::forward(const std::vector<c10::IValue>& inputs, LazyOutputs* lazy,
@@ -95,6 +125,18 @@ std::vector<at::Tensor> Session::forward(const std::vector<c10::IValue>& inputs,
   }
   search_new_kernels(given, inputs);
   CallRecord record = plan_call(given, inputs);
+  OpenCalls& open = budget_->open_calls();
+  if (const Bytes held = open.held(); held > 0) {
+    open.make_room(budget_->limit().goal, record.call.peak);
+    if (open.held() < held) record = plan_call(given, inputs);
+  }
+  const bool is_harmless = record.call.peak < record.limit.goal.allowance() / kHarmlessFraction;
+  // Until a backward has been seen, nobody knows how many more calls will come before it.
+  std::optional<KeptInputs> kept;
+  if (has_backward(record.request) && !usage_.has_seen_backward() && record.limit.goal.is_fit() &&
+      !is_harmless) {
+    kept = KeptInputs::of(planner_.captured(), inputs);
+  }
   const auto plan_again = [&] {
     const Bytes failed = record.call.peak;
     record = plan_call(given, inputs);
@@ -104,6 +146,8 @@ std::vector<at::Tensor> Session::forward(const std::vector<c10::IValue>& inputs,
   while (!call) {
     try {
       call = start(record, given, inputs, /*is_segment=*/false);
+    } catch (const SizeExceeded&) {
+      plan_again();
     } catch (const AllocationError&) {
       plan_again();  // Now without offload.
     } catch (const CardTooSmall& error) {
@@ -126,7 +170,78 @@ std::vector<at::Tensor> Session::forward(const std::vector<c10::IValue>& inputs,
   const Goal goal = record.limit.goal;
   const bool has_spare = goal.is_fit() && !record.call.variant->optimized.is_saved;
   const Bytes spare = has_spare ? std::max<Bytes>(goal.allowance() - record.call.peak, 0) : 0;
-  return hand_over(std::move(call), record, inputs, spare, lazy, std::move(replay), {});
+  std::shared_ptr<PendingCall> pending;
+  if (has_backward(record.request) && !goal.is_unlimited()) {
+    const auto [held, returned] = held_after_forward(record.call, record.request);
+    pending = std::make_shared<PendingCall>(
+        open, call, OpenCalls::Call{.module = module(), .held = held, .peak = record.call.peak},
+        std::move(kept), returned);
+  }
+  std::vector<at::Tensor> outputs = hand_over(std::move(call), record, inputs, spare, lazy,
+                                              std::move(replay), {.pending = pending});
+  if (pending && (budget_->kind() != BudgetKind::kAuto || !is_harmless)) {
+    pending->start_measuring(runtime_.device());
+  }
+  return outputs;
+}
+
+bool Session::fits_in_eager(const std::vector<c10::IValue>& inputs) {
+  const Request request = request_for(bind_inputs(planner_.captured(), inputs), inputs);
+  const std::scoped_lock lock(mutex_);
+  // Python's variables hold tensors for longer than a graph does.
+  return budget_->has_room_without_gradients(planner_.unoptimized(request).peak * 3 / 2);
+}
+
+Bytes Session::unchunkable_bytes() const {
+  const std::scoped_lock lock(mutex_);
+  return planner_.whole()->optimized.is_saved ? 0 : planner_.unchunkable_head({});
+}
+
+bool Session::is_pressed_by_head(const std::vector<c10::IValue>& inputs) const {
+  const Bindings sizes = inputs.empty() ? Bindings() : bind_inputs(planner_.captured(), inputs);
+  const std::scoped_lock lock(mutex_);
+  return has_declined_schedule_ ||
+         budget_->is_pressed_by(kCopiesOfScores * planner_.unchunkable_head(sizes));
+}
+
+std::vector<std::string> Session::unchunked(const CallRecord& record) const {
+  const std::scoped_lock lock(mutex_);
+  return planner_.unchunked(record.call, record.request.sizes);
+}
+
+void Session::check_sizes(const CallRecord& record, const Bindings& symbols) {
+  const Graph& graph = record.call.graph();
+  const Bindings planned = complete_bindings(graph, record.request.sizes);
+  Request actual = record.request;
+  bool is_larger = false;
+  for (const Symbol& symbol : graph.symbols) {
+    const auto found = symbols.find(symbol.name);
+    if (!symbol.data_dependent || symbol.upper_bound || found == symbols.end()) continue;
+    is_larger = is_larger || found->second > planned.at(symbol.name);
+    actual.sizes[symbol.name] = std::max(found->second, planned.at(symbol.name));
+  }
+  if (!is_larger) return;
+  const std::scoped_lock lock(mutex_);
+  const Goal goal = record.limit.goal;
+  if (goal.is_fit() && goal.is_met_by(peak_as_used(planner_, record.call, actual))) return;
+  usage_.note_sizes(graph, complete_bindings(graph, actual.sizes));
+  throw SizeExceeded();
+}
+
+std::shared_ptr<const Program> Session::leanest_program(const CallRecord& record) {
+  const std::scoped_lock lock(mutex_);
+  const auto timer = adding_time_to(planning_seconds_);
+  Request request = record.request;
+  request.usage.between = 0;
+  request.usage.copies = 0;
+  request.usage.accumulating = true;  // Into the gradients that the later calls have left.
+  CostSource without_link;
+  const std::shared_ptr<const LoweredPlan> plan =
+      VariantPlanner(record.call.variant, request,
+                     planner_.costs(*record.call.variant, request.sizes), without_link, nullptr)
+          .search(Goal::smallest())
+          .plan;
+  return {plan, &plan->program};
 }
 
 std::vector<at::Tensor> Session::forward_segment(const std::shared_ptr<SegmentedStep>& step,
@@ -139,7 +254,9 @@ std::vector<at::Tensor> Session::forward_segment(const std::shared_ptr<Segmented
   search_new_kernels(given, inputs);
   CallRecord& record = run.record;
   while (true) {
-    record = {.request = request_for(given, inputs)};
+    // Only the step can tell whether larger sizes would fit, so any are offered to it anew.
+    record = {.request = request_for(given, inputs),
+              .limit = {step->limit().goal.is_unlimited() ? Goal() : Goal::smallest()}};
     std::shared_ptr<const SegmentMenu::Offer> latest;
     const auto [segment, option] = step->begin_forward(place, [&](bool is_complete, Bytes room) {
       latest = offer(record.request, is_complete, room, inputs);
@@ -149,6 +266,9 @@ std::vector<at::Tensor> Session::forward_segment(const std::shared_ptr<Segmented
     std::shared_ptr<Call> call;
     try {
       call = start(record, given, inputs, /*is_segment=*/true);
+    } catch (const SizeExceeded&) {
+      step->cancel_forward();
+      continue;
     } catch (const AllocationError&) {  // The next offer has no offload.
       step->cancel_forward();
       const std::scoped_lock lock(mutex_);
@@ -183,13 +303,25 @@ Request Session::request_for(const Bindings& given, const std::vector<c10::IValu
 }
 
 CallRecord Session::plan_call(const Bindings& given, const std::vector<c10::IValue>& inputs) {
-  const Request request = request_for(given, inputs);
+  Request request = request_for(given, inputs);
+  const OpenCalls& open = budget_->open_calls();
+  const bool is_one_of_several = open.expects_several(module());
+  // Autograd holds one call's gradients until it has those of the others.
+  if (is_one_of_several) request.usage.accumulating = false;
+  const Bytes held = open.held();
   const std::scoped_lock lock(mutex_);
   const auto timer = adding_time_to(planning_seconds_);
-  MeasuredCosts costs(runtime_, inputs, budget_->kind() != BudgetKind::kNone);
+  const bool is_alone = held == 0 && !is_one_of_several && has_backward(request);
+  MeasuredCosts costs(runtime_, inputs, budget_->kind() != BudgetKind::kNone && is_alone);
   // After a BudgetError the report and the curve are about the call that was refused.
   latest_ = {request, policy_.limit_for(request, costs), {.variant = planner_.whole()}};
+  latest_goal_ = latest_.limit.goal;
+  // A call without gradients is never refused, as it is planned only to do better than eager.
+  latest_.limit = has_backward(request)
+                      ? Limit{open.share_of(latest_goal_, module()), latest_.limit.hard}
+                      : Limit{latest_goal_.less(held)};
   latest_.call = policy_.plan(request, latest_.limit, usage_.has_seen_backward(), costs);
+  if (has_backward(request)) budget_->note_training_peak(latest_.call.peak);
   return latest_;
 }
 
@@ -216,6 +348,12 @@ std::shared_ptr<Call> Session::start(const CallRecord& record, const Bindings& g
                   .arena = lease_arena(record),
                   .stepping = record.request.usage.stepping,
                   .is_one_of_many = is_segment};
+  const auto is_unbounded = [](const Symbol& s) { return s.data_dependent && !s.upper_bound; };
+  if (!record.limit.goal.is_unlimited() &&
+      std::ranges::any_of(planned.graph().symbols, is_unbounded) &&
+      !has_outside_effects(planner_.captured())) {
+    state.check_sizes = [&](const Bindings& symbols) { check_sizes(record, symbols); };
+  }
   // A recording allocates from a pool of its own.
   if (graphs_ && !state.arena.pool) {
     graphs_->expect(executable, given);
@@ -245,10 +383,11 @@ ArenaLease Session::lease_arena(const CallRecord& record) {
 std::vector<at::Tensor> Session::hand_over(std::shared_ptr<Call> call, CallRecord& record,
                                            const std::vector<c10::IValue>& inputs, Bytes spare,
                                            LazyOutputs* lazy, std::shared_ptr<EagerReplay> replay,
-                                           const Segment& segment) {
+                                           const Role& role) {
   const Variant& variant = *record.call.variant;
   const Bindings planned_sizes = complete_bindings(variant.graph(), record.request.sizes);
   record.request.sizes = complete_bindings(variant.graph(), call->symbols());
+  record.is_resized = planned_sizes != record.request.sizes;
   std::shared_ptr<const Executable> executable;
   {
     const std::scoped_lock lock(mutex_);
@@ -260,21 +399,35 @@ std::vector<at::Tensor> Session::hand_over(std::shared_ptr<Call> call, CallRecor
   for (const LazyOutputSpec& spec : variant.lazy) {
     built[spec.output] = std::make_shared<std::atomic<bool>>();
   }
+  const std::weak_ptr<Session> weak = weak_from_this();
   BackwardObserver observer{
+      // The open calls belong to the budget, which this keeps alive.
       .begin =
-          [segment] {
-            if (segment.step) segment.step->begin_backward(segment.index);
+          [weak, record, role, budget = budget_] {
+            if (role.step) role.step->begin_backward(role.index);
+            if (!role.pending) return;
+            role.pending->close([&] {
+              const auto session = weak.lock();
+              return session ? session->leanest_program(record)
+                             : std::shared_ptr<const Program>(record.call.plan,
+                                                              &record.call.plan->program);
+            });
           },
       .end =
-          [weak = weak_from_this(), record, segment, built,
-           is_resized = planned_sizes != record.request.sizes](BackwardOutcome outcome) {
-            if (segment.step) segment.step->end_backward(segment.index);
+          [weak, record, role, built](BackwardOutcome outcome) {
+            if (role.step) role.step->end_backward(role.index);
             const auto session = weak.lock();
             // The failure of a segment is the whole step's, which its wrapper notices.
-            if (session && !(segment.step && outcome.out_of_memory)) {
-              if (segment.step) outcome.spilled = 0;
-              session->after_backward(std::move(outcome), record, built, is_resized);
+            if (session && !(role.step && outcome.out_of_memory)) {
+              if (role.step) outcome.spilled = 0;
+              session->after_backward(
+                  std::move(outcome), record, built,
+                  role.pending ? role.pending->take_caller_memory() : std::nullopt);
             }
+          },
+      .replayed =
+          [pending = role.pending] {
+            if (pending) pending->close_unserved();
           }};
   // Half is left to the caller, whose own tensors the plan does not have.
   spare /= 2;
@@ -311,7 +464,7 @@ bool Session::tighten(Bytes failed_peak) {
 }
 
 void Session::after_backward(BackwardOutcome outcome, const CallRecord& record,
-                             const BuiltFlags& built, bool is_resized) {
+                             const BuiltFlags& built, std::optional<CallerMemory> caller) {
   if (outcome.out_of_memory || outcome.spilled > 0) tighten(record.call.peak);
   if (outcome.out_of_memory) return;
   if (outcome.spilled > 0)
@@ -321,19 +474,20 @@ void Session::after_backward(BackwardOutcome outcome, const CallRecord& record,
   const Variant& variant = *record.call.variant;
   ObservedUsage observed{std::move(outcome.seeded), std::move(outcome.held)};
   for (const auto& [output, flag] : built) observed.built[output] = *flag;
-  const bool is_other_usage = usage_.note_backward(variant, std::move(observed));
+  bool is_other_usage = usage_.note_backward(variant, std::move(observed));
+  if (caller) is_other_usage |= usage_.note_caller(record.call, record.request.sizes, *caller);
   if (!outcome.measurements.empty()) {
     planner_.add_step_measurements(variant, record.request.sizes, outcome.measurements);
     menu_.outdate();
   }
-  const bool is_unexpected = is_other_usage || is_resized || !outcome.measurements.empty();
+  const bool is_unexpected = is_other_usage || record.is_resized || !outcome.measurements.empty();
   if (!is_unexpected || record.limit.hard == kUnlimitedBytes) return;
   if (const Bytes peak = peak_as_used(planner_, record.call, as_used(record));
       peak > record.limit.hard) {
     warnings_.push_back(concat("a step took about ", size_text(peak - record.limit.hard),
                                " more than its budget: it held, built or differentiated other "
-                               "outputs than expected, or an opaque op or a size that depends on "
-                               "data was larger. Later calls plan for that."));
+                               "outputs than expected, or its loss or an opaque op took more. "
+                               "Later calls plan for that."));
   }
 }
 
@@ -345,14 +499,15 @@ Request Session::as_used(const CallRecord& record) const {
 
 StepReport Session::report() const {
   const std::scoped_lock lock(mutex_);
-  const auto& [request, limit, call] = latest_;
+  const auto& [request, limit, call, is_resized] = latest_;
   StepReport report = call.plan ? describe(call, request.sizes) : StepReport();
   const Request used = as_used(latest_);
   report.unoptimized_peak = planner_.unoptimized(used).peak;
   if (budget_->kind() != BudgetKind::kNone)
-    report.budget = limit.goal.is_smallest() ? call.peak : limit.goal.allowance();
+    report.budget = limit.goal.is_smallest() ? call.peak : latest_goal_.allowance();
   if (call.plan) {
     report.predicted_peak = peak_as_used(planner_, call, used);
+    report.unchunked = planner_.unchunked(call, request.sizes);
     report.predicted_seconds = seconds_as_used(planner_, call, used);
   }
   return report;
@@ -365,6 +520,9 @@ std::vector<std::pair<Bytes, double>> Session::curve(int points) {
   Request request = planner_.plain_request(used.sizes);
   request.workspace = used.workspace;
   request.usage.stepping = used.usage.stepping;
+  request.usage.between = used.usage.between;
+  request.usage.copies = used.usage.copies;
+  request.usage.beside = used.usage.beside;
   for (std::size_t k = 0; k < request.usage.held.size(); ++k) {
     request.usage.held[k] = request.usage.held[k] || used.usage.held[k];
     request.usage.seeded[k] = request.usage.seeded[k] || used.usage.seeded[k];

@@ -26,6 +26,7 @@ class EagerReplay;
 class GraphCache;
 class LazyOutput;
 struct SavedGraph;
+class PendingCall;
 class SegmentedStep;
 
 using LazyOutputs = std::map<std::size_t, std::shared_ptr<LazyOutput>>;  // By position.
@@ -33,8 +34,9 @@ using LazyOutputs = std::map<std::size_t, std::shared_ptr<LazyOutput>>;  // By p
 // One call of a graph. Once it has run, the request has the sizes that its data gave too.
 struct CallRecord {
   Request request;
-  Limit limit;
-  PlannedCall call;  // Without a plan if none fitted.
+  Limit limit;              // Its own share of the budget.
+  PlannedCall call;         // Without a plan if none fitted.
+  bool is_resized = false;  // Its data gave other sizes than it was planned for.
 };
 
 struct SegmentRun {
@@ -60,6 +62,14 @@ class Session : public std::enable_shared_from_this<Session> {
                                           const std::string& place,
                                           const std::vector<c10::IValue>& inputs, LazyOutputs* lazy,
                                           std::shared_ptr<EagerReplay> replay, SegmentRun& run);
+  // For a call without gradients: eager PyTorch would keep the budget too.
+  bool fits_in_eager(const std::vector<c10::IValue>& inputs);
+  // The scores of the heads that cannot be chunked in this graph, at the sizes of capture.
+  [[nodiscard]] Bytes unchunkable_bytes() const;
+  // The graph should end at such a head, so that its scores are a lazy output. Without `inputs`, at
+  // the sizes of capture.
+  [[nodiscard]] bool is_pressed_by_head(const std::vector<c10::IValue>& inputs) const;
+  [[nodiscard]] std::vector<std::string> unchunked(const CallRecord& record) const;
   // See SegmentMenu::offer(). Without `inputs`, ops are measured on invented ones.
   std::shared_ptr<const SegmentMenu::Offer> offer(Request request, bool is_complete, Bytes room,
                                                   const std::vector<c10::IValue>& inputs = {});
@@ -88,9 +98,10 @@ class Session : public std::enable_shared_from_this<Session> {
 
  private:
   using BuiltFlags = std::map<int, std::shared_ptr<std::atomic<bool>>>;  // By lazy output.
-  struct Segment {
+  struct Role {
     std::shared_ptr<SegmentedStep> step;  // Null for a whole step.
     std::size_t index = 0;
+    std::shared_ptr<PendingCall> pending;  // Null for a segment.
   };
 
   [[nodiscard]] Request request_for(const Bindings& given,
@@ -103,12 +114,17 @@ class Session : public std::enable_shared_from_this<Session> {
   std::vector<at::Tensor> hand_over(std::shared_ptr<Call> call, CallRecord& record,
                                     const std::vector<c10::IValue>& inputs, Bytes spare,
                                     LazyOutputs* lazy, std::shared_ptr<EagerReplay> replay,
-                                    const Segment& segment);
+                                    const Role& role);
   [[noreturn]] void refuse_card(Bytes available, const Request& request,
                                 const std::vector<c10::IValue>& inputs);
   bool tighten(Bytes failed_peak);
   void after_backward(BackwardOutcome outcome, const CallRecord& record, const BuiltFlags& built,
-                      bool is_resized);
+                      std::optional<CallerMemory> caller);
+  std::shared_ptr<const Program> leanest_program(const CallRecord& record);
+  void check_sizes(const CallRecord& record, const Bindings& symbols);
+  [[nodiscard]] const std::string& module() const {
+    return planner_.captured().scopes.front().path;
+  }
   void warn(std::string warning);
   // These two need the lock.
   ArenaLease lease_arena(const CallRecord& record);
@@ -125,7 +141,10 @@ class Session : public std::enable_shared_from_this<Session> {
   BudgetPolicy policy_;
   SegmentMenu menu_;
   UsageHistory usage_;
+  // The plan was saved for another graph, which may be this one as far as its head.
+  bool has_declined_schedule_;
   CallRecord latest_;
+  Goal latest_goal_;              // Of the whole budget.
   std::shared_ptr<Arena> arena_;  // Null until a call can use it.
   Bytes largest_peak_ = 0;        // Of the calls that could use the arena.
   double planning_seconds_ = 0;

@@ -46,7 +46,7 @@ void bind_lazy_output(py::module_& module) {
       .def_property_readonly("ports", [](const LazyOutput& self) { return list_of(self.ports()); })
       .def_property_readonly("anchor",
                              [](const LazyOutput& self) { return to_python(self.anchor()); })
-      .def_property_readonly("is_roomy", &LazyOutput::is_roomy)
+      .def_property_readonly("fits_whole", &LazyOutput::fits_whole)
       .def("is_replayed", [](const LazyOutput& self) { return is_replayed(self.anchor()); })
       .def("watch",
            [](const LazyOutput& self, py::handle values) {

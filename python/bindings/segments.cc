@@ -34,13 +34,14 @@ void bind_segments(py::module_& module) {
   const py::call_guard<py::gil_scoped_release> unlocked;
   py::class_<TraceHistory, std::shared_ptr<TraceHistory>>(module, "TraceHistory")
       .def(py::init<std::shared_ptr<BudgetState>>());
+  const py::class_<OpenCalls::Call, std::shared_ptr<OpenCalls::Call>> handle(module, "OpenCall");
   py::class_<SegmentedCall>(module, "SegmentedCall")
       .def(py::init([](std::shared_ptr<TraceHistory> history, std::shared_ptr<BudgetState> budget,
                        std::shared_ptr<RecomputeOptions> asked, std::vector<std::int64_t> sizes,
-                       bool accumulating, const std::string& device) {
+                       bool accumulating, const std::string& device, const std::string& path) {
         return std::make_unique<SegmentedCall>(
             std::move(history), std::move(budget), std::move(asked),
-            CallShape{std::move(sizes), accumulating}, c10::Device(device));
+            CallShape{std::move(sizes), accumulating, path}, c10::Device(device));
       }))
       .def_property_readonly("records_stretches", &SegmentedCall::records_stretches)
       .def_property_readonly("may_be_refused", &SegmentedCall::may_be_refused)
@@ -61,8 +62,8 @@ void bind_segments(py::module_& module) {
       .def("end_checkpoint", [](const SegmentedCall& c) { c.step().end_checkpoint(); })
       .def("begin_rerun",
            [](const SegmentedCall& c, std::size_t first) { c.step().begin_rerun(first); })
-      .def("pause", [](const SegmentedCall& c) { c.step().pause(); })
-      .def("resume", [](const SegmentedCall& c) { c.step().resume(); })
+      .def("pause", &SegmentedCall::pause)
+      .def("resume", &SegmentedCall::resume)
       .def("abandon", [](const SegmentedCall& c) { c.step().finish(); })
       .def("is_over_budget", &SegmentedCall::is_over_budget)
       .def("refuse", &SegmentedCall::refuse)

@@ -10,6 +10,7 @@
 #include "core/text/graph_text.h"
 #include "orttraining/executor/autograd_glue.h"
 #include "orttraining/executor/checksums.h"
+#include "orttraining/memory/lazy_clone.h"
 #include "orttraining/offload/offloader.h"
 #include "orttraining/session/attention_probe.h"
 #include "orttraining/session/lazy_output.h"
@@ -117,6 +118,10 @@ void bind_session(py::module_& module) {
           "is_auto", [](const BudgetState& b) { return b.kind() == MemoryBudget::Kind::kAuto; })
       .def("set_free_memory", &BudgetState::set_free_memory)
       .def("set_workspaces", &BudgetState::set_workspaces)
+      .def("is_pressed_by", &BudgetState::is_pressed_by)
+      .def("rows_at_once", &BudgetState::rows_at_once)
+      .def("prefer_smallest_parts", &BudgetState::prefer_smallest_parts)
+      .def("has_room_without_gradients", &BudgetState::has_room_without_gradients)
       .def("is_negligible", &BudgetState::is_negligible)
       .def_property_readonly("allowance",
                              [](const BudgetState& b) { return b.limit().goal.allowance(); });
@@ -142,6 +147,11 @@ void bind_session(py::module_& module) {
   module.def("as_view_of", [](py::handle output, py::handle base) {
     return to_python(as_view_of(from_python(output).toTensor(), from_python(base).toTensor()));
   });
+  module.def("lazy_copy", [](py::handle given) {
+    const at::Tensor tensor = from_python(given).toTensor();
+    const at::Tensor copy = running([&] { return lazy_copy(tensor); });
+    return copy.defined() ? to_python(copy) : py::none();
+  });
   module.def("with_same_history", [](py::handle tensor) {
     return to_python(with_same_history(from_python(tensor).toTensor()));
   });
@@ -157,6 +167,7 @@ void bind_session(py::module_& module) {
       .def_readonly("recomputed_python_ops", &StepReport::recomputed_python_ops)
       .def_readonly("chunked_regions", &StepReport::chunked_regions)
       .def_readonly("fused_kernels", &StepReport::fused_kernels)
+      .def_readonly("unchunked", &StepReport::unchunked)
       .def_readonly("table", &StepReport::table)
       .def_property_readonly("recomputed", [](const StepReport& report) {
         py::list nodes;
@@ -173,6 +184,17 @@ void bind_session(py::module_& module) {
            py::arg("budget"), py::arg("python_ops"), py::arg("placement"), py::arg("offloader"),
            py::arg("cache"), py::arg("segment"))
       .def("forward", &forward)
+      .def("fits_in_eager",
+           [](Session& session, const py::sequence& arguments) {
+             const std::vector<IValue> inputs = inputs_from(arguments);
+             return running([&] { return session.fits_in_eager(inputs); });
+           })
+      .def("unchunkable_bytes", &Session::unchunkable_bytes, unlocked)
+      .def("is_pressed_by_head",
+           [](Session& session, const py::sequence& arguments) {
+             const std::vector<IValue> inputs = inputs_from(arguments);
+             return running([&] { return session.is_pressed_by_head(inputs); });
+           })
       .def(
           "set_stepping",
           [](Session& session, std::vector<bool> inputs, double workspace) {

@@ -78,6 +78,14 @@ class GraphMiss(LowtideError):
     """A call left the path that its graph holds. Nothing has changed; another one is tried."""
 
 
+class StaleGraph(GraphMiss):
+    """The graph was made on an assumption that has turned out wrong, so it must be replaced."""
+
+
+class FitsInEager(LowtideError):
+    """A call without gradients keeps the budget as it is. Nothing has changed."""
+
+
 def is_out_of_memory(error: BaseException, device: torch.device) -> bool:
     # The CPU's allocator has no class of its own for this.
     is_host = isinstance(error, RuntimeError) and "can't allocate memory" in str(error)

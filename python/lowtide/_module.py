@@ -130,11 +130,13 @@ class ORTModule(torch.nn.Module):
         self._lowtide_engine.export(self._lowtide_model, path)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        engine, call = self._lowtide_engine, super().__call__
         if is_sharded(self):
-            return self._lowtide_engine.call_sharded(
-                super().__call__, self._lowtide_model, args, kwargs
-            )
-        return super().__call__(*args, **kwargs)
+            call = functools.partial(engine.call_sharded, call, self._lowtide_model)
+        if self._lowtide_forward is None:
+            return call(*args, **kwargs)
+        with engine.around_callers_forward():
+            return call(*args, **kwargs)
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.nn.Module]]:
         if is_sharded(self):  # FSDP keeps its state under the module that it was given.
@@ -201,7 +203,9 @@ def _is_method_of(wrapper: ORTModule, forward: Any) -> bool:
 def _attach(wrapper: ORTModule, model: torch.nn.Module, options: Options) -> None:
     object.__setattr__(wrapper, "__dict__", vars(model))
     object.__setattr__(wrapper, "_lowtide_model", model)
-    object.__setattr__(wrapper, "_lowtide_engine", Engine(options, wrapper._lowtide_by_layer))
+    object.__setattr__(
+        wrapper, "_lowtide_engine", Engine(model, options, wrapper._lowtide_by_layer)
+    )
     object.__setattr__(wrapper, "_lowtide_forward", None)
 
 

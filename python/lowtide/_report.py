@@ -45,6 +45,8 @@ class MemoryReport:
     cache_hits: int = 0
     cache_misses: int = 0
     fallbacks: list[str] = field(default_factory=list)
+    # Each large region that cannot be chunked, with the op that prevents it and the reason.
+    unchunked: list[str] = field(default_factory=list)
     # The module path, op and originating call of each recomputed node, in forward order.
     recomputed: list[tuple[str, str, str]] = field(default_factory=list)
     plan_table: list[C.PlanRow] = field(default_factory=list)
@@ -66,6 +68,7 @@ class MemoryReport:
         }
         lines = [f"{name:<18}{value}" for name, value in rows.items()]
         lines += [f"  {reason}" for reason in self.fallbacks]
+        lines += self.unchunked
         if self.plan_table:
             lines += ["", C.format_plan_table(self.plan_table).rstrip()]
         return "\n".join(lines)
@@ -91,6 +94,7 @@ def report_of(planned: C.StepReport) -> MemoryReport:
         recomputed_python_ops=planned.recomputed_python_ops,
         chunked_regions=planned.chunked_regions,
         fused_kernels=planned.fused_kernels,
+        unchunked=planned.unchunked,
         recomputed=planned.recomputed,
         plan_table=planned.table,
     )

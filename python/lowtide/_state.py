@@ -1,4 +1,4 @@
-"""Ambient state that must be the same when something runs again: generators and autocast."""
+"""State that must be the same when something runs again: tensors, generators and autocast."""
 
 from __future__ import annotations
 
@@ -11,7 +11,20 @@ from typing import Any
 
 import torch
 
+from lowtide._native import C
+
 _DEVICE_TYPES = ("cpu", "cuda")
+
+
+def shared_copy(tensor: torch.Tensor) -> torch.Tensor | None:
+    """A copy of a large tensor that takes no memory until one of the two is written to."""
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return C.lazy_copy(tensor) if is_plain and tensor.nbytes > C.SNAPSHOT_LIMIT else None
+
+
+def snapshot(tensor: torch.Tensor) -> torch.Tensor:
+    copy = shared_copy(tensor)
+    return tensor.detach().clone() if copy is None else copy
 
 
 def host_random_state() -> Any:

@@ -10,8 +10,9 @@ import torch
 
 from lowtide._capture.graph_call import Runner
 from lowtide._capture.joint.tracer import JointGraph
-from lowtide._capture.region import Callee
+from lowtide._capture.region import Callee, Compiled
 from lowtide._capture.replay import Replay
+from lowtide._errors import FitsInEager
 from lowtide._native import C
 from lowtide._options import LogLevel
 from lowtide._runtime.export import InputSources
@@ -19,30 +20,51 @@ from lowtide._runtime.sessions import Sessions
 
 
 class WholeModel:
-    """For one wrapper."""
+    """For the model, or for the part of it at `path`."""
 
-    def __init__(self, sessions: Sessions) -> None:
-        self._sessions = sessions
+    def __init__(self, sessions: Sessions, path: str) -> None:
+        self._sessions, self.path = sessions, path
         self.region = sessions.region()
         self.latest: C.Session | None = None
+        self.has_tail = False  # Python ran the ops that follow the latest graph.
         self.sources = InputSources()
 
     def call(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self.sources.during(module, (args, kwargs)):
-            return self.region.call(self._compile, Callee(module), args, kwargs)
+            return self.region.call(self._compile, Callee(module, self.path), args, kwargs)
 
-    def _compile(self, trace: JointGraph) -> Runner:
+    def _compile(self, trace: JointGraph) -> Compiled:
+        session = self._sessions.make(trace.text, trace.python_ops)
+        functions = [op.invocation for op in trace.python_ops]
+        is_chunked = any(call.function is not call.original for call in functions)
+        return Compiled(session, functools.partial(self._adopt, session, is_chunked))
+
+    def _adopt(self, session: C.Session, has_chunked_function: bool, has_tail: bool) -> Runner:
         sessions = self._sessions
-        session = sessions.make(trace.text, trace.python_ops)
         sessions.placement.settle(session)
-        sessions.graphs.serve(session)
+        if torch.is_grad_enabled():
+            sessions.graphs.serve(session)
         sessions.note_capture(session)
-        return functools.partial(WholeModel._run, weakref.proxy(self), session)
+        # The graph knows all that eager would allocate, unless it has been divided already.
+        may_decline = not (torch.is_grad_enabled() or has_tail or has_chunked_function)
+        return functools.partial(
+            WholeModel._run, weakref.proxy(self), session, has_tail, may_decline
+        )
 
-    def _run(self, session: C.Session, inputs: list[Any], replay: Replay) -> list[torch.Tensor]:
+    def _run(
+        self,
+        session: C.Session,
+        has_tail: bool,
+        may_decline: bool,
+        inputs: list[Any],
+        replay: Replay,
+    ) -> list[torch.Tensor]:
         sessions = self._sessions
         sessions.graphs.before_call()
         sessions.read_free_memory(inputs)
+        if may_decline and session.fits_in_eager(inputs):
+            raise FitsInEager
+        self.has_tail = has_tail
         self.sources.note(session, inputs)
         is_other, self.latest = session is not self.latest, session
         try:

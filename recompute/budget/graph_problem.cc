@@ -46,7 +46,7 @@ class GraphProblem::Builder {
     }
     const Schedule order = captured_schedule(graph_);
     for (std::size_t at = 0; at < order.backward_begin; ++at) add_node(order.runs[at]);
-    problem_.turn = add_task({.scratch = usage_.between}, kNone);
+    problem_.turn = add_task({.scratch = bytes_between(graph_, bytes_, usage_)}, kNone);
     for (std::size_t at = order.backward_begin; at < order.runs.size(); ++at) {
       add_node(order.runs[at]);
     }
@@ -130,6 +130,7 @@ class GraphProblem::Builder {
     const Node& node = graph_.nodes[n];
     task.seconds = costs_.seconds[n];
     task.scratch = costs_.scratch.empty() ? 0 : costs_.scratch[n];
+    if (node.phase == Phase::kBackward) task.scratch += usage_.beside;
     task.repeatable = flow_.repeatable[n];
     for (const ValueId storage : flow_.writes[n]) {
       if (graph_.root(storage) != storage) continue;

@@ -4,7 +4,9 @@
 #include <utility>
 
 #include "core/actions/chunk/chunk.h"
+#include "core/actions/chunk/query_region.h"
 #include "core/error.h"
+#include "recompute/chunking/score_regions.h"
 
 namespace lowtide {
 namespace {
@@ -17,19 +19,41 @@ constexpr std::int64_t kSizeRatio = 4;
 constexpr std::int64_t kLongContext = 4;
 constexpr std::size_t kRefusalsNamed = 3;
 
+struct Extent {
+  std::int64_t rows = 0;  // Zero if chunks would not pay.
+  Bytes anyway = 0;       // What the region has to hold whatever its chunks.
+};
+
+Extent extent_of(const Graph& graph, const WideRegion& region, const Bindings& sizes) {
+  const Node& seed = graph.nodes[region.nodes.front()];
+  if (const std::optional<AttentionSizes> attention =
+          attention_sizes(graph, region.nodes.front())) {
+    Bytes anyway = 0;
+    for (const ValueId id : operands(seed)) {
+      const Value& value = graph.values[id];
+      if (value.root != region.wide.front())
+        anyway += product(value.shape).evaluate_integer(sizes) * element_bytes(value.dtype);
+    }
+    const bool pays = attention->keys.evaluate_integer(sizes) >=
+                          kKeysPerWidth * attention->width.evaluate_integer(sizes) &&
+                      widest(graph, region, sizes) > anyway / kSizeRatio;
+    return {pays ? attention->queries.evaluate_integer(sizes) : 0, anyway / 2};
+  }
+  const Value& weight = graph.values[operands(seed).back()];
+  const std::int64_t rows = graph.values[seed.results[0]].shape[0].evaluate_integer(sizes);
+  const std::int64_t narrow = weight.shape[0].evaluate_integer(sizes);
+  if (region.kind == WideRegion::Kind::kMlp && rows < kLongContext * narrow) return {};
+  return {rows,
+          narrow * element_bytes(weight.dtype) * (rows + weight.shape[1].evaluate_integer(sizes))};
+}
+
 // From a few chunks down to chunks that are small beside what the region has to hold anyway.
 std::vector<std::int64_t> chunk_sizes(const Graph& graph, const WideRegion& region,
                                       const Bindings& sizes) {
   const Bytes wide = widest(graph, region, sizes);
   if (!region.refusal.empty() || wide < kSmallestWide) return {};
-  const Node& seed = graph.nodes[region.nodes.front()];
-  const Value& weight = graph.values[operands(seed).back()];
-  const std::int64_t rows = graph.values[seed.results[0]].shape[0].evaluate_integer(sizes);
-  const std::int64_t narrow = weight.shape[0].evaluate_integer(sizes);
-  if (rows < 2 * kFewestChunks || (region.inner && rows < kLongContext * narrow)) return {};
-  const std::int64_t anyway =
-      narrow * element_bytes(weight.dtype) * (rows + weight.shape[1].evaluate_integer(sizes));
-
+  const auto [rows, anyway] = extent_of(graph, region, sizes);
+  if (rows < 2 * kFewestChunks) return {};
   std::int64_t size = 2;
   while (size * kSizeRatio * kFewestChunks <= rows) size *= kSizeRatio;
   std::vector<std::int64_t> found{size};
@@ -44,20 +68,29 @@ std::vector<std::int64_t> chunk_sizes(const Graph& graph, const WideRegion& regi
 std::vector<std::vector<Record>> chunkings(const Graph& graph,
                                            const std::vector<WideRegion>& regions,
                                            const Bindings& sizes) {
-  std::vector<std::vector<std::int64_t>> choices;
-  std::size_t for_heads = 0;
-  std::size_t for_inner = 0;
-  for (const WideRegion& region : regions) {
-    std::size_t& count = region.inner ? for_inner : for_heads;
-    count = std::max(count, choices.emplace_back(chunk_sizes(graph, region, sizes)).size());
-  }
-  std::vector<std::vector<Record>> found(for_heads + for_inner);
-  for (std::size_t r = 0; r < regions.size(); ++r) {
-    const std::size_t first = regions[r].inner ? for_heads : 0;
-    for (std::size_t k = first; k < found.size() && !choices[r].empty(); ++k) {
-      const std::int64_t rows = choices[r][std::min(k - first, choices[r].size() - 1)];
-      found[k].push_back(chunk_record(graph, regions[r].nodes, rows, regions[r].early));
+  using enum WideRegion::Kind;
+  std::vector<std::vector<Record>> found;
+  std::vector<Record> earlier;  // The kinds before this one keep their smallest chunks.
+  for (const WideRegion::Kind kind : {kHead, kScores, kMlp}) {
+    std::vector<std::pair<const WideRegion*, std::vector<std::int64_t>>> choices;
+    std::size_t count = 0;
+    for (const WideRegion& region : regions) {
+      if (region.kind != kind) continue;
+      count = std::max(
+          count, choices.emplace_back(&region, chunk_sizes(graph, region, sizes)).second.size());
     }
+    for (std::size_t k = 0; k < count; ++k) {
+      std::vector<Record>& records = found.emplace_back(earlier);
+      for (const auto& [region, options] : choices) {
+        if (options.empty()) continue;
+        const std::int64_t rows = options[std::min(k, options.size() - 1)];
+        records.push_back(kind == kScores
+                              ? chunk_queries_record(graph, region->nodes.front(), rows)
+                              : chunk_record(graph, region->nodes, rows, region->early));
+      }
+      std::ranges::stable_sort(records, {}, &Record::action);
+    }
+    if (count > 0) earlier = found.back();
   }
   return found;
 }
@@ -70,8 +103,9 @@ Bytes widest(const Graph& graph, const WideRegion& region, const Bindings& sizes
   return bytes;
 }
 
-std::string refusals_text(const Graph& graph, const std::vector<WideRegion>& regions,
-                          const Bindings& sizes, Bytes least) {
+std::vector<std::string> unchunked_regions(const Graph& graph,
+                                           const std::vector<WideRegion>& regions,
+                                           const Bindings& sizes, Bytes least) {
   std::vector<std::pair<Bytes, const WideRegion*>> refused;
   for (const WideRegion& region : regions) {
     const Bytes bytes = widest(graph, region, sizes);
@@ -79,12 +113,12 @@ std::string refusals_text(const Graph& graph, const std::vector<WideRegion>& reg
   }
   std::ranges::stable_sort(refused, std::greater<>(), &std::pair<Bytes, const WideRegion*>::first);
   refused.resize(std::min(refused.size(), kRefusalsNamed));
-  std::string text;
+  std::vector<std::string> lines;
   for (const auto& [bytes, region] : refused) {
-    text += concat("\nThe rows of ", graph.describe(region->nodes.front()),
-                   " cannot be chunked: ", region->refusal, '.');
+    lines.push_back(concat("The rows of ", graph.describe(region->nodes.front()),
+                           " cannot be chunked: ", region->refusal, '.'));
   }
-  return text;
+  return lines;
 }
 
 }  // namespace lowtide

@@ -10,8 +10,8 @@
 namespace lowtide {
 
 // Ways to chunk the graph at these sizes, each with smaller chunks or more regions than the one
-// before: first the heads, then the inner regions too. It is empty if no region is worth chunking.
-// Chunk sizes are twice a power of four, so that near sizes get the same records.
+// before: first the heads, then attention too, and then the MLPs. It is empty if no region is worth
+// chunking. Chunk sizes are twice a power of four, so that near sizes get the same records.
 std::vector<std::vector<Record>> chunkings(const Graph& graph,
                                            const std::vector<WideRegion>& regions,
                                            const Bindings& sizes);
@@ -20,8 +20,9 @@ std::vector<std::vector<Record>> chunkings(const Graph& graph,
 Bytes widest(const Graph& graph, const WideRegion& region, const Bindings& sizes);
 
 // A line for each of the largest regions that cannot be chunked, among those that have a tensor of
-// `least` bytes. Each starts with a line break.
-std::string refusals_text(const Graph& graph, const std::vector<WideRegion>& regions,
-                          const Bindings& sizes, Bytes least);
+// `least` bytes.
+std::vector<std::string> unchunked_regions(const Graph& graph,
+                                           const std::vector<WideRegion>& regions,
+                                           const Bindings& sizes, Bytes least);
 
 }  // namespace lowtide

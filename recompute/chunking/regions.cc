@@ -5,6 +5,7 @@
 
 #include "core/actions/chunk/chunk_ops.h"
 #include "core/actions/chunk/chunk_region.h"
+#include "recompute/chunking/score_regions.h"
 #include "recompute/cost/roofline.h"
 
 namespace lowtide {
@@ -95,7 +96,7 @@ class Growth {
         waiting_.insert(flow_.readers[root].begin(), flow_.readers[root].end());
         if (flow_.returned[root]) await_tangents(root);
       } else if (is_product(node) && node.phase == Phase::kForward) {
-        region_.inner = true;
+        region_.kind = WideRegion::Kind::kMlp;
       }
       if (node.op == kNllLoss) break;
     }
@@ -139,12 +140,15 @@ std::vector<WideRegion> find_wide_regions(const Graph& graph, const std::set<std
     const bool overlaps =
         std::ranges::any_of(region.nodes, [&](NodeId n) { return seen.contains(n); });
     seen.insert(region.nodes.begin(), region.nodes.end());
-    if (region.wide.empty() || overlaps) continue;
+    if (!region.wide.empty() && !overlaps) regions.push_back(std::move(region));
+  }
+  std::ranges::move(find_score_regions(graph, flow), std::back_inserter(regions));
+  for (WideRegion& region : regions) {
     for (const ValueId root : region.wide) {
       if (!region.refusal.empty() || !kept.contains(graph.values[root].name)) continue;
+      region.is_kept = true;
       region.refusal = "the plan keeps " + graph.describe(graph.values[root].producer);
     }
-    regions.push_back(std::move(region));
   }
   std::ranges::sort(regions, {}, [](const WideRegion& region) { return region.nodes.front(); });
 

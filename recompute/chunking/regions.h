@@ -11,13 +11,16 @@ namespace lowtide {
 // A matrix product that widens its rows, and every node of both passes that touches a tensor which
 // is that wide, as far as such tensors lead.
 struct WideRegion {
+  // In the order in which they are chunked. In an MLP, a product narrows the rows again.
+  enum class Kind : std::uint8_t { kHead, kScores, kMlp };
+
+  Kind kind = Kind::kHead;
   std::vector<NodeId> nodes;  // The product first.
   std::vector<ValueId> wide;  // The storages that chunking removes.
   std::string refusal;        // Why it cannot be chunked. Empty if it can.
-  // A product narrows its rows again, as in an MLP. Otherwise it is a head.
-  bool inner = false;
-  bool early = false;  // Its backward should run in the forward pass.
-  bool skips = false;  // Neither pass needs the rows that its loss ignores.
+  bool is_kept = false;       // That reason is the user's plan.
+  bool early = false;         // Its backward should run in the forward pass.
+  bool skips = false;         // Neither pass needs the rows that its loss ignores.
 };
 
 // `kept` names storages that a plan says to keep.

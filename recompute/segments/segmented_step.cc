@@ -91,7 +91,9 @@ Bytes SegmentedStep::close_window(Window next) {
   const auto raise = [](Bytes& known, Bytes seen) { known = std::max(known, seen); };
   Bytes& gap = depth_ == 0 ? trace_.gap : trace_.segments[depth_ - 1].gap;
   if (window == Window::kGap) raise(gap, peak - held_before(depth_));
-  if (window == Window::kCaller) raise(gap, level - held_before(depth_));
+  if (window == Window::kUncounted || window == Window::kCaller)
+    raise(gap, level - held_before(depth_));
+  if (window == Window::kCaller) raise(trace_.caller, peak - held_before(depth_));
   if (window == Window::kForward) raise(trace_.segments[depth_].forward_rise, peak - window_level_);
   if (window == Window::kBackward)
     raise(trace_.segments[depth_].backward_rise, peak - window_level_);
@@ -175,7 +177,7 @@ std::optional<std::size_t> SegmentedStep::end_group(bool can_checkpoint) {
     return {};
   }
   group = {.size = size, .is_preferred = is_preferred};
-  close_window(Window::kCaller);
+  close_window(Window::kUncounted);
   checkpointing_ = first;
   return first;
 }
@@ -200,7 +202,7 @@ void SegmentedStep::begin_rerun(std::size_t first) {
 SegmentedStep::Decision SegmentedStep::begin_forward(const std::string& place,
                                                      const OptionSource& source) {
   std::unique_lock lock(mutex_);
-  const Bytes before = close_window(Window::kCaller);
+  const Bytes before = close_window(Window::kUncounted);
   const Bytes room =
       goal_.is_unlimited() ? kUnlimitedBytes : std::max<Bytes>(goal_.allowance() - before, 0);
   const bool may_keep = keeps_everything_ || (!setup_.expected && before < setup_.first_allowance);
@@ -248,9 +250,10 @@ void SegmentedStep::cancel_forward() {
   depth_ = trace_.segments.size();
 }
 
-void SegmentedStep::pause() {
+Bytes SegmentedStep::pause() {
   const std::scoped_lock lock(mutex_);
-  close_window(Window::kCaller);
+  const Bytes level = close_window(Window::kCaller);
+  return meter_ ? level : held_before(trace_.segments.size());
 }
 
 void SegmentedStep::resume() {
@@ -274,7 +277,7 @@ void SegmentedStep::end_backward(std::size_t segment) {
 std::optional<StepTrace> SegmentedStep::finish() {
   const std::scoped_lock lock(mutex_);
   if (!meter_) return {};
-  if (window_ != Window::kCaller) close_window(Window::kCaller);
+  if (window_ != Window::kCaller) close_window(Window::kUncounted);
   meter_.reset();
   return trace_;
 }

@@ -70,8 +70,8 @@ class SegmentedStep {
   void end_checkpoint();
   // The checkpointed group that begins with that segment is about to run forward again.
   void begin_rerun(std::size_t first);
-  // Of what the caller does between these two, only what it still holds counts.
-  void pause();
+  // The caller runs between these two. The first gives what the step holds then.
+  Bytes pause();
   void resume();
   void begin_backward(std::size_t segment);
   void end_backward(std::size_t segment);
@@ -87,7 +87,7 @@ class SegmentedStep {
 
  private:
   // What the memory level is charged to.
-  enum class Window : std::uint8_t { kGap, kForward, kBackward, kCaller, kRerun };
+  enum class Window : std::uint8_t { kGap, kForward, kBackward, kUncounted, kCaller, kRerun };
 
   Bytes close_window(Window next);
   [[nodiscard]] Bytes held_before(std::size_t segment) const;

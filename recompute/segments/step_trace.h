@@ -82,6 +82,9 @@ StepCost rerun_cost(std::span<const SegmentRecord> group, std::size_t member,
 struct StepTrace {
   std::vector<SegmentRecord> segments;
   Bytes gap = 0;  // As in SegmentRecord, while none holds a stash.
+  // The same for the caller, between the two passes. It never refuses a budget, so it joins the
+  // last segment's gap only once the step has been judged.
+  Bytes caller = 0;
 
   [[nodiscard]] std::vector<SegmentChoice> taken() const;
   [[nodiscard]] Bytes peak_with(std::span<const SegmentChoice> choices) const;

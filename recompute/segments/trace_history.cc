@@ -82,6 +82,7 @@ std::list<TraceHistory::Entry>::iterator TraceHistory::nearest_to(const CallShap
 SegmentedStep::Setup TraceHistory::setup_for(const CallShape& shape) {
   const std::scoped_lock lock(mutex_);
   SegmentedStep::Setup setup{.limit = budget_->limit()};
+  setup.limit.goal = budget_->open_calls().share_of(setup.limit.goal, shape.module);
   const Goal goal = setup.limit.goal;
   if (budget_->kind() == MemoryBudget::Kind::kAuto)
     setup.first_allowance = goal.allowance() / kFirstShare;
@@ -109,10 +110,12 @@ TraceHistory::Verdict TraceHistory::record(const CallShape& shape, StepTrace tra
                                            bool ran_leanest) {
   const std::scoped_lock lock(mutex_);
   budget_->note_unoptimized_peak(trace.unoptimized_peak());
-  const Bytes peak = trace.measured_peak();
   const Bytes hard = budget_->limit().hard;
   Verdict verdict;
-  if (peak > hard && ran_leanest) verdict.refusal = refusal_of(trace, hard);
+  if (trace.measured_peak() > hard && ran_leanest) verdict.refusal = refusal_of(trace, hard);
+  Bytes& last_gap = trace.segments.empty() ? trace.gap : trace.segments.back().gap;
+  last_gap = std::max(last_gap, trace.caller);
+  const Bytes peak = trace.measured_peak();
   if (peak > hard)
     verdict.warning = concat("a step took ", size_text(peak - hard), " more than its budget");
 

@@ -17,6 +17,7 @@ namespace lowtide {
 struct CallShape {
   std::vector<std::int64_t> sizes;  // Of all its tensor arguments, one after the other.
   bool accumulating = false;        // As in Usage.
+  std::string module;               // The path of the one that is called.
 
   // A call of this shape takes at least as much memory as one of that.
   [[nodiscard]] bool covers(const CallShape& other) const;

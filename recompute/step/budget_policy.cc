@@ -34,12 +34,15 @@ PlannedCall BudgetPolicy::plan(const Request& request, Limit limit, bool is_usag
     call = planner_.plan(request, limit.goal, source);  // The costs may be more exact by now.
   }
   if (call.peak > limit.hard) {
-    warn_once(limit, concat("the outputs that are held or differentiated take a step to ",
-                            size_text(call.peak), ", which is more than its budget"));
-  } else if (budget_.kind() == MemoryBudget::Kind::kAuto && !limit.goal.is_met_by(call.peak)) {
+    if (!is_usage_known) return call;  // What the caller takes is only a guess so far.
+    warn_once(limit,
+              concat("the outputs that are held, and what is computed from them, take a step to ",
+                     size_text(call.peak), ", which is more than its budget"));
+  } else if (budget_.kind() == MemoryBudget::Kind::kAuto &&
+             !budget_.limit().goal.is_met_by(call.peak)) {
     warn_once(limit,
               concat("even the smallest schedule may not fit the memory that is free: it takes ",
-                     size_text(call.peak), ", and ", size_text(limit.goal.allowance()),
+                     size_text(call.peak), ", and ", size_text(budget_.limit().goal.allowance()),
                      " are safe to use"));
   }
   return call;

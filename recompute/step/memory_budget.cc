@@ -2,6 +2,7 @@
 #include "core/strings.h"
 
 #include <algorithm>
+#include <bit>
 #include <cctype>
 #include <charconv>
 #include <cmath>
@@ -17,6 +18,12 @@ constexpr double kFreeMargin = 0.08;
 constexpr double kGrowth = 1.15;
 constexpr double kAfterFailure = 0.8;
 constexpr double kNegligible = 0.05;
+// Work that the planner cannot divide may take this fraction of a budget.
+constexpr Bytes kPartDivisor = 3;
+// Below this, work is not worth a loop.
+constexpr Bytes kSmallestDivided = Bytes{512} << 10;
+constexpr Bytes kWeightDivisor = 8;
+constexpr std::int64_t kFewestRows = 8;
 
 Bytes scaled(Bytes bytes, double factor) {
   return static_cast<Bytes>(std::min(static_cast<double>(bytes) * factor, kLargest));
@@ -91,6 +98,52 @@ bool BudgetState::is_negligible(Bytes bytes) const {
   // A level or a plan without a budget asks for a saving, but does not say how large a one.
   return budget_.kind != MemoryBudget::Kind::kNone &&
          bytes <= scaled(limit().goal.allowance(), kNegligible);
+}
+
+// A share is one of what the step takes undivided, which the first graph shows.
+bool BudgetState::is_unknown() const {
+  return budget_.kind == MemoryBudget::Kind::kShare && largest_peak_ == 0;
+}
+
+Bytes BudgetState::room_for_parts() const {
+  const std::scoped_lock lock(mutex_);
+  if (prefers_smallest_parts_) return 0;
+  if (is_unknown()) return kUnlimitedBytes;
+  return limit().goal.allowance() / kPartDivisor;
+}
+
+bool BudgetState::is_pressed_by(Bytes bytes) const {
+  return bytes > std::max(room_for_parts(), kSmallestDivided);
+}
+
+// Fewer rows than take a small part of the weight, which each chunk reads, or half of the fixed
+// bytes, would cost much time and save little.
+std::int64_t BudgetState::rows_at_once(Bytes row, Bytes fixed, Bytes weight) const {
+  const Bytes room =
+      std::max({room_for_parts() - fixed, fixed / 2, weight / kWeightDivisor, kSmallestDivided});
+  const auto rows = static_cast<std::uint64_t>(room / std::max<Bytes>(row, 1));
+  return std::max(static_cast<std::int64_t>(std::bit_floor(rows)), kFewestRows);
+}
+
+bool BudgetState::prefer_smallest_parts() {
+  const std::scoped_lock lock(mutex_);
+  const bool had_room = room_for_parts() > 0;
+  prefers_smallest_parts_ = true;
+  return had_room;
+}
+
+bool BudgetState::has_room_without_gradients(Bytes bytes) const {
+  const Bytes held = open_calls_.held();
+  const std::scoped_lock lock(mutex_);
+  const Goal goal = limit().goal;
+  return is_unknown() ||
+         bytes <= std::max((goal.is_smallest() ? training_peak_ : goal.allowance()) - held,
+                           kSmallestDivided);
+}
+
+void BudgetState::note_training_peak(Bytes bytes) {
+  const std::scoped_lock lock(mutex_);
+  training_peak_ = bytes;
 }
 
 void BudgetState::note_out_of_memory(Bytes predicted_peak) {

@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "recompute/step/goal.h"
+#include "recompute/step/open_calls.h"
 
 namespace lowtide {
 
@@ -59,11 +60,29 @@ class BudgetState {
   // comes out of a budget in bytes. What each product takes for a while comes on top of a share.
   void set_workspaces(Bytes lasting, Bytes passing);
   [[nodiscard]] Bytes passing_workspace() const;
+  // Work that takes so much memory at once should be done in parts.
+  [[nodiscard]] bool is_pressed_by(Bytes bytes) const;
+  // How many rows to give at a time to a function that takes `row` bytes for each of them, and
+  // `fixed` bytes in any case. It multiplies them by a weight of that many bytes.
+  [[nodiscard]] std::int64_t rows_at_once(Bytes row, Bytes fixed, Bytes weight) const;
+  // Both answer as for the smallest goal from now on. False if they did so already.
+  bool prefer_smallest_parts();
+
+  // A call without gradients may take this much. Under "min", that is as much as a training step.
+  [[nodiscard]] bool has_room_without_gradients(Bytes bytes) const;
+  void note_training_peak(Bytes bytes);
+
+  [[nodiscard]] OpenCalls& open_calls() { return open_calls_; }
 
  private:
+  [[nodiscard]] bool is_unknown() const;
+  [[nodiscard]] Bytes room_for_parts() const;
+
   MemoryBudget budget_;
   mutable std::recursive_mutex mutex_;
-  Bytes largest_peak_ = 0;
+  OpenCalls open_calls_;
+  bool prefers_smallest_parts_ = false;
+  Bytes largest_peak_ = 0, training_peak_ = 0;
   Bytes lasting_ = 0, passing_ = 0;
   Bytes free_ = kUnlimitedBytes;
   Bytes cap_ = kUnlimitedBytes;

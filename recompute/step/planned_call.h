@@ -26,6 +26,7 @@ struct PlannedCall {
   std::shared_ptr<const LoweredPlan> plan;
   Bytes peak = 0;      // With `built`.
   Bytes built = 0;     // See Variant::built_bytes().
+  Bytes held = 0;      // Between its two passes.
   double seconds = 0;  // With `transfer_seconds`.
   double transfer_seconds = 0;
   std::shared_ptr<const ArenaPlan> arena;  // If set, `peak` is by its count.

@@ -41,6 +41,9 @@ void StepReport::append(const StepReport& segment) {
   chunked_regions += segment.chunked_regions;
   fused_kernels += segment.fused_kernels;
   recomputed.insert(recomputed.end(), segment.recomputed.begin(), segment.recomputed.end());
+  for (const std::string& line : segment.unchunked) {
+    if (std::ranges::count(unchunked, line) == 0) unchunked.push_back(line);
+  }
   for (const PlanRow& row : segment.table) {
     const auto same = std::ranges::find(table, row.config, &PlanRow::config);
     if (same == table.end()) {

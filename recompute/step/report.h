@@ -25,6 +25,7 @@ struct StepReport {
   int fused_kernels = 0;
   std::vector<RecomputedNode> recomputed;  // In forward order.
   std::vector<PlanRow> table;
+  std::vector<std::string> unchunked;  // See StepPlanner::unchunked().
 
   // Adds the counts and lists of a later segment.
   void append(const StepReport& segment);

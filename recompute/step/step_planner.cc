@@ -221,7 +221,8 @@ class StepPlanner::Planning {
     const Bindings sizes = complete_bindings(plain, request_.sizes);
     std::vector<WideRegion> heads;
     for (const WideRegion& region : variants_.regions()) {
-      if (!region.inner && region.early && widest(plain, region, sizes) >= kLargeHead)
+      if (region.kind == WideRegion::Kind::kHead && region.early &&
+          widest(plain, region, sizes) >= kLargeHead)
         heads.push_back(region);
     }
     return std::ranges::count(request_.built, true) > 0
@@ -395,13 +396,29 @@ std::vector<PlannedCall> StepPlanner::curve(const Request& request, int points, 
 BudgetError StepPlanner::refusal(Bytes budget, const PlannedCall& smallest,
                                  const Request& request) {
   const Graph& graph = smallest.graph();
+  std::string text = describe_peak(
+      graph, smallest.plan->program, complete_bindings(graph, request.sizes),
+      smallest.variant->usage_for(request.usage), costs(*smallest.variant, request.sizes).scratch);
+  for (const std::string& line : unchunked(smallest, request.sizes)) text += '\n' + line;
+  return {budget, smallest.peak, text};
+}
+
+std::vector<std::string> StepPlanner::unchunked(const PlannedCall& call,
+                                                const Bindings& sizes) const {
   const Graph& plain = whole()->optimized.plain;
-  return {budget, smallest.peak,
-          describe_peak(graph, smallest.plan->program, complete_bindings(graph, request.sizes),
-                        smallest.variant->usage_for(request.usage),
-                        costs(*smallest.variant, request.sizes).scratch) +
-              refusals_text(plain, variants_.regions(), complete_bindings(plain, request.sizes),
-                            smallest.peak / kNamedFraction)};
+  return unchunked_regions(plain, regions(), complete_bindings(plain, sizes),
+                           call.peak / kNamedFraction);
+}
+
+Bytes StepPlanner::unchunkable_head(const Bindings& sizes) const {
+  const Graph& plain = whole()->optimized.plain;
+  Bytes bytes = 0;
+  for (const WideRegion& region : regions()) {
+    if (region.refusal.empty() || region.kind != WideRegion::Kind::kHead || region.is_kept)
+      continue;
+    bytes += widest(plain, region, complete_bindings(plain, sizes));
+  }
+  return bytes;
 }
 
 bool StepPlanner::has_planned(const Request& request) const {

@@ -28,6 +28,7 @@ class StepPlanner {
   [[nodiscard]] const std::shared_ptr<const Variant>& whole() const {
     return variants_.whole().variant;
   }
+  [[nodiscard]] const std::vector<WideRegion>& regions() const { return variants_.regions(); }
   // A step that starts without gradients, and whose caller holds and differentiates only the loss.
   [[nodiscard]] Request plain_request(Bindings sizes = {}) const;
 
@@ -43,6 +44,11 @@ class StepPlanner {
                                  Goal most = {});
   // For a budget that `smallest` exceeds.
   BudgetError refusal(Bytes budget, const PlannedCall& smallest, const Request& request);
+  // Names the regions that cannot be chunked and weigh on that call's peak, with the reasons.
+  [[nodiscard]] std::vector<std::string> unchunked(const PlannedCall& call,
+                                                   const Bindings& sizes) const;
+  // The scores of the heads whose rows some op of the graph needs whole.
+  [[nodiscard]] Bytes unchunkable_head(const Bindings& sizes) const;
 
   [[nodiscard]] SizeKey key_of(const Request& request) const {
     return variants_.key_of(request.sizes);

@@ -53,6 +53,8 @@ StoredPlan::StoredPlan(const DiskCache* cache, const Graph& graph, const Binding
   key_ += "limit";
   add(budget);
   add(usage.between);
+  add(usage.beside);
+  key_ += "\ncopies " + real_text(usage.copies);
   add(static_cast<int>(costs.has_arena));
   key_ += "\nhost";  // Free memory varies, so only its order of magnitude counts.
   add(std::bit_width(static_cast<std::uint64_t>(costs.link.capacity)));

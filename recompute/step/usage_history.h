@@ -1,6 +1,8 @@
 #pragma once
 
+#include <deque>
 #include <map>
+#include <optional>
 #include <vector>
 
 #include "recompute/step/planned_call.h"
@@ -12,6 +14,14 @@ struct ObservedUsage {
   std::vector<bool> seeded, held;
   std::map<int, bool> built;  // By lazy output.
 };
+
+// What the caller allocated from the end of a call's forward to the start of its backward.
+struct CallerMemory {
+  Bytes peak = 0, left = 0;
+};
+
+// What to expect of a whole step's caller before a backward has been seen.
+Usage first_usage(const Graph& graph);
 
 // Expects each call of a graph to be used as the latest one was.
 class UsageHistory {
@@ -27,8 +37,16 @@ class UsageHistory {
   void note_sizes(const Graph& graph, const Bindings& actual);
   // True if that was not expected.
   bool note_backward(const Variant& variant, ObservedUsage observed);
+  // Comes after note_backward(), and gives the same. The largest of the latest steps counts.
+  bool note_caller(const PlannedCall& call, const Bindings& sizes, CallerMemory measured);
 
  private:
+  struct CallerSample {
+    Bytes between = 0, beside = 0;
+    std::optional<double> copies;  // Unknown if the outputs were lazy.
+  };
+
+  std::deque<CallerSample> callers_;
   Usage usage_;  // By captured output, as is `built_`.
   std::vector<bool> built_;
   Bindings largest_;

@@ -59,7 +59,9 @@ PlannedCall VariantPlanner::evaluate(std::shared_ptr<const LoweredPlan> plan) co
   if (keeping_ && keeping_->plan == plan) return *keeping_;
   PlannedCall call{.variant = variant_, .plan = std::move(plan), .built = built_};
   const auto& [schedule, program] = *call.plan;
-  call.peak = simulate(graph_, program, sizes_, usage_, costs_.scratch).peak + built_;
+  const MemoryForecast memory = simulate(graph_, program, sizes_, usage_, costs_.scratch);
+  call.peak = memory.peak + built_;
+  call.held = memory.stashed;
   if (!schedule.transfers.empty()) {
     call.transfer_seconds =
         TransferPlanner(graph_, sizes_, usage_, costs_, demands_).seconds(schedule, program);

@@ -36,7 +36,7 @@ VariantSet::Member& VariantSet::chunked(const std::vector<Record>& chunks, std::
   return members_.emplace_back(Member{std::make_shared<Variant>(captured_, options), order});
 }
 
-const std::vector<WideRegion>& VariantSet::regions() {
+const std::vector<WideRegion>& VariantSet::regions() const {
   if (regions_) return *regions_;
   const Optimized& optimized = whole().variant->optimized;
   const bool plan_has_chunks =

@@ -40,7 +40,7 @@ class VariantSet {
   Member& chunked(const std::vector<Record>& chunks, std::size_t order);
 
   // Empty where the options rule chunking out.
-  const std::vector<WideRegion>& regions();
+  [[nodiscard]] const std::vector<WideRegion>& regions() const;
   [[nodiscard]] SizeKey key_of(const Bindings& sizes) const;
 
   void measure(Member& member, const Bindings& sizes, CostSource& source);
@@ -63,7 +63,7 @@ class VariantSet {
   PipelineOptions options_;
   std::deque<Member> members_;
   std::set<std::string> size_symbols_;
-  std::optional<std::vector<WideRegion>> regions_;
+  mutable std::optional<std::vector<WideRegion>> regions_;
   std::optional<StepMeasurements> latest_step_;
 };
 

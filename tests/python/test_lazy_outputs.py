@@ -220,7 +220,7 @@ def test_a_kept_loss_keeps_nothing_of_it(pair):
     gc.disable()
     try:
         logits = both_logits(pair, labelled=False)[0]
-        output = weakref.ref(logits._rows.output)
+        output = weakref.ref(logits._rows.outputs[0])
         loss = logits[:, 1:].logsumexp(-1).mean() + logits.std()
         loss.backward()
         del logits

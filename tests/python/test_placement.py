@@ -11,7 +11,7 @@ from torch import nn
 
 import tiny_models
 from lowtide import CaptureError, HierarchicalORTModule, LowtideError, ORTModule, PlanError
-from lowtide._capture.region import Callee
+from lowtide._capture.region import Callee, Compiled
 from lowtide._capture.remote_weights import RemoteWeights
 from lowtide._native import C
 from lowtide._placement_settings import read_placement
@@ -184,11 +184,11 @@ def test_capture_sees_a_weight_at_home_wherever_it_is():
 
     def compiler(trace):
         traces.append(trace.text)
-        return lambda inputs, replay: [torch.zeros(3, 4)]
+        return Compiled(None, lambda _: lambda inputs, replay: [torch.zeros(3, 4)])
 
     remote = RemoteWeights(list(layer.parameters()), torch.device("cpu"))
     with remote.for_capture():
-        ORTModule(layer)._lowtide_engine._whole.region.call(
+        ORTModule(layer)._lowtide_engine._root.whole.region.call(
             compiler, Callee(layer), (torch.randn(3, 4),), {}
         )
     assert "meta" not in traces[0] and traces[0].count("lowtide.gradient") == 2

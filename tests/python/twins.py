@@ -24,7 +24,7 @@ _RELATIVE_16_BIT = 2e-2
 
 def graph_text(wrapper):
     """The graph that its latest call ran."""
-    return _graph_text(wrapper._lowtide_engine._whole.latest)
+    return _graph_text(wrapper._lowtide_engine._root.whole.latest)
 
 
 def product_bytes(device):
@@ -116,7 +116,7 @@ class Twins:
     def _eager_repeats(self, device):
         if device.type == "cpu" or simulator.IS_ACTIVE:
             return True
-        is_one_graph = self.wrapped._lowtide_engine._whole.latest and not self.report.fallbacks
+        is_one_graph = self.wrapped._lowtide_engine._root.whole.latest and not self.report.fallbacks
         return is_one_graph and not _UNORDERED.search(graph_text(self.wrapped))
 
     def step(self, *args, loss=total_loss, **kwargs):

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/actions/chunk/chunk_rewrite.h"
+#include "core/actions/chunk/query_blocks.h"
 
 namespace lowtide {
 namespace {
@@ -31,6 +32,12 @@ Record chunk_record(const Graph& graph, const std::vector<NodeId>& nodes, std::i
   return record;
 }
 
+Record chunk_queries_record(const Graph& graph, NodeId seed, std::int64_t queries) {
+  return {.action = std::string(kChunkQueriesAction),
+          .nodes = {node_name(graph, seed)},
+          .parameters = {{"rows", std::to_string(queries)}}};
+}
+
 void chunk_regions(Graph& graph, std::span<const Record> records,
                    std::vector<SkippedRecord>& skipped) {
   const Graph before = graph;
@@ -38,22 +45,33 @@ void chunk_regions(Graph& graph, std::span<const Record> records,
   const NodeIndex index(before);
   GraphEditor editor(graph);
   std::set<NodeId> taken;
+  const auto take = [&](const std::vector<NodeId>& used) {
+    if (std::ranges::any_of(used, [&](NodeId n) { return taken.contains(n); })) {
+      throw Unchunkable("another region has one of its nodes");
+    }
+    taken.insert(used.begin(), used.end());
+  };
   std::vector<const Record*> applied;
   for (const Record& record : records) {
     const std::vector<NodeId> nodes = index.find(record, skipped);
     if (nodes.empty()) continue;
     try {
       const std::int64_t rows = rows_parameter(record);
-      const ChunkRegion region(before, flow, nodes);
-      const bool early = parameter(record, "backward") == "early";
-      if (early && !region.lead) throw Unchunkable("its backward cannot run early");
-      std::vector<NodeId> used = nodes;
-      if (early) std::ranges::copy(region.lead->nodes, std::back_inserter(used));
-      if (std::ranges::any_of(used, [&](NodeId n) { return taken.contains(n); })) {
-        throw Unchunkable("another region has one of its nodes");
+      if (record.action == kChunkQueriesAction) {
+        const QueryRegion region(before, flow, nodes.front());
+        std::vector<NodeId> used;
+        for (const auto& [n, use] : region.uses) used.push_back(n);
+        take(used);
+        rewrite_in_query_blocks(before, region, rows, graph, editor);
+      } else {
+        const ChunkRegion region(before, flow, nodes);
+        const bool early = parameter(record, "backward") == "early";
+        if (early && !region.lead) throw Unchunkable("its backward cannot run early");
+        std::vector<NodeId> used = nodes;
+        if (early) std::ranges::copy(region.lead->nodes, std::back_inserter(used));
+        take(used);
+        rewrite_region(before, region, rows, early, graph, editor);
       }
-      taken.insert(used.begin(), used.end());
-      rewrite_region(before, region, rows, early, graph, editor);
       applied.push_back(&record);
     } catch (const Unchunkable& error) {
       skipped.push_back({record, error.what()});

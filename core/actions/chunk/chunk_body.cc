@@ -27,13 +27,6 @@ Node like(const Node& model, std::string op, std::vector<Argument> arguments) {
   return node;
 }
 
-void replace_operands(Node& node, const std::vector<ValueId>& values) {
-  auto next = values.begin();
-  for_each_leaf(node.arguments, [&](Argument& argument) {
-    if (auto* reference = std::get_if<ValueRef>(&argument.data)) reference->id = *next++;
-  });
-}
-
 }  // namespace
 
 ChunkBody::ChunkBody(const Graph& outer, const ChunkRegion& region, const Symbol& symbol,

@@ -103,10 +103,33 @@ Expr ChunkedNode::workspace(const Graph& body) const {
   for (const Output& output : body.outputs) {
     const Value& value = body.values[output.value];
     const std::string dtype = summing_dtype(value.dtype);
-    if (row_axis(value) != kNone || dtype == value.dtype) continue;
-    bytes = bytes + (product(value.shape) * element_bytes(dtype));
+    if (row_axis(value) != kNone) continue;
+    if (dtype != value.dtype) bytes = bytes + (product(value.shape) * element_bytes(dtype));
+    if (value.shape.size() > 2) bytes = bytes + value.bytes;  // Only matrices are added in place.
   }
   return bytes;
+}
+
+Symbol declare_chunk_rows(Graph& graph, const std::string& stem, const Expr& rows,
+                          std::int64_t chunk_rows) {
+  Symbol symbol{.name = stem + "_rows",
+                .hint = chunk_rows,
+                .upper_bound = Expr::call("min", {rows, chunk_rows})};
+  while (std::ranges::count(graph.symbols, symbol.name, &Symbol::name) > 0) symbol.name += '_';
+  return graph.symbols.emplace_back(std::move(symbol));
+}
+
+Node loop_node(const Graph& graph, ChunkedNode loop, std::shared_ptr<const Body> body,
+               const std::vector<ValueId>& operands, const std::vector<ValueId>& results) {
+  for (const ValueId id : results) {
+    loop.results.push_back({graph.values[id].dtype, graph.values[id].shape});
+  }
+  Node node{.op = std::string(ops::kChunked),
+            .arguments = loop.arguments(operands, body->graph),
+            .results = results};
+  node.scratch = loop.workspace(body->graph);
+  node.body = std::move(body);
+  return node;
 }
 
 Usage chunked_usage(const Graph& graph, const std::vector<LazyOutputSpec>& lazy,

@@ -12,7 +12,9 @@ namespace lowtide {
 // The arguments of a `lowtide.chunked` node, beside its operands.
 //
 // An input or output of the body that has `symbol` among its sizes holds one chunk of the rows of
-// its operand or result. Any other input is the whole operand; any other output is summed.
+// its operand or result. If the sizes before it are all 1, the rows are those dimensions flattened,
+// and else they are that dimension alone. Any other input is the whole operand; any other output is
+// summed.
 struct ChunkedNode {
   enum class Mode : std::uint8_t {
     kRun,
@@ -47,6 +49,13 @@ struct ChunkedNode {
   // results.
   [[nodiscard]] Expr workspace(const Graph& body) const;
 };
+
+// Adds the symbol for the rows of one chunk, under a name that starts with `stem`.
+Symbol declare_chunk_rows(Graph& graph, const std::string& stem, const Expr& rows,
+                          std::int64_t chunk_rows);
+// The node for that loop. It fills in `loop.results`.
+Node loop_node(const Graph& graph, ChunkedNode loop, std::shared_ptr<const Body> body,
+               const std::vector<ValueId>& operands, const std::vector<ValueId>& results);
 
 // An output that the graph does not compute. In its place it returns a placeholder, and after its
 // own outputs all that is needed to compute any of the rows.

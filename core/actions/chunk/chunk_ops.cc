@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
+#include <span>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -33,7 +35,7 @@ bool is_elementwise(const Node& node) {
       "bitwise_not", "clone", "_to_copy", "zeros_like", "ones_like", "full_like", "tanh_backward",
       "sigmoid_backward", "silu_backward", "gelu_backward", "mish_backward", "elu_backward",
       "threshold_backward", "leaky_relu_backward", "softplus_backward", "hardtanh_backward",
-      "hardswish_backward"};
+      "hardswish_backward", "native_dropout_backward", "isneginf"};
   // clang-format on
   return names.contains(bare_name(node)) || node.op == ops::kTangent || node.op == ops::kShare;
 }
@@ -42,6 +44,7 @@ int dims_argument(const Node& node) {
   // clang-format off
   static const std::unordered_map<std::string_view, int> positions{
       {"aten._softmax.default", 1}, {"aten._softmax_backward_data.default", 2},
+      {"aten._safe_softmax.default", 1}, {"aten.all.dim", 1}, {"aten.any.dim", 1},
       {"aten._log_softmax.default", 1}, {"aten._log_softmax_backward_data.default", 2},
       {"aten.logsumexp.default", 1}, {"aten.sum.dim_IntList", 1}, {"aten.mean.dim", 1},
       {"aten.amax.default", 1}, {"aten.amin.default", 1}, {"aten.argmax.default", 1},
@@ -58,6 +61,22 @@ int dims_argument(const Node& node) {
   const auto found = positions.find(node.op);
   const bool is_listed = found != positions.end() && found->second < std::ssize(node.arguments);
   return is_listed ? found->second : kNone;
+}
+
+std::vector<int> named_dims(const Argument& argument, std::size_t rank) {
+  std::vector<int> dims;
+  const std::span<const Argument> alone(&argument, 1);
+  for_each_leaf(alone, [&](const Argument& leaf) {
+    const auto* expr = std::get_if<Expr>(&leaf.data);
+    if (expr == nullptr) return;
+    const auto dim = expr->as_integer();
+    dims.push_back(dim ? static_cast<int>(*dim < 0 ? *dim + std::int64_t(rank) : *dim) : kNone);
+  });
+  if (dims.empty()) {
+    dims.resize(rank);
+    std::iota(dims.begin(), dims.end(), 0);
+  }
+  return dims;
 }
 
 bool is_reshape(const Node& node) {

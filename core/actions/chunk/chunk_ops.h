@@ -17,6 +17,9 @@ bool is_elementwise(const Node& node);
 // For an op that works along some dimensions and leaves the others apart: the position of the
 // argument that names the former. Else kNone.
 int dims_argument(const Node& node);
+// The dimensions that such an argument names. None and an empty list stand for all of them, and one
+// that is not a constant gives kNone.
+std::vector<int> named_dims(const Argument& argument, std::size_t rank);
 // The view only regroups dimensions.
 bool is_reshape(const Node& node);
 // The position of the argument that gives the sizes of the node's result, or kNone.

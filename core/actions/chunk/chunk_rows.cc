@@ -1,7 +1,6 @@
 #include "core/actions/chunk/chunk_rows.h"
 
 #include <algorithm>
-#include <numeric>
 #include <utility>
 
 #include "core/actions/chunk/chunk_ops.h"
@@ -22,23 +21,6 @@ RowAxis prefix_with(const Expr& rows, const Value& value) {
 std::vector<Expr> lead(const Value& value, RowAxis axis) {
   return {value.shape.begin(),
           value.shape.begin() + std::min<std::ptrdiff_t>(axis + 1, std::ssize(value.shape))};
-}
-
-// None and an empty list stand for every dimension. One that is not a constant gives kNone.
-std::vector<int> named_dims(const Argument& argument, std::size_t rank) {
-  std::vector<int> dims;
-  const std::span<const Argument> alone(&argument, 1);
-  for_each_leaf(alone, [&](const Argument& leaf) {
-    const auto* expr = std::get_if<Expr>(&leaf.data);
-    if (expr == nullptr) return;
-    const auto dim = expr->as_integer();
-    dims.push_back(dim ? static_cast<int>(*dim < 0 ? *dim + std::int64_t(rank) : *dim) : kNone);
-  });
-  if (dims.empty()) {
-    dims.resize(rank);
-    std::iota(dims.begin(), dims.end(), 0);
-  }
-  return dims;
 }
 
 bool is_transpose(const Node& view, std::size_t rank) {

@@ -26,11 +26,7 @@ ChunkWriter::ChunkWriter(Graph& graph, GraphEditor& editor, const ChunkRegion& r
   const Value& seed = graph.values[defined_values(graph.nodes[region.seed]).front()];
   name_ = seed.name + "_chunked";
   device_ = seed.device;
-  symbol_ = {.name = seed.name + "_rows",
-             .hint = chunk_rows,
-             .upper_bound = Expr::call("min", {seed.shape.front(), chunk_rows})};
-  while (std::ranges::count(graph.symbols, symbol_.name, &Symbol::name) > 0) symbol_.name += '_';
-  graph.symbols.push_back(symbol_);
+  symbol_ = declare_chunk_rows(graph, seed.name, seed.shape.front(), chunk_rows);
 }
 
 ChunkedNode ChunkWriter::loop(ChunkedNode::Mode mode) const {
@@ -75,15 +71,7 @@ ValueId ChunkWriter::cast(ValueId value, const std::string& dtype) {
 void ChunkWriter::add_loop(ChunkedNode loop, std::shared_ptr<const Body> body,
                            const std::vector<ValueId>& operands,
                            const std::vector<ValueId>& results) {
-  for (const ValueId id : results) {
-    loop.results.push_back({graph_.values[id].dtype, graph_.values[id].shape});
-  }
-  Node node{.op = std::string(ops::kChunked),
-            .arguments = loop.arguments(operands, body->graph),
-            .results = results};
-  node.scratch = loop.workspace(body->graph);
-  node.body = std::move(body);
-  editor_.add_node(std::move(node), anchor);
+  editor_.add_node(loop_node(graph_, std::move(loop), std::move(body), operands, results), anchor);
 }
 
 ValueId ChunkWriter::become(ValueId old, ValueId value) {

@@ -12,11 +12,12 @@ import torch
 from lowtide._capture.joint.ir import Value
 from lowtide._capture.joint.recorder import Recorder
 from lowtide._python_ops.invocation import Invocation, as_tuple
-from lowtide._python_ops.record import Record, operand_bytes, undone
+from lowtide._python_ops.record import Record, operand_bytes
 from lowtide._python_ops.registry import qualified_name, verdict
 from lowtide._python_ops.runtime import PythonOp
 from lowtide._python_ops.sizes import Formula, features_of, fit
 from lowtide._python_ops.surroundings import Surroundings
+from lowtide._python_ops.trial import undone
 from lowtide._state import Precision
 from lowtide._torch.fake import FakeTensor, active_fake_mode, assume_true, detect_fake_mode
 

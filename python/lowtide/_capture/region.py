@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import fx
@@ -18,10 +19,12 @@ from lowtide._capture.handlers import HANDLED
 from lowtide._capture.joint.tracer import JointGraph, trace
 from lowtide._capture.replay import EagerGraph, HiddenState
 from lowtide._capture.sources import Names, definition_of, frames_at
-from lowtide._errors import CaptureError, GraphMiss
+from lowtide._capture.tail import cut_after_head
+from lowtide._errors import CaptureError, GraphMiss, StaleGraph
+from lowtide._native import C
 from lowtide._progress import Stopwatch
 from lowtide._python_ops.registry import verdict
-from lowtide._python_ops.runtime import StaleSizes
+from lowtide._python_ops.row_chunks.chunker import RowChunker
 from lowtide._runtime.kv_cache import UnusedCache
 from lowtide._torch.dispatch import attention_switches
 
@@ -38,8 +41,14 @@ _GLOBAL_HOOKS = [
 ]  # fmt: skip
 
 
-class Compiler(Protocol):
-    def __call__(self, trace: JointGraph) -> Runner: ...
+@dataclass
+class Compiled:
+    session: C.Session | None  # None if the graph has no ops.
+    # For the graph that is going to be used. It is told whether Python runs the rest of the call.
+    adopt: Callable[[bool], Runner]
+
+
+Compiler = Callable[[JointGraph], Compiled]
 
 
 @dataclass(eq=False)
@@ -88,6 +97,8 @@ class Context:
     cache: UnusedCache
     announce_replay: Callable[[], None]
     may_split: bool  # Python can step in for what is cheaper to leave uncaptured.
+    row_chunker: RowChunker | None
+    has_divisible_head: bool = False  # Under a smaller budget, a capture might divide it further.
     clock: Stopwatch = field(default_factory=Stopwatch)
     sizes: VaryingSizes = field(default_factory=VaryingSizes)
 
@@ -151,7 +162,7 @@ class Region:
                 return capture.translation.run(module, given, kwargs)
             except GraphMiss as miss:
                 last_miss = str(miss)
-                is_stale = isinstance(miss, StaleSizes)
+                is_stale = isinstance(miss, StaleGraph)
                 site.captures = [c for c in before if not (is_stale and c is capture)]
                 attempts += known is None
                 if attempts == _MAX_ATTEMPTS or (known is None and not is_stale):
@@ -183,7 +194,12 @@ class Region:
     ) -> _Capture:
         module, is_function = callee.module, callee.function is not None
         intercepts = Intercepts(
-            module, self._size_runs, callee.is_edge, self._context.may_split, self._context.sizes
+            module,
+            self._size_runs,
+            callee.is_edge,
+            self._context.may_split,
+            self._context.sizes,
+            self._context.row_chunker,
         )
         # Dynamo may hold on to its backend, which must then hold neither the call nor the model.
         names = Names(module, callee.path, args[is_function:], kwargs, callee.function)
@@ -219,14 +235,38 @@ class Region:
     ) -> GraphCall:
         intercepts.check()
         deferred, intercepts.conditions["cache"] = self._context.cache.choose(cache_entries(graph))
-        traced = trace(graph, examples, names, deferred)
         functions = intercepts.functions
+        traced = trace(graph, examples, names, deferred)
+        compiled, tail, watched = compiler(traced), None, None
+        session = compiled.session
+        cut = cut_after_head(graph) if session and session.unchunkable_bytes() else None
+        self._context.has_divisible_head |= functions.has_head or cut is not None
+        if session and cut and not session.is_pressed_by_head([]):
+            watched = session
+        elif session and cut:
+            with contextlib.suppress(CaptureError):
+                own = {cut.nodes[node] for node in deferred if node in cut.nodes}
+                shorter = trace(cut.module, examples, names, own)
+                other = compiler(shorter)
+                if (
+                    other.session
+                    and other.session.unchunkable_bytes() < session.unchunkable_bytes()
+                ):
+                    graph, traced, compiled, tail = cut.module, shorter, other, cut.tail
+        runner = compiled.adopt(tail is not None)
         hidden_state = functools.partial(HiddenState.now, functions.generators, functions.writers)
         return GraphCall(
-            compiler(traced),
+            functools.partial(_run_unless_pressed, watched, runner) if watched else runner,
             EagerGraph(graph, examples, traced, self._context.announce_replay),
             traced.constants,
             hidden_state if traced.is_random else None,
             any(node.meta.get(HANDLED) for node in graph.graph.nodes),
             self._context.cache.defer,
+            tail,
         )
+
+
+def _run_unless_pressed(session: C.Session, runner: Runner, inputs: list[Any], replay: Any) -> Any:
+    if session.is_pressed_by_head(inputs):
+        raise StaleGraph("its head has become too large to stay whole")
+    return runner(inputs, replay)

@@ -96,7 +96,7 @@ class EagerGraph:
             if wanted and not waiting and len(wanted) < len(self._returned):
                 break
             if node not in values:
-                values[node] = _call(node, *fx.map_arg((node.args, node.kwargs), values.get))
+                values[node] = run_node(node, *fx.map_arg((node.args, node.kwargs), values.get))
             if node in waiting:
                 waiting.remove(node)
                 kept[node] = keep(values[node])
@@ -106,9 +106,9 @@ class EagerGraph:
         return {position: kept[self._returned[position]] for position in wanted}
 
 
-def _call(node: fx.Node, args: Any, kwargs: Any) -> Any:
+def run_node(node: fx.Node, args: Any, kwargs: Any) -> Any:
     if isinstance(node.target, LayerSite):
-        return node.target.run(args, _call)
+        return node.target.run(args, run_node)
     if isinstance(node.target, FunctionSite):
         return node.target.apply(args)
     if isinstance(node.target, str):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import sys
 import weakref
 from collections.abc import Callable
@@ -13,7 +14,9 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lowtide._errors import LowtideError
-from lowtide._lazy import loop, ops
+from lowtide._lazy import handlers, loop
+from lowtide._lazy.indexing import View
+from lowtide._lazy.mapping import overlaid
 from lowtide._lazy.rows import Rows
 from lowtide._lazy.stand_in import StandIn, describe, is_built_by_stand_in
 from lowtide._native import C
@@ -42,7 +45,7 @@ def gradient_entries(outputs: Any) -> list[torch.Tensor]:
     entries = []
     for leaf in tree_leaves(outputs):
         if isinstance(leaf, LazyTensor):  # Its gradient may go straight to the rows' sources.
-            entries += leaf._rows.output.ports
+            entries += leaf._ports()
         if torch.is_tensor(leaf) and leaf.requires_grad:
             entries.append(leaf)
     return entries
@@ -51,8 +54,7 @@ def gradient_entries(outputs: Any) -> list[torch.Tensor]:
 def _stand_for(output: C.LazyOutput) -> torch.Tensor:
     _watch_optimizers()
     _live_outputs.add(output)
-    model = output.placeholder
-    return _wrap(Rows(output, tuple(model.shape), model.dtype, bool(output.ports)))
+    return _wrap(Rows.of(output))
 
 
 @functools.cache
@@ -81,7 +83,7 @@ class _Part:
 
 
 class LazyTensor(StandIn):
-    """Computes the rows that an op needs, a chunk at a time where ops.py knows how.
+    """Computes the rows that an op needs, a chunk at a time where handlers.py knows how.
 
     Any other op makes it build its values, and from then on it stands for those.
     """
@@ -90,6 +92,7 @@ class LazyTensor(StandIn):
     _history: Any  # Its grad_fn, unless a Function of the caller's has returned it since.
     _parent: tuple[LazyTensor, _View] | None  # If it is a view.
     _parts: list[_Part]  # If it is no view: its views whose values have been built on their own.
+    _views: list[weakref.ref[LazyTensor]]
     _is_bypassed: bool  # Some of its gradient goes straight to the rows' sources.
 
     @classmethod
@@ -103,15 +106,15 @@ class LazyTensor(StandIn):
             for lazy in () if is_question else lazies:
                 lazy._lineage()[-1]._take_in_parts()
             if name == "register_hook" and _is_fsdps(args[1]):
-                return [port.register_hook(args[1]) for port in args[0]._rows.output.ports]
+                return [port.register_hook(args[1]) for port in args[0]._ports()]
             if name in ("register_hook", "retain_grad") or function is torch.autograd.grad:
                 for lazy in _lazies((args[1:], kwargs)) if name == "grad" else lazies:
                     lazy._watch()
-            if not any(lazy._is_built() for lazy in lazies):
-                if is_question:
-                    return function(*args, **kwargs)
-                if (result := _lazily(name, function, args, kwargs)) is not NotImplemented:
-                    return result
+            if is_question and not any(lazy._is_built() for lazy in lazies):
+                return function(*args, **kwargs)
+            attempt = _written_lazily if _writes(name, kwargs) else _lazily
+            if (result := attempt(name, function, args, kwargs)) is not NotImplemented:
+                return result
             for lazy in lazies:
                 if _writes(name, kwargs):
                     lazy._lineage()[-1]._build()
@@ -119,6 +122,13 @@ class LazyTensor(StandIn):
                     lazy._memory()
             args, kwargs = tree_map_only(LazyTensor, LazyTensor._with_history, (args, kwargs))
         return function(*args, **kwargs)
+
+    def _ports(self) -> list[torch.Tensor]:
+        return [port for output in self._rows.outputs for port in output.ports]
+
+    def _stays_lazy(self) -> bool:
+        """Where the budget has room for the whole, every use takes eager's path."""
+        return not (self._is_built() or all(output.fits_whole for output in self._rows.outputs))
 
     def _lineage(self) -> list[LazyTensor]:
         return [self] if self._parent is None else [self, *self._parent[0]._lineage()]
@@ -131,8 +141,9 @@ class LazyTensor(StandIn):
             return self._parent[1](self._parent[0]._build())
         if self._plain is None:
             self._plain = loop.build(self._rows)
-            if self._rows.count > self._rows.output.chunk_rows:
-                self._rows.output.note_built()
+            for output in self._rows.outputs:
+                if self._rows.count > output.chunk_rows:
+                    output.note_built()
         return self._plain
 
     def _memory(self) -> torch.Tensor:
@@ -172,8 +183,8 @@ class LazyTensor(StandIn):
         if rows.parent is None and rows.call is None and self.grad_fn is self._history:
             # Once it has been watched, or changed in place, its values have the right history.
             is_as_built = self._dense is None or is_built_by_stand_in(self._dense)
-            if is_as_built and (self._is_bypassed or rows.output.has_inner_gradient):
-                self._dense = rows.output.watch(self._build())
+            if is_as_built and (self._is_bypassed or rows.outputs[0].has_inner_gradient):
+                self._dense = rows.outputs[0].watch(self._build())
         elif self._is_bypassed:
             raise LowtideError(
                 "the gradient of this tensor cannot be watched any more: to keep the memory "
@@ -184,15 +195,17 @@ class LazyTensor(StandIn):
 
 def _wrap(rows: Rows, parent: Any = None) -> LazyTensor:
     def make() -> torch.Tensor:
-        lazy = LazyTensor._make(rows.shape, rows.dtype, rows.output.placeholder.device)
+        lazy = LazyTensor._make(rows.tensor_shape, rows.dtype, rows.device)
         lazy._rows, lazy._parent, lazy._is_bypassed, lazy._history = rows, parent, False, None
-        lazy._parts = []
+        lazy._parts, lazy._views = [], []
         return lazy
 
     with without_subclass_functions():
         lazy = loop.stand_in(rows, make)
         assert isinstance(lazy, LazyTensor)
         lazy._history = lazy.grad_fn
+    if parent is not None:
+        parent[0]._views.append(weakref.ref(lazy))
     return lazy
 
 
@@ -210,32 +223,90 @@ def _writes(name: str, kwargs: dict[str, Any]) -> bool:
     return in_place or kwargs.get("out") is not None or bool(kwargs.get("inplace"))
 
 
-def _has_other_history(argument: Any) -> bool:
+def _has_other_history(lazy: LazyTensor) -> bool:
     """Its gradient has to go somewhere else than to the rows' sources."""
-    if isinstance(argument, LazyTensor):
-        return argument.grad_fn is not argument._history
-    return isinstance(argument, torch.Tensor) and argument.requires_grad
+    return torch.is_grad_enabled() and lazy.grad_fn is not lazy._history
+
+
+def _as_rows(arguments: Any) -> Any:
+    return tree_map_only(
+        LazyTensor,
+        lambda lazy: lazy._rows if lazy._stays_lazy() else lazy._with_history(),
+        arguments,
+    )
+
+
+def _note_bypass(lazies: list[LazyTensor]) -> None:
+    for lazy in lazies:
+        for relative in lazy._lineage():
+            relative._is_bypassed = True
+
+
+def _written_lazily(name: str, function: Any, args: Any, kwargs: Any) -> Any:
+    """A change in place replaces the rows, and those of what the tensor is a view of."""
+    if not args or not isinstance(args[0], LazyTensor):
+        return NotImplemented
+    lineage, others = args[0]._lineage(), _lazies((args[1:], kwargs))
+    for lazy, child in zip(lineage, [None, *lineage], strict=False):
+        is_seen = lazy._parts or any(
+            view() is not None and view() is not child for view in lazy._views
+        )
+        is_untracked = lazy.requires_grad and not torch.is_grad_enabled()
+        selects = lazy._parent is None or lazy._rows.parent is lazy._parent[0]._rows
+        if (
+            is_seen
+            or is_untracked
+            or not selects
+            or lazy.requires_grad != lineage[-1].requires_grad
+        ):
+            return NotImplemented
+    if not all(
+        _is_table(lazy)
+        and lazy._stays_lazy()
+        and lazy._rows.axis == -1
+        and not _has_other_history(lazy)
+        for lazy in (*lineage, *others)
+    ):
+        return NotImplemented
+    given, named = _as_rows((args, kwargs))
+    changed = [handlers.written(name, function, *given, **named)]
+    if changed[0] is NotImplemented:
+        return NotImplemented
+    for view, whole in itertools.pairwise(lineage):
+        changed.append(overlaid(whole._rows, view._rows.index, changed[-1]))
+    for lazy, rows in zip(lineage, changed, strict=True):
+        loop.overwrite(lazy, rows)
+        lazy._rows, lazy._history, lazy._is_bypassed = rows, lazy.grad_fn, False
+    _note_bypass([*others, *lineage[1:2]])
+    return None if name == "__setitem__" else args[0]
+
+
+def _is_basic(key: Any) -> bool:
+    """Such an index gives a view in eager."""
+    return not any(
+        isinstance(k, (torch.Tensor, list, range))
+        for k in (key if isinstance(key, tuple) else [key])
+    )
+
+
+def _is_table(lazy: LazyTensor) -> bool:
+    return lazy.dim() > 1 and lazy.numel() > 0
 
 
 def _lazily(name: str, function: Any, args: Any, kwargs: Any) -> Any:
-    lazies = _lazies((args, kwargs))
-    if name not in ops.HANDLERS or not lazies or not args or _writes(name, kwargs):
+    lazies = [lazy for lazy in _lazies((args, kwargs)) if lazy._stays_lazy()]
+    is_transposed = any(lazy._rows.axis != -1 for lazy in lazies)
+    handler = (handlers.TRANSPOSED if is_transposed else handlers.HANDLERS).get(name)
+    if handler is None or not lazies or not args:
         return NotImplemented
-    if any(lazy._rows.output.is_roomy for lazy in lazies):  # Every use then takes eager's path.
+    if name not in handlers.SELECTIONS and not all(map(_is_table, lazies)):
         return NotImplemented
-    if name not in ops.SELECTIONS and any(lazy.dim() < 2 or lazy.numel() == 0 for lazy in lazies):
-        return NotImplemented
-    leaves = tree_leaves((args, kwargs))
-    if (
-        torch.is_grad_enabled()
-        and name not in _NO_GRADIENT
-        and any(map(_has_other_history, leaves))
-    ):
+    if name not in _NO_GRADIENT and any(map(_has_other_history, lazies)):
         return NotImplemented
     if name == "contiguous" and not kwargs and args[0]._parent is None:
         return args[0]
-    given, named = tree_map_only(LazyTensor, lambda lazy: lazy._rows, (args, kwargs))
-    result = ops.HANDLERS[name](function, *given, **named)
+    given, named = _as_rows((args, kwargs))
+    result = handler(function, *given, **named)
     if result is lazies[0]._rows:
         return lazies[0]
 
@@ -244,18 +315,16 @@ def _lazily(name: str, function: Any, args: Any, kwargs: Any) -> Any:
         return whole if part is None else whole[part]
 
     rest = args[1:]
-    if isinstance(result, ops.View):
+    if isinstance(result, View):
         return _wrap(result.rows, (args[0], functools.partial(view_of, part=None)))
-    if type(result) is tuple and all(isinstance(part, ops.View) for part in result):
+    if type(result) is tuple and all(isinstance(part, View) for part in result):
         return tuple(
             _wrap(part.rows, (args[0], functools.partial(view_of, part=i)))
             for i, part in enumerate(result)
         )
-    if name == "__getitem__" and torch.is_tensor(result):  # A column, which is a view in eager.
+    if name == "__getitem__" and torch.is_tensor(result) and _is_basic(rest[0]):
         args[0]._note_part(functools.partial(view_of, part=None), result)
     result = _wrap(result) if isinstance(result, Rows) else result
     if any(torch.is_tensor(leaf) and leaf.requires_grad for leaf in tree_leaves(result)):
-        for lazy in lazies:
-            for relative in lazy._lineage():
-                relative._is_bypassed = True
+        _note_bypass(lazies)
     return result

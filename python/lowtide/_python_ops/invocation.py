@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -85,6 +86,11 @@ class Invocation:
         }
 
     @property
+    def original(self) -> Any:
+        """The model's own Function, if `function` runs it in chunks."""
+        return vars(self.function).get("__wrapped__", self.function)
+
+    @property
     def objects(self) -> list[Any]:
         """The arguments that have attributes."""
         shared = [item.value for item in self.template if isinstance(item, Shared)]
@@ -92,7 +98,10 @@ class Invocation:
 
     def apply(self, operands: list[Any]) -> Any:
         """The call as the model makes it, under autograd."""
-        return self.function.apply(*_filled(self.template, operands))
+        return self.original.apply(*self.arguments(operands))
+
+    def arguments(self, operands: list[Any]) -> tuple[Any, ...]:
+        return tuple(_filled(self.template, operands))
 
     def run(self, operands: list[Any]) -> tuple[Context, Any]:
         """Replaces `operands` by what the Function was given, and returns its ctx and result."""
@@ -100,17 +109,49 @@ class Invocation:
             # flash-attn, for one, saves nothing unless an argument requires a gradient.
             if isinstance(item, torch.Tensor) and item.requires_grad != wanted:
                 operands[position] = item.detach().requires_grad_(wanted)
-        arguments = _filled(self.template, operands)
         differentiable = self.differentiable
-        context = Context(self.function, tuple(i in differentiable for i in range(len(arguments))))
-        if wrappers := [item for item in arguments if is_wrapper(item)]:
-            context._lowtide_weights = frozenset(map(id, leaves(wrappers)))
-        with torch.no_grad():
-            if self.function.setup_context is torch.autograd.Function.setup_context:
-                return context, self.function.forward(context, *arguments)
-            result = self.function.forward(*arguments)
-            self.function.setup_context(context, arguments, result)
-        return context, result
+        needs = tuple(index in differentiable for index in range(len(self.template)))
+        return call_forward(self.function, [*self.arguments(operands)], needs)
+
+
+def call_forward(
+    function: Any, arguments: list[Any], needs: tuple[bool, ...]
+) -> tuple[Context, Any]:
+    """An argument that is said to need a gradient is replaced by one that requires it."""
+    context = Context(function, needs)
+    for index, (item, is_needed) in enumerate(zip(arguments, needs, strict=True)):
+        if is_needed and not item.requires_grad:
+            arguments[index] = item.detach().requires_grad_()
+    if wrappers := [item for item in arguments if is_wrapper(item)]:
+        context._lowtide_weights = frozenset(map(id, leaves(wrappers)))
+    with torch.no_grad():
+        if function.setup_context is torch.autograd.Function.setup_context:
+            return context, function.forward(context, *arguments)
+        result = function.forward(*arguments)
+        function.setup_context(context, tuple(arguments), result)
+    return context, result
+
+
+def call_backward(
+    context: Context, gradients: Sequence[torch.Tensor | None], results: Sequence[Any]
+) -> tuple[Any, ...]:
+    """`results` has the shape, dtype and device of each tensor result, and None for any other."""
+    given = [
+        torch.zeros(kind[0], dtype=kind[1], device=kind[2])
+        if kind is not None and gradient is None and context.materialize_grads
+        else gradient
+        for gradient, kind in zip(gradients, results, strict=True)
+    ]
+    function: Any = context._forward_cls
+    backward = function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
+    returned = as_tuple(backward(context, *given))
+    expected = len(context.needs_input_grad)
+    if len(returned) < expected or any(item is not None for item in returned[expected:]):
+        raise RuntimeError(
+            f"function {function.__name__}Backward returned an incorrect number of gradients "
+            f"(expected {expected}, got {len(returned)})"
+        )
+    return returned
 
 
 def as_tuple(result: Any) -> tuple[Any, ...]:

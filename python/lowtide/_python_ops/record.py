@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,8 +12,10 @@ from lowtide._errors import CaptureError, OpFailed
 from lowtide._profiler import measure_memory
 from lowtide._python_ops.invocation import Context, Invocation, as_tuple, held_tensors
 from lowtide._python_ops.sizes import features_of
-from lowtide._python_ops.surroundings import Snapshot, Surroundings, silenced
+from lowtide._python_ops.surroundings import Snapshot, Surroundings
+from lowtide._python_ops.trial import copies_of, is_same, undone
 from lowtide._state import host_random_state, preserved_randomness
+from lowtide._torch.dispatch import is_alias_of
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,8 @@ def shows(saved: torch.Tensor, carrier: Any) -> bool:
         isinstance(carrier, torch.Tensor)
         and saved.layout == torch.strided
         and saved.numel() == carrier.numel() > 0
-        and (saved.dtype, saved.data_ptr()) == (carrier.dtype, carrier.data_ptr())
+        and (saved.dtype, saved.storage_offset()) == (carrier.dtype, carrier.storage_offset())
+        and is_alias_of(saved, carrier)  # Taking an address would copy shared memory.
         and _spans(saved) == _spans(carrier)
     )
 
@@ -126,7 +128,7 @@ def record(
         if _position(tensor, context.dirty_tensors) >= 0
     }
     changed = [
-        i for i, pair in enumerate(zip(operands, first.operands, strict=True)) if not _same(*pair)
+        i for i, pair in enumerate(zip(operands, first.operands, strict=True)) if not is_same(*pair)
     ]
     lent: dict[int | str, int] = {}
     owned = []
@@ -162,8 +164,8 @@ def record(
         made.workspace = second.workspace / max(operand_bytes(operands), 1)
         made.repeats = (
             check_repeat
-            and _same(first.result, second.result)
-            and _same(
+            and is_same(first.result, second.result)
+            and is_same(
                 list(held_tensors(context).values()), list(held_tensors(second.context).values())
             )
         )
@@ -171,10 +173,13 @@ def record(
 
 
 def _run(invocation: Invocation, operands: list[Any], buffers: Sequence[torch.Tensor]) -> _Run:
-    copies = [_copy(item) if isinstance(item, torch.Tensor) else item for item in operands]
-    versions = [getattr(item, "_version", None) for item in copies]
     surroundings = Surroundings(invocation)
-    with preserved_randomness(), undone(surroundings, buffers) as (snapshot, has_spread):
+    with (
+        preserved_randomness(),
+        undone(surroundings, buffers) as (snapshot, has_spread),
+        copies_of(operands) as copies,
+    ):
+        versions = [getattr(item, "_version", None) for item in copies]
         before = host_random_state()
         try:
             with measure_memory() as profile:
@@ -192,57 +197,5 @@ def _run(invocation: Invocation, operands: list[Any], buffers: Sequence[torch.Te
     return _Run(copies, context, result, changed_state, workspace, names, left_behind, writes)
 
 
-@contextlib.contextmanager
-def undone(
-    surroundings: Surroundings, buffers: Sequence[torch.Tensor] = ()
-) -> Iterator[tuple[Snapshot, Callable[[], bool]]]:
-    """For a run that eager does not make. The function tells if it wrote to a tensor or spoke."""
-    snapshot = Snapshot(surroundings)
-    tensors = {id(tensor): tensor for tensor in (*buffers, *surroundings.tensors)}
-    try:
-        with preserved_buffers([*tensors.values()]) as changed, silenced() as said:
-            yield snapshot, lambda: bool(said.tell() or changed())
-    except Exception:  # After an interrupt no other run follows, so this one stands.
-        snapshot.restore()
-        raise
-    snapshot.restore()
-
-
-@contextlib.contextmanager
-def preserved_buffers(buffers: Sequence[torch.Tensor]) -> Iterator[Callable[[], list[Any]]]:
-    """Gives a function that lists the buffers that have been written to, each with its backup."""
-    backups = [(b, b.clone(), b._version) for b in buffers if not b.is_inference()]
-
-    def changed() -> list[Any]:
-        return [
-            (b, old) for b, old, version in backups if b._version != version or not _same(b, old)
-        ]
-
-    try:
-        yield changed
-    finally:
-        for buffer, backup in changed():
-            buffer.data.copy_(backup)
-
-
-def _copy(tensor: torch.Tensor) -> torch.Tensor:
-    if 0 in tensor.stride():  # Expanded, so it cannot be written to.
-        return tensor
-    copy = tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
-    vars(copy).update(vars(tensor))
-    return copy
-
-
 def _position(tensor: torch.Tensor, items: Sequence[Any]) -> int:
     return next((index for index, item in enumerate(items) if item is tensor), -1)
-
-
-def _same(a: Any, b: Any) -> bool:
-    """Equality in which a NaN equals itself."""
-    if isinstance(a, (tuple, list)) and isinstance(b, (tuple, list)):
-        return len(a) == len(b) and all(map(_same, a, b))
-    if not isinstance(a, torch.Tensor) or not isinstance(b, torch.Tensor):
-        return type(a) is type(b) and (a is b or bool(a == b))
-    if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
-        return False
-    return torch.equal(a, b) or bool(((a == b) | ((a != a) & (b != b))).all())

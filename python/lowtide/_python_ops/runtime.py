@@ -9,8 +9,15 @@ from typing import Any
 
 import torch
 
-from lowtide._errors import CaptureError, GraphMiss
-from lowtide._python_ops.invocation import Context, Invocation, as_tuple, held_tensors, replace_held
+from lowtide._errors import CaptureError, StaleGraph
+from lowtide._python_ops.invocation import (
+    Context,
+    Invocation,
+    as_tuple,
+    call_backward,
+    held_tensors,
+    replace_held,
+)
 from lowtide._python_ops.record import Record, TensorKind, shows
 from lowtide._python_ops.registry import qualified_name, verdict
 from lowtide._python_ops.settings import Settings, as_it_was
@@ -92,24 +99,8 @@ class PythonOp:
             replace_held(context, key, saved)
 
         given = iter(arguments[1 + len(carriers) :])
-        gradients = []
-        for result in stash.results:
-            gradient = None if result is None else next(given)
-            if result is not None and gradient is None and context.materialize_grads:
-                gradient = torch.zeros(result[0], dtype=result[1], device=result[2])
-            gradients.append(gradient)
-        function = self.invocation.function
-        backward = (
-            function.backward if function.vjp is torch.autograd.Function.vjp else function.vjp
-        )
-        returned = as_tuple(backward(context, *gradients))
-
-        expected = len(self.invocation.template)
-        if len(returned) < expected or any(item is not None for item in returned[expected:]):
-            raise RuntimeError(
-                f"function {function.__name__}Backward returned an incorrect number of gradients "
-                f"(expected {expected}, got {len(returned)})"
-            )
+        gradients = [None if result is None else next(given) for result in stash.results]
+        returned = call_backward(context, gradients, stash.results)
         return [
             None if returned[index] is None else returned[index].sum_to_size(shape).to(dtype)
             for index, (shape, dtype) in stash.operands.items()
@@ -130,11 +121,7 @@ class PythonOp:
                     unknown.setdefault(rule, size) if isinstance(rule, int) else rule(features)
                 ):
                     self.record.observe(operands, tensors)
-                    raise StaleSizes(f"{name} returned sizes that its earlier runs did not suggest")
-
-
-class StaleSizes(GraphMiss):
-    """The graph's formula for a PythonOp's sizes is wrong, so the graph must be replaced."""
+                    raise StaleGraph(f"{name} returned sizes that its earlier runs did not suggest")
 
 
 def _is_as_recorded(result: Any, recorded: Any) -> bool:

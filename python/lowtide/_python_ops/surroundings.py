@@ -52,7 +52,7 @@ class Surroundings:
         self._owners: list[Any] = []  # All of whose attributes count.
         self._named: list[Place] = []
         self._seen: set[int] = set()
-        function = invocation.function
+        function = invocation.original
         for base in function.__mro__:
             if not base.__module__.startswith(("torch.", "builtins")):
                 self._follow(base, _MAX_DEPTH, is_own=True)

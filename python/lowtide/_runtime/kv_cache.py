@@ -72,13 +72,20 @@ def _layers_of(item: Any) -> list[Any]:
     return [*parts, *getattr(item, "layers", ())]
 
 
+def is_generating(kwargs: dict[str, Any]) -> bool:
+    keeps_last = type(kept := kwargs.get("logits_to_keep")) is int and kept == 1
+    has_cache = any(kwargs.get(name) is not None for name in _CACHE_NAMES)
+    return keeps_last or has_cache or kwargs.get("use_cache") is True
+
+
 def returns_unwanted_cache(
     module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> bool:
-    """In training, only the model's configuration asks for a cache, and the call can decline it."""
+    """In training and evaluation, only the model's configuration asks for a cache."""
     config = getattr(module, "config", None)
     settings = (config, getattr(config, "text_config", None), getattr(config, "decoder", None))
-    if not module.training or not any(getattr(s, "use_cache", None) is True for s in settings):
+    is_scoring = module.training or kwargs.get("labels") is not None
+    if not is_scoring or not any(getattr(s, "use_cache", None) is True for s in settings):
         return False
     parameters = inspect.signature(module.forward).parameters
     positional = dict(zip(parameters, args, strict=False))

@@ -18,6 +18,7 @@ from lowtide._native import C
 from lowtide._offload import host_share
 from lowtide._options import LogLevel, Options
 from lowtide._progress import progress
+from lowtide._python_ops.row_chunks.chunker import RowChunker
 from lowtide._runtime.cache import Caches
 from lowtide._runtime.cublas import prepare_workspaces
 from lowtide._runtime.cuda_graphs import Graphs
@@ -50,7 +51,10 @@ class Sessions:
         self.graphs = Graphs(self.log)
         self.caches = Caches(options.cache_dir)
         self.unused_cache = UnusedCache(options, self.budget)
-        self.captures = 0
+        self.may_chunk = bool(options.budget) and not options.exact and options.placement is None
+        self.row_chunker = RowChunker(self.budget) if self.may_chunk else None
+        self.has_read_free_memory = False
+        self.captures = self.native_calls = 0
         self.planning_seconds = 0.0
         self.fallbacks: list[str] = []
         self.capture = Context(
@@ -58,8 +62,17 @@ class Sessions:
             # The note outlives the call, in its autograd nodes, and must not keep this alive.
             functools.partial(_note, self.fallbacks, self.log, _EAGER_BACKWARD),
             may_split=options.allows_fallback(VaryingLoop()) and options.placement is None,
+            row_chunker=self.row_chunker,
         )
         self._free_memory = FreeMemory() if self.budget.is_auto else None
+
+    def begin_call(
+        self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self.capture.sizes.note_call((*args, *kwargs.values()))
+        self.unused_cache.begin_call(module, args, kwargs)
+        if not self.has_read_free_memory:  # Capture asks the budget too.
+            self.read_free_memory([*module.parameters()])
 
     def region(self) -> Region:
         return Region(self.capture)
@@ -106,6 +119,7 @@ class Sessions:
             self.note_fallback("Python runs part of the model", f"{refusal}. {_COST_OF_SEGMENTS}")
 
     def read_free_memory(self, inputs: list[Any]) -> None:
+        self.has_read_free_memory = True
         self.budget.set_workspaces(*prepare_workspaces(inputs))
         if self._free_memory is not None:
             self.budget.set_free_memory(self._free_memory.for_step(inputs))

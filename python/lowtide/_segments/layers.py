@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
 def is_sharded(module: nn.Module) -> bool:
@@ -24,7 +25,7 @@ def find_layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.M
     for name, child in module.named_children():
         path = prefix + name
         parts = [part for part in child.modules() if part is not child]
-        is_member = isinstance(module, _CONTAINERS) and not isinstance(child, _CONTAINERS[:2])
+        is_member = isinstance(module, CONTAINERS) and not isinstance(child, CONTAINERS[:2])
         has_weights = next(child.parameters(), None) is not None
         has_own_code = not type(child).__module__.startswith("torch.nn.")
         is_layer = is_sharded(child) or (is_member and has_weights and bool(parts or has_own_code))
@@ -37,12 +38,14 @@ def find_layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.M
 class ModuleTree:
     """The model's modules, as one call finds them."""
 
-    def __init__(self, root: nn.Module, splits_at_layers: bool, is_root_sharded: bool) -> None:
+    def __init__(
+        self, root: nn.Module, path: str, splits_at_layers: bool, is_root_sharded: bool
+    ) -> None:
         """If FSDP was given the wrapper, the model's own class does not show it."""
         self.root = root
-        modules = dict(root.named_modules())
-        self._paths = {id(module): path for path, module in modules.items()}
-        self._layers = dict(find_layers(root))
+        modules = dict(root.named_modules(prefix=path))
+        self._paths = {id(module): name for name, module in modules.items()}
+        self._layers = dict(find_layers(root, path and path + "."))
         self.is_sharded = is_root_sharded or any(map(is_sharded, modules.values()))
         edges = [
             *filter(is_sharded, modules.values()),
@@ -71,7 +74,7 @@ class ModuleTree:
         return bool(path)
 
     def is_container(self, module: nn.Module) -> bool:
-        return isinstance(module, _CONTAINERS)
+        return isinstance(module, CONTAINERS)
 
     def is_worth_a_graph(self, module: nn.Module) -> bool:
         """One of PyTorch's single ops is so only in a layer, whose group can then rebuild it."""
@@ -88,3 +91,19 @@ class ModuleTree:
         if id(module) not in self._structures:
             self._structures[id(module)] = tuple(type(part).forward for part in module.modules())
         return self._structures[id(module)]
+
+
+@contextlib.contextmanager
+def forward_replaced(module: nn.Module, forward: Any) -> Iterator[None]:
+    """Sets the `forward` in the module's own dictionary, or with None removes it, for a while."""
+
+    def put(value: Any) -> None:
+        vars(module).pop("forward", None)
+        vars(module).update({} if value is None else {"forward": value})
+
+    before = vars(module).get("forward")
+    put(forward)
+    try:
+        yield
+    finally:
+        put(before)

@@ -16,7 +16,7 @@ from torch.nn.parameter import is_lazy
 
 from lowtide._capture.graph_call import Runner
 from lowtide._capture.joint.tracer import JointGraph
-from lowtide._capture.region import Callee, Region
+from lowtide._capture.region import Callee, Compiled, Region
 from lowtide._capture.replay import Replay
 from lowtide._errors import BudgetError, CaptureError, SegmentEdge, is_out_of_memory
 from lowtide._lazy.tensor import gradient_entries
@@ -37,10 +37,10 @@ _SHORTEST_GROUP = 3
 
 
 class SegmentedModel:
-    """For one wrapper."""
+    """For the model, or for the part of it at `path`."""
 
-    def __init__(self, sessions: Sessions, splits_at_layers: bool) -> None:
-        self._sessions, self._splits_at_layers = sessions, splits_at_layers
+    def __init__(self, sessions: Sessions, path: str, splits_at_layers: bool) -> None:
+        self._sessions, self._path, self._splits_at_layers = sessions, path, splits_at_layers
         self._history = C.TraceHistory(sessions.budget)
         note = functools.partial(_note_refusal, sessions)
         self._units = Units(
@@ -89,7 +89,7 @@ class SegmentedModel:
             with step.running(is_captured=refusal is None or not refusal.is_passing):
                 self.router = Router(self._units, step.tree, step, refusal)
                 result = self.router.run(module, args, kwargs)
-            call.pause()
+            handle = call.pause()
             # A trial backward would have FSDP reduce its gradients.
             if undo is not None and not step.tree.is_sharded:
                 _refuse_if_over_budget(call, module, result, undo)
@@ -101,7 +101,7 @@ class SegmentedModel:
         finally:
             self.router = None
         self.latest, self.graphs = call, step.graphs
-        self._backward.watch(call, step.device, result, undo)
+        self._backward.watch(call, handle, step.device, result, undo)
         return result
 
     def _open(self, module: nn.Module, arguments: Any, is_root_sharded: bool = False) -> _Step:
@@ -123,8 +123,9 @@ class SegmentedModel:
             [size for tensor in tensors if not tensor.is_nested for size in tensor.shape],
             all(w.grad is not None for w in weights if w.requires_grad and w.is_leaf),
             str(device),
+            self._path,
         )
-        tree = ModuleTree(module, self._splits_at_layers, is_root_sharded)
+        tree = ModuleTree(module, self._path, self._splits_at_layers, is_root_sharded)
         return _Step(sessions, call, tree, device, self._verdicts)
 
     def _warn_about_plan(self) -> None:
@@ -245,12 +246,17 @@ def _running(step: _Step, callee: Callee) -> Iterator[None]:
         vars(_now).update(outer)
 
 
-def _compile(trace: JointGraph) -> Runner:
+def _compile(trace: JointGraph) -> Compiled:
     if not trace.has_ops:
-        return lambda inputs, replay: []
+        return Compiled(None, lambda _: lambda inputs, replay: [])
     graph = _Graph(trace.text, trace.python_ops)
-    _now.step.sessions.note_capture(graph.session())  # It may refuse the graph.
-    return graph.run
+    session = graph.session()  # It may refuse the graph.
+
+    def adopt(_: bool) -> Runner:
+        _now.step.sessions.note_capture(session)
+        return graph.run
+
+    return Compiled(session, adopt)
 
 
 class _Graph:
@@ -307,6 +313,7 @@ class _BackwardWatch:
     def watch(
         self,
         call: C.SegmentedCall,
+        handle: C.OpenCall,
         device: torch.device,
         result: Any,
         undo: Callable[[], None] | None,
@@ -314,7 +321,7 @@ class _BackwardWatch:
         weak = weakref.ref(self)  # Autograd's nodes must not keep the wrapper's state alive.
         pending = [undo]
 
-        def begin() -> None:
+        def begin(_: C.OpenCall = handle) -> None:  # The call is open while autograd holds this.
             call.resume()
             if (watch := weak()) and not watch._unfinished:
                 watch._unfinished = call, device, _allocator_failures(device)

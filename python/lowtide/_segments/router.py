@@ -17,7 +17,7 @@ from lowtide._capture.region import Callee, Region
 from lowtide._errors import CaptureError, SegmentEdge, VaryingLoop
 from lowtide._lazy.stand_in import StandIn
 from lowtide._segments import source, splitting
-from lowtide._segments.layers import ModuleTree
+from lowtide._segments.layers import ModuleTree, forward_replaced
 from lowtide._segments.splitting import Source, Split
 from lowtide._torch.dispatch import active_transform
 
@@ -131,13 +131,13 @@ class Router:
                         functools.partial(self._enter, module, own), module.forward
                     )
                     routed.is_routed = True
-                    stack.enter_context(_forward_of(module, routed))
+                    stack.enter_context(forward_replaced(module, routed))
             yield
 
     def _enter(self, module: nn.Module, own: Any, /, *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() != self._thread:
             return (own or type(module).forward.__get__(module))(*args, **kwargs)
-        with _forward_of(module, own):
+        with forward_replaced(module, own):
             return (
                 self.run(module, args, kwargs)
                 if self._is_routable()
@@ -292,19 +292,3 @@ def _has_tensor(values: list[Any], or_module: bool = False, depth: int = 3) -> b
             if _has_tensor(inner, or_module, depth - 1):
                 return True
     return False
-
-
-@contextlib.contextmanager
-def _forward_of(module: nn.Module, forward: Any) -> Iterator[None]:
-    """Sets the `forward` in the module's own dictionary, or with None removes it, for a while."""
-
-    def put(value: Any) -> None:
-        vars(module).pop("forward", None)
-        vars(module).update({} if value is None else {"forward": value})
-
-    before = vars(module).get("forward")
-    put(forward)
-    try:
-        yield
-    finally:
-        put(before)

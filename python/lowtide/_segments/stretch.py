@@ -11,7 +11,6 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from lowtide._capture.joint import ir
-from lowtide._capture.joint.schemas import bind_arguments, written_tensors
 from lowtide._capture.joint.symbols import Symbols
 from lowtide._errors import CaptureError, LowtideError
 from lowtide._native import C
@@ -19,6 +18,7 @@ from lowtide._segments.held import MODIFIED, HeldInput, Watch
 from lowtide._state import RandomState, preserved_generators
 from lowtide._torch.dispatch import OpOverload, disable_current_modes
 from lowtide._torch.pytree import tree_leaves, tree_map_only
+from lowtide._torch.schemas import bind_arguments, written_tensors
 
 _VIEW = "aten.as_strided.default"
 _ONCE = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}

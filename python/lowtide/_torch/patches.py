@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import dis
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from unittest import mock
@@ -47,6 +48,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {  # The owner, and the names of its mem
     "apply_autograd_function": (misc.AutogradFunctionVariable, "call_apply"),
     "note_size": (pgo, "update_automatic_dynamic"),
     "guard_identity": (guards.CheckFunctionManager, "id_ref"),
+    "apply_function": (torch.autograd.Function, "apply"),
     "disable_pack_hooks": (torch.autograd.graph, "disable_saved_tensors_hooks"),
 }
 # The handlers of bytecodes.
@@ -66,7 +68,7 @@ def patched(replacements: Mapping[str, Replacement]) -> Iterator[None]:
         for name in replacements.keys() - INSTRUCTIONS.keys():
             owner, *members = FUNCTIONS[name]
             for member in members:
-                stand_in = _stand_in(replacements[name], getattr(owner, member))
+                stand_in = _stand_in(replacements[name], inspect.getattr_static(owner, member))
                 stack.enter_context(mock.patch.object(owner, member, stand_in))
         if handlers := replacements.keys() & INSTRUCTIONS.keys():
             for translator in symbolic_convert.InstructionTranslatorBase.__subclasses__():
@@ -78,6 +80,8 @@ def patched(replacements: Mapping[str, Replacement]) -> Iterator[None]:
         yield
 
 
-def _stand_in(replacement: Replacement, original: Any) -> Callable[..., Any]:
+def _stand_in(replacement: Replacement, original: Any) -> Any:
     """A partial would not bind `self`."""
+    if isinstance(original, classmethod):
+        return classmethod(_stand_in(replacement, original.__func__))
     return lambda *args, **kwargs: replacement(original, *args, **kwargs)

@@ -117,8 +117,9 @@ TEST(Chunking, TheRecordsAloneGiveTheFusedLoops) {
 TEST(Chunking, ASoftmaxAcrossRowsIsRefusedWithItsReason) {
   const Graph graph = head("%z, 1, false", "%z, 0, false");
   EXPECT_THAT(chunkings_of(graph), IsEmpty());
-  EXPECT_THAT(refusals_text(graph, find_wide_regions(graph), complete_bindings(graph), 0),
-              HasSubstr("%p = aten._log_softmax.default is not known to treat rows independently"));
+  EXPECT_THAT(unchunked_regions(graph, find_wide_regions(graph), complete_bindings(graph), 0),
+              testing::ElementsAre(HasSubstr(
+                  "%p = aten._log_softmax.default is not known to treat rows independently")));
 }
 
 TEST(Chunking, ARecordThatDoesNotFitIsSkippedAndChangesNothing) {

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -16,11 +17,13 @@ from lowtide._capture.sources import is_modified, refusal
 from lowtide._errors import CaptureError
 from lowtide._native import C
 from lowtide._python_ops.invocation import Invocation, Operand, Shared
-from lowtide._python_ops.record import Record, TensorKind, preserved_buffers, record
+from lowtide._python_ops.record import Record, TensorKind, record
 from lowtide._python_ops.registry import qualified_name, verdict
+from lowtide._python_ops.row_chunks.chunker import RowChunker, find_head
 from lowtide._python_ops.surroundings import Snapshot, Surroundings
+from lowtide._python_ops.trial import preserved_buffers
 from lowtide._state import Precision
-from lowtide._subclasses import check_flattens, is_wrapper, outline
+from lowtide._subclasses import Wrapper, check_flattens, is_wrapper, outline
 from lowtide._torch.dispatch import TorchDispatchMode
 from lowtide._torch.dynamo import (
     GuardBuilder,
@@ -39,6 +42,9 @@ class FunctionCalls:
     module: torch.nn.Module
     # The sizes that each kind of call has been seen to give; it outlives the capture.
     size_runs: dict[str, list[Any]]
+    row_chunker: RowChunker | None
+    conditions: dict[Any, Callable[[], bool]]  # Under which the graph stays right.
+    has_head: bool = False  # A smaller budget might have some Function run in smaller chunks.
     precision: Precision = field(default_factory=Precision.current)
     verdicts: dict[str, bool | None] = field(default_factory=dict)  # By Function, as they were.
     generators: list[torch.Generator] = field(default_factory=list)  # The model's own.
@@ -95,6 +101,7 @@ class FunctionCalls:
         self.generators += _generators_of(invocation)
         surroundings = Surroundings(invocation)
         _check_unwritten(tx, surroundings)
+        invocation = self._in_row_chunks(tx, invocation, nodes, fakes)
         made = self._record(tx, invocation, nodes, fakes)
         if made.left_behind is not None:
             error = refusal(tx, f"it reads Python state that {function.__name__} changes")
@@ -110,6 +117,36 @@ class FunctionCalls:
             for item in made.results
         ]
         return variables.TupleVariable(results) if made.is_tuple else results[0]
+
+    def _in_row_chunks(
+        self, tx: Any, invocation: Invocation, nodes: list[Any], fakes: list[Any]
+    ) -> Invocation:
+        chunker = self.row_chunker
+        # A Function that the user has forbidden to run twice gets no further trials.
+        is_free = verdict(qualified_name(invocation.function)) is not False
+        is_flat = not any(isinstance(item, Wrapper) for item in invocation.template)
+        outline = invocation.arguments(fakes) if is_flat else ()
+        if chunker is None or not is_free or (head := find_head(outline)) is None:
+            return invocation
+        self.has_head = True
+        most, limits = chunker.most_rows(head), replace(head, rows=0)
+        # Free memory wavers, so only a fall by more than half calls for another graph.
+        self.conditions[limits] = lambda: 2 * chunker.most_rows(limits) >= most
+        if not free_unbacked_symbols(head.rows) and head.rows <= most:  # Dynamo guards this.
+            if type(head.rows) is int:
+                rows = head.rows
+                self.conditions[limits] = lambda: chunker.most_rows(limits) >= rows
+            return invocation
+
+        @contextlib.contextmanager
+        def real_arguments() -> Iterator[tuple[Any, ...]]:
+            with real_execution(self.generators):
+                operands = self.real_values(tx, nodes)
+                with Precision.current().applied():
+                    yield invocation.arguments(operands)
+
+        function = chunker.chunked(invocation.function, head, outline, real_arguments)
+        return replace(invocation, function=function)
 
     def _record(
         self, tx: Any, invocation: Invocation, nodes: list[Any], fakes: list[Any]

@@ -27,6 +27,7 @@ from lowtide._capture.remote_weights import fake_at_home
 from lowtide._capture.sources import forward_code, frames_of, refusal
 from lowtide._errors import CaptureError, SegmentEdge, VaryingLoop
 from lowtide._integrations.transformers import SUBSTITUTES
+from lowtide._python_ops.row_chunks.chunker import RowChunker
 from lowtide._torch.dynamo import (
     COMPILING_TESTS,
     SymNodeVariable,
@@ -47,11 +48,12 @@ class Intercepts:
         is_edge: Callable[[torch.nn.Module], bool] | None,
         may_split: bool,
         sizes: VaryingSizes,
+        row_chunker: RowChunker | None,
     ) -> None:
         self._sizes = sizes
         self.module, self._is_edge, self._may_split = module, is_edge, may_split
-        self.functions = FunctionCalls(module, size_runs)
         self.conditions: dict[Any, Callable[[], bool]] = {}  # Beside Dynamo's guards.
+        self.functions = FunctionCalls(module, size_runs, row_chunker, self.conditions)
         self._unguarded = unguarded.Assumptions(self.conditions)
         self._messages = Messages()
         self._cached = CachedCalls(self.conditions)

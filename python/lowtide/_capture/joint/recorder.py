@@ -12,7 +12,6 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from lowtide._capture.joint.corrections import fake_result
 from lowtide._capture.joint.ir import Graph, Input, Node, Site, Value
-from lowtide._capture.joint.schemas import bind_arguments, written_tensors
 from lowtide._capture.joint.symbols import SYMBOLIC, Symbols
 from lowtide._errors import CaptureError, UnsupportedDataError, UnsupportedDeviceError
 from lowtide._native import C
@@ -20,6 +19,7 @@ from lowtide._torch.autograd import running_node
 from lowtide._torch.dispatch import OpOverload, TorchDispatchMode
 from lowtide._torch.fake import FakeTensor
 from lowtide._torch.pytree import tree_leaves, tree_map_only
+from lowtide._torch.schemas import bind_arguments, written_tensors
 
 aten = torch.ops.aten
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from lowtide._capture.joint.recorder import _storage_key
-from lowtide._capture.joint.schemas import bind_arguments, written_tensors
 from lowtide._torch.dispatch import disable_current_modes
 from lowtide._torch.fake import FakeTensor, unset_fake_temporarily
 from lowtide._torch.pytree import tree_leaves, tree_map_only
+from lowtide._torch.schemas import bind_arguments, written_tensors
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,97 @@
+#include "orttraining/session/pending_call.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/ops/op_traits.h"
+#include "orttraining/executor/call.h"
+#include "orttraining/executor/exposure.h"
+#include "orttraining/executor/kernel_scope.h"
+
+namespace lowtide {
+
+std::optional<KeptInputs> KeptInputs::of(const Graph& graph,
+                                         const std::vector<c10::IValue>& inputs) {
+  // A PythonOp could read Python state that has changed by then.
+  const auto runs_once = [](const Node& node) {
+    return node.phase == Phase::kForward &&
+           (node.op == ops::kPython || is_collective(node.op) || is_discrete_choice(node.op) ||
+            (node.effect && !node.op.starts_with("aten.")));
+  };
+  if (std::ranges::any_of(graph.nodes, runs_once)) return {};
+  const KernelScope scope;
+  std::vector<c10::IValue> values = inputs;
+  std::vector<at::Tensor> watched;
+  std::vector<std::string> names;
+  for (int i = 0; std::cmp_less(i, inputs.size()); ++i) {
+    if (!inputs[i].isTensor()) continue;
+    const at::Tensor tensor = inputs[i].toTensor().tensor_data();
+    const bool is_small = std::cmp_less_equal(tensor.nbytes(), kSnapshotLimit);
+    if (is_small && graph.inputs[i].kind == InputKind::kBuffer) {
+      values[i] = tensor.clone();
+    } else if (std::ranges::count(graph.outputs, i, &Output::updates) > 0) {
+      return {};
+    } else {
+      values[i] = watched.emplace_back(tensor);
+      names.push_back(storage_name(graph, graph.inputs[i].value));
+    }
+  }
+  return KeptInputs(
+      std::move(values), Checksums(std::move(watched), [names](std::size_t i) {
+        return concat(
+            "one of the variables needed for gradient computation has been modified by an "
+            "inplace operation: ",
+            names[i], ", which recomputation reads. Change it after backward, or change a clone.");
+      }));
+}
+
+bool KeptInputs::have_changed() const {
+  try {
+    checksums_.verify();
+  } catch (const Error&) {
+    return true;
+  }
+  return false;
+}
+
+std::vector<c10::IValue> KeptInputs::take() {
+  checksums_.verify();
+  return std::move(values_);
+}
+
+PendingCall::PendingCall(OpenCalls& all, const std::shared_ptr<Call>& call, OpenCalls::Call entry,
+                         std::optional<KeptInputs> inputs, Bytes output_bytes)
+    : all_(all), eviction_(std::make_shared<Eviction>(Eviction{call, std::move(inputs)})) {
+  if (eviction_->inputs) {
+    entry.evict = [eviction = eviction_, output_bytes, held = entry.held] {
+      const std::shared_ptr<Call> evicted = eviction->call.lock();
+      if (!evicted || !eviction->inputs || eviction->inputs->have_changed()) return held;
+      evicted->suspend();
+      return output_bytes;
+    };
+  }
+  entry_ = all_.open(std::move(entry));
+}
+
+void PendingCall::close_unserved() {
+  all_.close(entry_);
+  meter_.reset();
+}
+
+void PendingCall::close(const std::function<std::shared_ptr<const Program>()>& lean) {
+  const bool was_last = all_.close(entry_);
+  if (meter_ && was_last) {
+    const MemoryReading reading = meter_->read();
+    caller_ = {.peak = reading.peak, .left = reading.net};
+  }
+  meter_.reset();
+  const std::shared_ptr<Call> call = eviction_->call.lock();
+  if (call && call->is_suspended() && eviction_->inputs) {
+    std::vector<c10::IValue> inputs = eviction_->inputs->take();
+    call->replace_program(lean());
+    call->resume(std::move(inputs), /*needs_outputs=*/false);
+  }
+  eviction_->inputs.reset();
+}
+
+}  // namespace lowtide
