@@ -1,6 +1,9 @@
 #include "orttraining/kernels/chunked_kernel.h"
 
+#include <ATen/TensorIndexing.h>
+#include <ATen/TensorUtils.h>
 #include <ATen/ops/addmm.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 
@@ -18,6 +21,9 @@ namespace {
 // Of a sum, at a time, where its terms need a temporary.
 constexpr std::int64_t kBlockElements = 1 << 18;
 
+// Rows with more elements, such as a slice of a teacher's scores, are not copied to flatten them.
+constexpr std::int64_t kWidestCopied = 256;
+
 at::ScalarType summing_type(at::ScalarType type) {
   return type == at::kHalf || type == at::kBFloat16 ? at::kFloat : type;
 }
@@ -31,6 +37,24 @@ at::DimVector with_tail(at::DimVector lead, const at::Tensor& tensor, std::size_
 
 bool is_block(const Value& value, int axis) {
   return axis != kNone && product(std::span(value.shape).first(axis)) != 1;
+}
+
+// All but the last `tail` dimensions of the table run over its rows.
+at::Tensor rows_of(const at::Tensor& table, std::int64_t tail, const ChunkedKernel::Rows& rows) {
+  const std::int64_t rank = table.dim() - tail;
+  if (rank == 1) {
+    return rows.index.defined() ? table.index_select(0, rows.index)
+                                : table.narrow(0, rows.begin, rows.count);
+  }
+  at::Tensor number = rows.index.defined() ? rows.index
+                                           : at::arange(rows.begin, rows.begin + rows.count,
+                                                        table.options().dtype(at::kLong));
+  std::vector<at::indexing::TensorIndex> places(rank, 0);
+  for (std::int64_t d = rank; d-- > 0;) {
+    places[d] = number.remainder(table.size(d));
+    number = number.div(table.size(d), "floor");
+  }
+  return table.index(places).contiguous();
 }
 
 // cuBLAS can add a product of 16-bit matrices to a float32 one. On a GPU that is too old for that,
@@ -121,10 +145,14 @@ std::vector<at::Tensor> ChunkedKernel::tables(std::span<const c10::IValue> opera
   for (std::size_t i = 0; i < operands.size(); ++i) {
     const at::Tensor& operand = operands[i].toTensor();
     const int axis = operand_axes_[i];
-    tables.push_back(
-        axis == kNone || are_blocks_[i]
-            ? operand
-            : operand.reshape(with_tail({rows}, operand, operand_ranks_[i] - axis - 1)));
+    if (axis == kNone || are_blocks_[i]) {
+      tables.push_back(operand);
+      continue;
+    }
+    const at::DimVector flat = with_tail({rows}, operand, operand_ranks_[i] - axis - 1);
+    const bool stays = operand.numel() > rows * kWidestCopied &&
+                       !at::detail::computeStride(operand.sizes(), operand.strides(), flat);
+    tables.push_back(stays ? operand : operand.reshape(flat));
   }
   return tables;
 }
@@ -145,9 +173,8 @@ std::vector<c10::IValue> ChunkedKernel::run_chunk(const std::vector<at::Tensor>&
           tables[i].narrow(operand_axes_[i], rows.begin, rows.count).contiguous());
       continue;
     }
-    const at::Tensor chunk = i == 0 && first.defined() ? first
-                             : rows.index.defined() ? tables[i].index_select(0, rows.index)
-                                                    : tables[i].narrow(0, rows.begin, rows.count);
+    const auto tail = static_cast<std::int64_t>(operand_ranks_[i]) - operand_axes_[i] - 1;
+    const at::Tensor chunk = i == 0 && first.defined() ? first : rows_of(tables[i], tail, rows);
     at::DimVector lead(operand_axes_[i], 1);
     lead.push_back(rows.count);
     operands.emplace_back(chunk.view(with_tail(std::move(lead), chunk, chunk.dim() - 1)));

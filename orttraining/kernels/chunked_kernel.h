@@ -36,7 +36,7 @@ class ChunkedKernel final : public Kernel {
   void list_fallbacks(std::vector<std::string>& reasons) const override;
 
   [[nodiscard]] const ChunkedNode& loop() const { return loop_; }
-  // The operands, with one dimension for the rows of those that have them.
+  // The operands, with one dimension for the rows of those that have them, if that is cheap.
   [[nodiscard]] std::vector<at::Tensor> tables(std::span<const c10::IValue> operands,
                                                const Bindings& symbols) const;
   // Runs the body. A defined `first` holds just these rows of the first operand.

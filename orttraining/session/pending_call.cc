@@ -61,12 +61,18 @@ std::vector<c10::IValue> KeptInputs::take() {
 
 PendingCall::PendingCall(OpenCalls& all, const std::shared_ptr<Call>& call, OpenCalls::Call entry,
                          std::optional<KeptInputs> inputs, Bytes output_bytes)
-    : all_(all), eviction_(std::make_shared<Eviction>(Eviction{call, std::move(inputs)})) {
+    : all_(all), eviction_(std::make_shared<Eviction>()) {
+  eviction_->call = call;
+  eviction_->inputs = std::move(inputs);
   if (eviction_->inputs) {
     entry.evict = [eviction = eviction_, output_bytes, held = entry.held] {
       const std::shared_ptr<Call> evicted = eviction->call.lock();
       if (!evicted || !eviction->inputs || eviction->inputs->have_changed()) return held;
+      std::optional<AllocationMeter>& meter = eviction->meter;
+      const MemoryReading before = meter ? meter->read() : MemoryReading();
       evicted->suspend();
+      eviction->peak_before = before.peak;
+      eviction->freed = meter ? before.net - meter->take().net : 0;
       return output_bytes;
     };
   }
@@ -75,16 +81,17 @@ PendingCall::PendingCall(OpenCalls& all, const std::shared_ptr<Call>& call, Open
 
 void PendingCall::close_unserved() {
   all_.close(entry_);
-  meter_.reset();
+  eviction_->meter.reset();
 }
 
 void PendingCall::close(const std::function<std::shared_ptr<const Program>()>& lean) {
   const bool was_last = all_.close(entry_);
-  if (meter_ && was_last) {
-    const MemoryReading reading = meter_->read();
-    caller_ = {.peak = reading.peak, .left = reading.net};
+  if (eviction_->meter && was_last) {
+    const MemoryReading reading = eviction_->meter->read();
+    caller_ = {.peak = std::max(eviction_->peak_before, reading.peak + eviction_->freed),
+               .left = reading.net + eviction_->freed};
   }
-  meter_.reset();
+  eviction_->meter.reset();
   const std::shared_ptr<Call> call = eviction_->call.lock();
   if (call && call->is_suspended() && eviction_->inputs) {
     std::vector<c10::IValue> inputs = eviction_->inputs->take();

@@ -42,7 +42,7 @@ class PendingCall {
   PendingCall(OpenCalls& all, const std::shared_ptr<Call>& call, OpenCalls::Call entry,
               std::optional<KeptInputs> inputs, Bytes output_bytes);
 
-  void start_measuring(c10::Device device) { meter_.emplace(device); }
+  void start_measuring(c10::Device device) { eviction_->meter.emplace(device); }
   // Backward begins. An evicted call first runs forward again, by the program that `lean` gives.
   void close(const std::function<std::shared_ptr<const Program>()>& lean);
   // Backward does not need the stash.
@@ -55,12 +55,14 @@ class PendingCall {
   struct Eviction {
     std::weak_ptr<Call> call;
     std::optional<KeptInputs> inputs;
+    std::optional<AllocationMeter> meter;
+    Bytes peak_before = 0,
+          freed = 0;  // The meter counts the stash against the caller once it is freed.
   };
 
   OpenCalls& all_;
   std::shared_ptr<OpenCalls::Call> entry_;
   std::shared_ptr<Eviction> eviction_;
-  std::optional<AllocationMeter> meter_;
   std::optional<CallerMemory> caller_;
 };
 

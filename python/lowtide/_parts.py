@@ -13,19 +13,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from lowtide._segments.layers import CONTAINERS, find_layers, forward_replaced
+from lowtide._segments.layers import CONTAINERS, find_layers, forward_replaced, is_head
 from lowtide._torch.autograd import is_in_backward
 from lowtide._torch.modules import call_with_hooks, redirect_calls
 
-_WIDENING = 2
-
 # Takes the part, its path and its arguments, and runs its forward.
 Run = Callable[[nn.Module, str, tuple[Any, ...], dict[str, Any]], Any]
-
-
-def is_head(module: nn.Module) -> bool:
-    sizes = getattr(module, "in_features", None), getattr(module, "out_features", None)
-    return type(sizes[0]) is int and type(sizes[1]) is int and sizes[1] > _WIDENING * sizes[0]
 
 
 def find_parts(model: nn.Module) -> dict[str, nn.Module]:

@@ -60,7 +60,9 @@ PlannedCall smallest_variant(const Candidates& candidates, const Request& reques
     const Bytes room = best.variant ? std::min(best_peak, request.room) : kUnlimitedBytes;
     if (largest_step_of(candidates.variant(i), request) > room) continue;
     PlannedCall call = candidates.planner(i).search(Goal::smallest());
-    if (call.peak - call.built > best_peak) continue;
+    // Where the caller sets the peak, larger chunks only seem free: its own loops use them too.
+    const bool loses_ties = request.usage.between > 0 && !call.variant->lazy.empty();
+    if (call.peak - call.built > best_peak - (loses_ties ? 1 : 0)) continue;
     best_peak = call.peak - call.built;
     best = std::move(call);
   }

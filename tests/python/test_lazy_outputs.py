@@ -114,7 +114,7 @@ class Doubled(torch.autograd.Function):
 
 
 WHOLE = {
-    "product": lambda z: z @ torch.ones(VOCABULARY, 2),
+    "product": lambda z: z @ torch.ones(4, VOCABULARY, 2),
     "across rows": lambda z: z.softmax(1) + z.mT.mT,
     "numpy": lambda z: torch.from_numpy(z.detach().numpy()),
     "list": lambda z: torch.tensor(z[0, :2].tolist()),
@@ -124,7 +124,7 @@ WHOLE = {
     "joined": lambda z: torch.cat([z, z.flatten().view_as(z)]),
     "in place": changed_through_a_view,
     "function": lambda z: Doubled.apply(z).logsumexp(-1),
-    "read first without gradients": lambda z: (torch.no_grad()(torch.std)(z), z.std())[::-1],
+    "read first without gradients": lambda z: (torch.no_grad()(torch.median)(z), z.median())[::-1],
 }
 
 
@@ -193,7 +193,7 @@ def test_its_gradient_can_be_watched(labelled):
     def step(model):
         loss, logits = model(ids, labels) if labelled else (0, model(ids))
         loss, seen = loss + logits[:, 1:].logsumexp(-1).mean(), []
-        loss = loss + logits.std()  # This builds it.
+        loss = loss + logits.median()  # This builds it.
         logits.register_hook(lambda gradient: seen.append(gradient * 1000) or gradient * 2)
         logits.retain_grad()
         (direct,) = torch.autograd.grad(loss, logits, retain_graph=True)
@@ -210,7 +210,7 @@ def test_building_it_past_the_budget_is_reported(caplog):
     wrapped = ORTModule(language_model(), memory_budget=logits_bytes(ids) // 2)
     for build in (False, True):
         loss, logits = wrapped(ids, labels)
-        _ = logits.std() if build else logits.argmax(-1)
+        _ = logits.median() if build else logits.argmax(-1)
         loss.backward()
         assert wrapped.memory_report().fallbacks == []
         assert ("more than its budget" in caplog.text) == build
@@ -221,7 +221,7 @@ def test_a_kept_loss_keeps_nothing_of_it(pair):
     try:
         logits = both_logits(pair, labelled=False)[0]
         output = weakref.ref(logits._rows.outputs[0])
-        loss = logits[:, 1:].logsumexp(-1).mean() + logits.std()
+        loss = logits[:, 1:].logsumexp(-1).mean() + logits.median()
         loss.backward()
         del logits
         assert output() is None

@@ -160,7 +160,7 @@ class Chunk:
         """The origins among `wholes` take their rows from there, with history."""
         self._wholes = wholes or {}
         self.leaves: list[tuple[Origin, torch.Tensor, torch.Tensor]] = []  # With their numbers.
-        self._known: dict[tuple[int, int], tuple[torch.Tensor, torch.Tensor]] = {}
+        self._known: dict[tuple[int, ...], tuple[torch.Tensor, torch.Tensor]] = {}
 
     def call(self, call: RowCall, index: torch.Tensor) -> Any:
         return call.run(
@@ -169,7 +169,7 @@ class Chunk:
         )
 
     def matrix(self, rows: Rows, index: torch.Tensor) -> torch.Tensor:
-        key = id(rows), id(index)
+        key = id(rows), id(index), torch.is_grad_enabled()
         if key not in self._known:
             with torch.set_grad_enabled(torch.is_grad_enabled() and bool(rows.origins)):
                 matrix = self._compute(rows, index)

@@ -16,7 +16,7 @@ _QUESTIONS = {
     "size", "dim", "ndimension", "numel", "nelement", "stride", "storage_offset", "element_size",
     "is_contiguous", "is_floating_point", "is_complex", "is_signed", "is_inference", "is_conj",
     "is_neg", "get_device", "_is_view", "__len__", "__dir__", "new_empty", "new_zeros", "new_ones",
-    "new_full", "new_tensor",
+    "new_full", "new_tensor", "sym_size.int", "sym_numel.default",
 }  # fmt: skip
 _VALUE_ATTRIBUTES = {"T", "mT", "H", "mH", "real", "imag", "data", "__cuda_array_interface__"}
 

@@ -124,7 +124,8 @@ class LazyTensor(StandIn):
         return function(*args, **kwargs)
 
     def _ports(self) -> list[torch.Tensor]:
-        return [port for output in self._rows.outputs for port in output.ports]
+        """Backward enters the calls that it comes from at one of these."""
+        return [port for o in self._rows.outputs if o.ports for port in (o.anchor, *o.ports)]
 
     def _stays_lazy(self) -> bool:
         """Where the budget has room for the whole, every use takes eager's path."""

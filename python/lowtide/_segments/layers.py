@@ -10,11 +10,17 @@ from typing import Any
 from torch import nn
 
 CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+_WIDENING = 2
 
 
 def is_sharded(module: nn.Module) -> bool:
     fsdp = sys.modules.get("torch.distributed.fsdp")
     return fsdp is not None and isinstance(module, fsdp.FSDPModule)
+
+
+def is_head(module: nn.Module) -> bool:
+    sizes = getattr(module, "in_features", None), getattr(module, "out_features", None)
+    return type(sizes[0]) is int and type(sizes[1]) is int and sizes[1] > _WIDENING * sizes[0]
 
 
 def find_layers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -46,6 +52,7 @@ class ModuleTree:
         modules = dict(root.named_modules(prefix=path))
         self._paths = {id(module): name for name, module in modules.items()}
         self._layers = dict(find_layers(root, path and path + "."))
+        self._heads = tuple(f"{name}." for name, layer in self._layers.items() if is_head(layer))
         self.is_sharded = is_root_sharded or any(map(is_sharded, modules.values()))
         edges = [
             *filter(is_sharded, modules.values()),
@@ -72,6 +79,10 @@ class ModuleTree:
         while path and path not in self._layers:
             path = path.rpartition(".")[0]
         return bool(path)
+
+    def is_in_block(self, path: str) -> bool:
+        """In a layer, and not in a head that is one only because FSDP shards it on its own."""
+        return self.is_in_layer(path) and not f"{path}.".startswith(self._heads)
 
     def is_container(self, module: nn.Module) -> bool:
         return isinstance(module, CONTAINERS)

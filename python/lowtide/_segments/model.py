@@ -268,7 +268,7 @@ class _Graph:
 
     def session(self) -> C.Session:
         step, path = _now.step, _now.callee.path
-        name, is_in_layer = step.call.name_for(_place(path)), step.tree.is_in_layer(path)
+        name, is_in_layer = step.call.name_for(_place(path)), step.tree.is_in_block(path)
         key = is_in_layer if step.sessions.asked.treats_segments_alike else name
         if key not in self._sessions:
             segment = name, path, is_in_layer

@@ -9,6 +9,7 @@ import contextlib
 import dis
 import functools
 import inspect
+import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from unittest import mock
@@ -82,6 +83,10 @@ def patched(replacements: Mapping[str, Replacement]) -> Iterator[None]:
 
 def _stand_in(replacement: Replacement, original: Any) -> Any:
     """A partial would not bind `self`."""
-    if isinstance(original, classmethod):
-        return classmethod(_stand_in(replacement, original.__func__))
+    if isinstance(original, (classmethod, types.ClassMethodDescriptorType)):
+
+        def unbound(kind: type, /, *args: Any, **kwargs: Any) -> Any:
+            return original.__get__(None, kind)(*args, **kwargs)
+
+        return classmethod(_stand_in(replacement, unbound))
     return lambda *args, **kwargs: replacement(original, *args, **kwargs)

@@ -187,7 +187,7 @@ def sharded_head_is_chunked_within_the_budget(head_is_sharded):
         assert profile.peak_bytes <= budget
     report = wrapped.memory_report()
     assert report.chunked_regions == 1
-    assert abs(report.predicted_peak_bytes / profile.peak_bytes - 1) < 0.05
+    assert abs(report.predicted_peak_bytes / profile.peak_bytes - 1) < 0.05, (report, profile)
     assert_native(wrapped, 3)
 
 
