@@ -98,21 +98,25 @@ def _cpu_step_memory(workload: Workload, contender: Contender) -> tuple[int, nn.
     return _process_bytes("VmHWM") - before, module
 
 
-def allocated_peak(workload: Workload, module: nn.Module) -> int:
-    """The peak of one step by PyTorch's own count, which capture's host memory does not blur."""
-    module.zero_grad()
-    if workload.device.type == "cuda":
+def peak_of(work: Callable[[], object], device: torch.device) -> int:
+    """By PyTorch's own count, which capture's host memory does not blur."""
+    if device.type == "cuda":
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
-        workload.step(module)
-        peak = torch.cuda.max_memory_allocated() - before
-    else:
-        with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
-            workload.step(module)
-        results: Any = profile.kineto_results
-        changes = [event for event in results.events() if event.name() == "[memory]"]
-        changes.sort(key=lambda event: event.start_ns())
-        peak = max(itertools.accumulate(event.nbytes() for event in changes))
+        work()
+        return torch.cuda.max_memory_allocated() - before
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        work()
+    results: Any = profile.kineto_results
+    changes = [event for event in results.events() if event.name() == "[memory]"]
+    changes.sort(key=lambda event: event.start_ns())
+    return int(max(itertools.accumulate((event.nbytes() for event in changes), initial=0)))
+
+
+def allocated_peak(workload: Workload, module: nn.Module) -> int:
+    """That of one step from no gradients."""
+    module.zero_grad()
+    peak = peak_of(partial(workload.step, module), workload.device)
     module.zero_grad()
     return peak
 

@@ -125,6 +125,12 @@ Footprint SegmentMenu::footprint(const PlannedCall& call, const Request& request
   for (std::size_t s = 0; s < program.backward_begin; ++s)
     option.forward_seconds += seconds[program.steps[s].node];
   option.can_rerun = can_rerun(call);
+  for (const LazyOutputSpec& spec : variant.lazy) {  // Python's loss loops over the same chunks.
+    if (!request.usage.seeded[spec.output]) continue;
+    const Value& value = graph.values[graph.outputs[spec.output].value];
+    option.shared += kCopiesInLoss * ChunkedNode::of(graph.nodes[spec.values]).chunk_rows *
+                     value.shape.back().evaluate_integer(sizes) * element_bytes("float32");
+  }
   // The step may have been measured with an output lazy that this option returns whole.
   for (const LazyOutputSpec& spec :
        schedules_.empty() ? variant.lazy : schedules_.front().variant->lazy) {

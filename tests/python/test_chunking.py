@@ -288,7 +288,7 @@ def test_ignored_rows_never_reach_the_head():
     ("loss", "plan", "reason"),
     [
         (lambda m, z, y: cross_entropy(m, z.cumsum(1), y), None, r"cumsum.* rows independently"),
-        (lambda m, z, y: cross_entropy(m, z - z.sum((0, 1)), y), None, "a sum over all rows"),
+        (lambda m, z, y: cross_entropy(m, z - z.amax(0), y), None, "amax"),
         (
             cross_entropy,
             {"version": 1, "rules": [{"action": "keep", "op": "cross_entropy"}]},

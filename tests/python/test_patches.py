@@ -80,6 +80,7 @@ CODE = {
     "apply_autograd_function": lambda model, x: Double.apply(x),
     "branch": lambda model, x: x if x.sum() > 0 else -x,
     "disable_pack_hooks": func_grad,
+    "apply_function": plain,
 }
 
 
@@ -110,9 +111,13 @@ def test_pytorch_calls_the_replacement(name, monkeypatch):
         with install({k: counting(r) if k == name else r for k, r in replacements.items()}):
             yield
 
-    for user in ("_capture.dynamo.intercepts", "_capture.dynamo.translator", "_segments.tape"):
+    users = "_capture.dynamo.intercepts", "_capture.dynamo.translator", "_segments.tape"
+    for user in (*users, "_python_ops.row_chunks.chunker"):
         monkeypatch.setattr(f"lowtide.{user}.patched", watched)
-    ORTModule(Model(CODE[name]), memory_budget="min")(torch.randn(2, 4)).backward()
+    wrapper = ORTModule(Model(CODE[name]), memory_budget="min")
+    forward = wrapper.forward
+    wrapper.forward = lambda x: Double.apply(forward(x))
+    wrapper(torch.randn(2, 4)).backward()
     assert reached
 
 

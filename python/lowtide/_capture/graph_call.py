@@ -12,7 +12,6 @@ import torch
 
 from lowtide._capture.joint.results import read_result
 from lowtide._capture.replay import EagerGraph, HiddenState, Replay
-from lowtide._capture.tail import Tail
 from lowtide._errors import LowtideError, OpFailed, is_out_of_memory
 from lowtide._python_ops.runtime import PythonOp
 
@@ -28,12 +27,8 @@ class GraphCall:
     has_handlers: bool  # The model may catch an op's error.
     # Takes results that have only their sizes, by position, and gives tensors that stand for them.
     defer: Callable[[Replay, dict[int, torch.Tensor]], dict[int, torch.Tensor]]
-    tail: Tail | None
 
     def __call__(self, *given: Any) -> tuple[Any, ...]:
-        return self.tail([*given, *self._run(given)]) if self.tail else self._run(given)
-
-    def _run(self, given: tuple[Any, ...]) -> tuple[Any, ...]:
         inputs = self.graph.boundary.flat(given)
         state = self.hidden_state() if self.hidden_state else None
         replay = Replay(self.graph, inputs, state)

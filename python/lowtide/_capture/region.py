@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,7 +20,7 @@ from lowtide._capture.handlers import HANDLED
 from lowtide._capture.joint.tracer import JointGraph, trace
 from lowtide._capture.replay import EagerGraph, HiddenState
 from lowtide._capture.sources import Names, definition_of, frames_at
-from lowtide._capture.tail import cut_after_head
+from lowtide._capture.tail import CutCall, cut_after_head
 from lowtide._errors import CaptureError, GraphMiss, StaleGraph
 from lowtide._native import C
 from lowtide._progress import Stopwatch
@@ -124,6 +125,8 @@ class Region:
         self._sites: dict[str, _Site] = {}
         self._size_runs: dict[str, list[Any]] = {}
         self._refusal: CaptureError | None = None
+        # Ending a graph at its head has not helped. The graph that sets this must not hold `self`.
+        self._keeps_heads = threading.Event()
 
     @property
     def has_captures(self) -> bool:
@@ -232,38 +235,45 @@ class Region:
         intercepts: Intercepts,
         graph: fx.GraphModule,
         examples: Sequence[Any],
-    ) -> GraphCall:
+    ) -> Callable[..., Any]:
         intercepts.check()
-        deferred, intercepts.conditions["cache"] = self._context.cache.choose(cache_entries(graph))
-        functions = intercepts.functions
-        traced = trace(graph, examples, names, deferred)
-        compiled, tail, watched = compiler(traced), None, None
-        session = compiled.session
-        cut = cut_after_head(graph) if session and session.unchunkable_bytes() else None
-        self._context.has_divisible_head |= functions.has_head or cut is not None
-        if session and cut and not session.is_pressed_by_head([]):
-            watched = session
-        elif session and cut:
-            with contextlib.suppress(CaptureError):
-                own = {cut.nodes[node] for node in deferred if node in cut.nodes}
-                shorter = trace(cut.module, examples, names, own)
-                other = compiler(shorter)
-                if (
-                    other.session
-                    and other.session.unchunkable_bytes() < session.unchunkable_bytes()
-                ):
-                    graph, traced, compiled, tail = cut.module, shorter, other, cut.tail
-        runner = compiled.adopt(tail is not None)
+        context, functions = self._context, intercepts.functions
+        deferred, intercepts.conditions["cache"] = context.cache.choose(cache_entries(graph))
         hidden_state = functools.partial(HiddenState.now, functions.generators, functions.writers)
-        return GraphCall(
-            functools.partial(_run_unless_pressed, watched, runner) if watched else runner,
-            EagerGraph(graph, examples, traced, self._context.announce_replay),
-            traced.constants,
-            hidden_state if traced.is_random else None,
-            any(node.meta.get(HANDLED) for node in graph.graph.nodes),
-            self._context.cache.defer,
-            tail,
-        )
+
+        def call_of(module: fx.GraphModule, traced: JointGraph, runner: Runner) -> GraphCall:
+            return GraphCall(
+                runner,
+                EagerGraph(module, examples, traced, context.announce_replay),
+                traced.constants,
+                hidden_state if traced.is_random else None,
+                any(node.meta.get(HANDLED) for node in module.graph.nodes),
+                context.cache.defer,
+            )
+
+        whole = trace(graph, examples, names, deferred)
+        compiled = compiler(whole)
+        session = compiled.session
+        may_cut = session and not self._keeps_heads.is_set() and session.unchunkable_bytes()
+        cut = cut_after_head(graph) if may_cut else None
+        context.has_divisible_head |= functions.has_head or cut is not None
+        if session is None or cut is None:
+            return call_of(graph, whole, compiled.adopt(False))
+        if not session.is_pressed_by_head([]):
+            watching = functools.partial(_run_unless_pressed, session, compiled.adopt(False))
+            return call_of(graph, whole, watching)
+        with contextlib.suppress(CaptureError):
+            own = {cut.nodes[node] for node in deferred if node in cut.nodes}
+            shorter = trace(cut.module, examples, names, own)
+            other = compiler(shorter)
+            if other.session and other.session.unchunkable_bytes() < session.unchunkable_bytes():
+                return CutCall(
+                    call_of(cut.module, shorter, other.adopt(True)),
+                    cut.tail,
+                    None if whole.updated or whole.has_effects else hidden_state,
+                    self._keeps_heads.set,
+                )
+        return call_of(graph, whole, compiled.adopt(False))
 
 
 def _run_unless_pressed(session: C.Session, runner: Runner, inputs: list[Any], replay: Any) -> Any:

@@ -6,7 +6,8 @@ loss outside the model. The rest is all that follows in program order, so no op 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +19,9 @@ from lowtide._capture.handlers import HANDLED
 from lowtide._capture.joint.symbols import SYMBOLIC
 from lowtide._capture.layers.site import LayerSite, name_of
 from lowtide._capture.markers import batch_norm, expect_branch
-from lowtide._capture.replay import run_node
+from lowtide._capture.replay import HiddenState, run_node
+from lowtide._errors import StaleGraph
+from lowtide._lazy.tensor import WouldBuild, without_building
 
 # What adapters, scales and soft caps do to the scores. The graph can chunk these itself.
 _PART_OF_HEAD = {"add", "iadd", "mul", "truediv", "div", "tanh", "to", "float", "type_as"}
@@ -45,6 +48,27 @@ class Tail:
                 if self._last_reader.get(read, node) is node:
                     del values[read]
         raise AssertionError("the graph has no output")
+
+
+@dataclass
+class CutCall:
+    """What Dynamo's code calls in place of a graph that has been cut."""
+
+    head: Callable[..., tuple[Any, ...]]
+    tail: Tail
+    # Set if a call can be taken back, which it is if the tail cannot be chunked either.
+    hidden_state: Callable[[], HiddenState] | None
+    give_up: Callable[[], None]
+
+    def __call__(self, *given: Any) -> tuple[Any, ...]:
+        if self.hidden_state is None:
+            return self.tail([*given, *self.head(*given)])
+        state = self.hidden_state()
+        with contextlib.suppress(WouldBuild), without_building():
+            return self.tail([*given, *self.head(*given)])
+        state.restore()
+        self.give_up()
+        raise StaleGraph("an op after the head needs all of its rows at once")
 
 
 @dataclass

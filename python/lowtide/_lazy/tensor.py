@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import functools
 import itertools
+import math
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +37,22 @@ _NO_GRADIENT = {"argmax", "argmin", "detach", "data"}
 _View = Callable[[torch.Tensor], torch.Tensor]
 
 _live_outputs: weakref.WeakSet[C.LazyOutput] = weakref.WeakSet()
+
+
+_refuses_building = contextvars.ContextVar("refuses_building", default=False)
+
+
+class WouldBuild(Exception):
+    """An op needs all the rows of a lazy tensor at once."""
+
+
+@contextlib.contextmanager
+def without_building() -> Iterator[None]:
+    token = _refuses_building.set(True)
+    try:
+        yield
+    finally:
+        _refuses_building.reset(token)
 
 
 def as_tensors(outputs: list[torch.Tensor | C.LazyOutput]) -> list[torch.Tensor]:
@@ -141,10 +160,17 @@ class LazyTensor(StandIn):
         if self._parent is not None and self._parent[0]._is_built():
             return self._parent[1](self._parent[0]._build())
         if self._plain is None:
-            self._plain = loop.build(self._rows)
-            for output in self._rows.outputs:
-                if self._rows.count > output.chunk_rows:
-                    output.note_built()
+            rows = self._rows
+            large = [
+                o
+                for o in rows.outputs
+                if math.prod(rows.shape) > o.chunk_rows * o.placeholder.size(-1)
+            ]
+            if large and _refuses_building.get() and self._stays_lazy():
+                raise WouldBuild
+            self._plain = loop.build(rows)
+            for output in large:
+                output.note_built()
         return self._plain
 
     def _memory(self) -> torch.Tensor:

@@ -169,8 +169,9 @@ def sharded_language_model(head_is_sharded):
 
 
 def sharded_head_is_chunked_within_the_budget(head_is_sharded):
+    """The weights are small beside the budget, since gloo frees its buffers at no fixed time."""
     torch.manual_seed(dist.get_rank())
-    ids, labels = tokens(rows=8, length=200 + dist.get_rank())
+    ids, labels = tokens(rows=64, length=200 + dist.get_rank())
     budget = logits_bytes(ids) // 3
     plain = sharded_language_model(head_is_sharded)
     wrapped = ORTModule(sharded_language_model(head_is_sharded), memory_budget=budget)
