@@ -114,7 +114,7 @@ def main() -> int:
     verdicts.add(total["wrong"] + total["raises"] == 0, "none is wrong or raises")
     verdicts.add(
         total["small"] >= SHARE_OF_FAMILIES * trained,
-        f"{total['small']} of {trained} take half of eager's memory, or little over their gradients",
+        f"{total['small']} of {trained} take half of eager's memory, or are at their floor",
     )
     return verdicts.finish()
 

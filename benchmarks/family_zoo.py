@@ -33,6 +33,7 @@ _SIZES = {
     r"(n_group|topk_group|first_k_dense_replace|n_shared_experts)": 1,
     r"(moe|shared|expert)\w*_(intermediate|hidden)_size": 64,
     r"(q|kv)_lora_rank": 32,
+    r"num_kv_shared_layers": 0,
     r"\w*vocab_size\w*": VOCABULARY,
     r"(sliding_window|attention_chunk_size)": 128,
 }
@@ -60,7 +61,7 @@ def _shrunk(settings: dict[str, Any]) -> dict[str, Any]:
 
     def shrink(name: str, value: Any) -> Any:
         if type(value) is dict:
-            return _shrunk(value) if name.endswith("config") else value
+            return _shrunk(value) if name.endswith("config") or "model_type" in value else value
         if type(value) is list and len(value) == depth > _LAYERS:
             return [value[index] for index in kept if index < depth]
         if re.search(r"token_(id|index)$", name) and type(value) is list:
@@ -73,7 +74,7 @@ def _shrunk(settings: dict[str, Any]) -> dict[str, Any]:
         size = next(own, value)
         return size if re.fullmatch(_WIDTH, name) else min(size, value)
 
-    return {name: shrink(name, value) for name, value in settings.items()}
+    return {n: shrink(n, value) for n, value in settings.items() if n != "per_layer_config"}
 
 
 def _with_picture(model: Any, batch: Batch) -> Batch:
@@ -107,8 +108,10 @@ def _language(auto: Any, name: str) -> Built:
 def _diffusion(name: str, settings: dict[str, Any], shapes: dict[str, tuple[int, ...]]) -> Built:
     small = {"num_layers": 4, "num_attention_heads": _HEADS, "attention_head_dim": 32}
     batch: Batch = {key: torch.randn(shape) for key, shape in shapes.items()}
-    batch["timestep"] = torch.randint(1000, (ROWS,))
-    batch |= {"class_labels": batch["timestep"]} if name == "DiTTransformer2DModel" else {}
+    batch["timestep"] = torch.rand(ROWS)
+    batch |= (
+        {"class_labels": torch.randint(1000, (ROWS,))} if name == "DiTTransformer2DModel" else {}
+    )
     return getattr(diffusers, name)(**small | settings), batch
 
 

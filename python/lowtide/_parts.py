@@ -15,7 +15,7 @@ from torch import nn
 
 from lowtide._segments.layers import CONTAINERS, find_layers, forward_replaced, is_head
 from lowtide._torch.autograd import is_in_backward
-from lowtide._torch.modules import call_with_hooks, redirect_calls
+from lowtide._torch.modules import Redirection, call_with_hooks, redirect_calls
 
 # Takes the part, its path and its arguments, and runs its forward.
 Run = Callable[[nn.Module, str, tuple[Any, ...], dict[str, Any]], Any]
@@ -104,7 +104,7 @@ class Parts:
         return False
 
 
-class _Redirection:
+class _Redirection(Redirection):
     """A part holds this, so it must keep neither the part nor the wrapper alive."""
 
     def __init__(self, parts: Parts, part: nn.Module) -> None:

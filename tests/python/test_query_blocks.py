@@ -160,3 +160,20 @@ def test_transformers_models_with_padding(name):
     twins.both(lambda m: m(input_ids=ids, attention_mask=mask, labels=ids).loss.backward())
     assert twins.report.chunked_regions >= 2
     assert twins.report.predicted_peak_bytes < twins.report.unoptimized_peak_bytes / 3
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient
+
+
+def test_the_way_to_a_functions_trial_makes_no_scores():
+    model, x = attention(lambda *given: Doubled.apply(soft_cap(*given))), inputs(2048)
+    twins = Twins(model, exact=False, memory_budget="min")
+    assert peak_of(twins.wrapped, lambda m: m(x).backward()) < 4 * 2 * HEADS * 2048**2 / 4
+    twins.step(x)

@@ -125,9 +125,10 @@ def test_a_part_keeps_its_hooks_and_runs_plain_for_anyone_else():
 
 def test_the_plain_model_still_compiles_as_one_graph():
     model = Net(lambda m, x: m.layers(x), layers=mlp(3, dropout=0))
+    model.layers.register_forward_hook(lambda module, args, output: 2 * output)
     wrapper, x = ORTModule(model), torch.randn(4, 16)
     assert_same(torch.compile(model, backend="eager", fullgraph=True)(x), wrapper(x), exact=False)
-    assert wrapper.memory_report().native_calls == 1
+    assert (wrapper.memory_report().native_calls, wrapper.memory_report().fallbacks) == (1, [])
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])

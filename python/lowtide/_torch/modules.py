@@ -2,21 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+
+MODULE_CALL = nn.Module.__call__
+CALL_WITH_HOOKS = "_call_impl"
+
+
+class Redirection:
+    """What a module's calls go to in place of its hooks and its forward."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+
+def is_redirected(module: Any) -> bool:
+    return isinstance(getattr(module, "_compiled_call_impl", None), Redirection)
 
 
 def call_with_hooks(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return module._call_impl(*args, **kwargs)  # type: ignore[no-untyped-call]
 
 
-def redirect_calls(module: nn.Module, call: Callable[..., Any]) -> None:
+def redirect_calls(module: nn.Module, call: Redirection) -> None:
     """By the member that `Module.compile` sets, which copies and pickles leave out.
 
     A module that the user has compiled stays so.
     """
-    before = module._compiled_call_impl
-    if before is None or type(before) is type(call):
+    if module._compiled_call_impl is None or is_redirected(module):
         vars(module)["_compiled_call_impl"] = call

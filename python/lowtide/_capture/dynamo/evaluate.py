@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -15,6 +16,8 @@ from lowtide._capture.remote_weights import weights_at_home
 from lowtide._state import Precision, preserved_randomness
 from lowtide._torch.autograd import set_grad_enabled
 from lowtide._torch.fake import unset_fake_temporarily
+
+_LEFT_OUT = object()
 
 
 @contextlib.contextmanager
@@ -29,22 +32,78 @@ def real_execution(generators: Sequence[torch.Generator]) -> Iterator[None]:
         yield
 
 
-def evaluate(output_graph: Any, wanted: Sequence[Any], precision: Precision) -> list[Any]:
+def evaluate(
+    output_graph: Any,
+    wanted: Sequence[Any],
+    precision: Precision,
+    is_too_large: Callable[[int], bool] | None = None,
+) -> list[Any]:
     """Runs what Dynamo has traced so far on the real inputs, and gives the values of `wanted`.
 
     Call it inside real_execution(). `precision` is the autocast state in which the call began.
+    For a caller that needs only plausible values, `is_too_large` tells by its bytes whether a value
+    should be left out. What follows from such a value is invented.
     """
     targets = [item for item in wanted if isinstance(item, fx.Node)]
     nodes = _nodes_to_run(output_graph.graph, targets)
     last_reader = {read: node for node in nodes for read in node.all_input_nodes}
     values: dict[fx.Node, Any] = {}
+    least = 2 * max((_bytes_of(n) for n in targets if n.op != "placeholder"), default=0)
+    large = {
+        n for n in nodes if is_too_large and _bytes_of(n) > least and is_too_large(_bytes_of(n))
+    }
+    large = {node for node in large if node.op.startswith("call_") and not _is_view(node)}
     with precision.applied():
         for node in nodes:
-            values[node] = _run(node, values, output_graph)
+            # A repeated layer has the same values inside as the one that was traced.
+            is_cut_off = any(values[read] is _LEFT_OUT for read in node.all_input_nodes)
+            if node in large:
+                values[node] = _LEFT_OUT
+            elif is_cut_off or (large and isinstance(node.target, LayerSite)):
+                values[node] = _invented(node.meta.get("example_value"))
+            else:
+                values[node] = _run(node, values, output_graph)
             for read in node.all_input_nodes:
                 if last_reader[read] is node and read not in targets:
                     del values[read]
+    if any(values[node] is _LEFT_OUT for node in targets):
+        values.clear()
+        return evaluate(output_graph, wanted, precision)
     return [values[item] if isinstance(item, fx.Node) else item for item in wanted]
+
+
+def _hint(size: Any) -> int | None:
+    return size if isinstance(size, int) else size.node.hint if size.node.has_hint() else None
+
+
+def _sizes_of(example: Any) -> list[int] | None:
+    sizes = [*map(_hint, example.shape)] if isinstance(example, torch.Tensor) else [None]
+    return None if None in sizes else cast(list[int], sizes)
+
+
+def _bytes_of(node: fx.Node) -> int:
+    example: Any = node.meta.get("example_value")
+    sizes = _sizes_of(example)
+    return 0 if sizes is None else math.prod(sizes) * example.itemsize
+
+
+def _is_view(node: fx.Node) -> bool:
+    """Of an input, such as a weight's transpose."""
+    is_of_inputs = all(read.op == "placeholder" for read in node.all_input_nodes)
+    return is_of_inputs and node.meta["example_value"]._base is not None
+
+
+def _invented(example: Any) -> Any:
+    """Only floats can be. A wrong index or length could crash a kernel."""
+    if type(example) in (tuple, list):
+        parts = [_invented(part) for part in example]
+        return _LEFT_OUT if any(part is _LEFT_OUT for part in parts) else type(example)(parts)
+    sizes = _sizes_of(example)
+    if sizes is None or not example.is_floating_point():
+        return _LEFT_OUT
+    strides = cast(list[int], [*map(_hint, example.stride())])
+    order = sorted(range(len(sizes)), key=lambda dim: -strides[dim])
+    return torch.empty_permuted(sizes, order, dtype=example.dtype, device=example.device).uniform_()
 
 
 def _nodes_to_run(graph: fx.Graph, targets: list[fx.Node]) -> list[fx.Node]:

@@ -52,12 +52,15 @@ class FunctionCalls:
     _changes: list[tuple[Surroundings, Snapshot, CaptureError]] = field(default_factory=list)
     _records: dict[str, Record] = field(default_factory=dict)
 
-    def real_values(self, tx: Any, nodes: list[Any]) -> list[Any]:
+    def real_values(self, tx: Any, nodes: list[Any], is_trial: bool = False) -> list[Any]:
         if tx.output.current_tracer.parent is not None:
             raise refusal(tx, "a higher-order op looks at data or calls an autograd.Function")
         buffers = list(self.module.buffers()) if self._records else []  # A Function may write them.
         with _NoCollectives(tx, "the model"), preserved_buffers(buffers):
-            return evaluate(tx.output, nodes, self.precision)
+            chunker = self.row_chunker if is_trial else None
+            return evaluate(
+                tx.output, nodes, self.precision, chunker.is_too_large if chunker else None
+            )
 
     def check_restartable(self, tx: Any) -> None:
         """A call that leaves its graph at a branch starts again."""
@@ -141,7 +144,7 @@ class FunctionCalls:
         @contextlib.contextmanager
         def real_arguments() -> Iterator[tuple[Any, ...]]:
             with real_execution(self.generators):
-                operands = self.real_values(tx, nodes)
+                operands = self.real_values(tx, nodes, is_trial=True)
                 with Precision.current().applied():
                     yield invocation.arguments(operands)
 
@@ -161,7 +164,7 @@ class FunctionCalls:
         draws = bool(_generators_of(invocation))
         if key not in self._records:
             with real_execution(self.generators):
-                operands = self.real_values(tx, nodes)
+                operands = self.real_values(tx, nodes, is_trial=True)
                 with Precision.current().applied(), _NoCollectives(tx, name):
                     self._records[key] = record(
                         invocation,

@@ -35,6 +35,7 @@ from lowtide._torch.dynamo import (
     wrap_fx_proxy,
 )
 from lowtide._torch.fake import FakeTensor
+from lowtide._torch.modules import CALL_WITH_HOOKS, MODULE_CALL, is_redirected
 from lowtide._torch.patches import Replacement, patched
 
 
@@ -140,6 +141,8 @@ class Intercepts:
         return self._messages.call_logger(logger, tx, name, args, kwargs)
 
     def _call_function(self, original: Any, function: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        if function.fn is MODULE_CALL and is_redirected(getattr(args[0], "value", None)):
+            return args[0].call_method(tx, CALL_WITH_HOOKS, list(args[1:]), kwargs)
         if substitute := SUBSTITUTES.get(function.get_name()):
             real, caller = function.get_function(), tx.f_globals.get("__name__", "")
             is_meant = (real.__module__ or "").partition(".")[0] in substitute.homes

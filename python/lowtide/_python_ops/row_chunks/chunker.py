@@ -19,7 +19,7 @@ from lowtide._torch.patches import patched
 
 # Until it is measured: a score, its softmax and their gradients, in float32.
 _BYTES_PER_SCORE = 16
-_WIDENING = 2
+_WIDENING, _LIKE_TENSORS = 2, 2
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,10 @@ class RowChunker:
     def most_rows(self, head: Head) -> int:
         """With more, its Function should run in chunks."""
         return self._budget.rows_at_once(head.row_bytes, 0, head.weight_bytes)
+
+    def is_too_large(self, nbytes: int) -> bool:
+        """For a tensor that eager PyTorch makes on the way to a trial, beside a few like it."""
+        return self._budget.is_pressed_by(_LIKE_TENSORS * nbytes)
 
     def chunked(
         self,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +25,7 @@ from lowtide._python_ops.trial import copies_of, undone
 from lowtide._state import Precision, RandomState, host_random_state, preserved_randomness
 from lowtide._torch.dispatch import TorchDispatchMode
 from lowtide._torch.pytree import tree_leaves
+from lowtide._torch.schemas import bind_arguments, written_tensors
 
 # No other size is likely to equal the first, so a dimension of that size is known to be the rows.
 _ROWS, _FEWER_ROWS = 13, 5
@@ -46,6 +48,7 @@ class _Run:
     constants: list[Any]
     peak: int
     saved: int
+    peak_of_rows: int = 0  # Of the tensors that have them.
 
 
 class _Mixes(Exception):
@@ -89,12 +92,14 @@ def probe(
     )
     if not _agree(whole, parts, layout.axis, _TOLERANCE_16_BIT if is_coarse else _TOLERANCE):
         return None
-    row = (parts[1].peak - parts[0].peak) // (_ROWS - 2 * _FEWER_ROWS)
+    # With so few rows the peak may come at another op than with many, so its growth is too little.
+    growth = (parts[1].peak - parts[0].peak) // (_ROWS - 2 * _FEWER_ROWS)
+    row = max(growth, whole.peak_of_rows // _ROWS)
     returned = sum(tensor.nbytes for tensor in whole.by_row) // _ROWS
     if row <= 2 * returned:
         return None
     return RowCosts(
-        row, max(parts[0].peak - _FEWER_ROWS * row, 0), _SMALL * whole.saved < _ROWS * row
+        row, max(parts[0].peak - _FEWER_ROWS * growth, 0), _SMALL * whole.saved < _ROWS * row
     )
 
 
@@ -108,7 +113,7 @@ def _run(
 ) -> _Run:
     with copies_of(layout.part(sample, start, size)) as given, measure_memory() as profile:
         versions = [getattr(item, "_version", None) for item in given]
-        with _RowsStayApart(size, may_sum=False):
+        with (watch := _RowsStayApart(size)):
             context, result = call_forward(function, given, needs)
         results = as_tuple(result)
         tensors = [item for item in results if isinstance(item, torch.Tensor)]
@@ -132,8 +137,8 @@ def _run(
         if any(needs):
             incoming = [_gradient_for(item, context, layout.axis, start) for item in results]
             kinds = [(r.shape, r.dtype, r.device) if torch.is_tensor(r) else None for r in results]
-            has_sums = any(needs[i] for i in range(len(needs)) if i not in layout.positions)
-            with _RowsStayApart(size, has_sums):
+            watch.may_sum = any(needs[i] for i in range(len(needs)) if i not in layout.positions)
+            with watch:
                 found = call_backward(context, incoming, kinds)
             for index, gradient in enumerate(found[: len(needs)]):
                 if needs[index] and gradient is not None and index in layout.positions:
@@ -141,7 +146,7 @@ def _run(
                 elif needs[index] and gradient is not None:
                     gradient = torch.atleast_1d(gradient)
                     run.sums.append((gradient @ _pattern(gradient, -1, 0)).float())
-    run.peak = profile.peak_bytes
+    run.peak, run.peak_of_rows = profile.peak_bytes, watch.peak
     return run
 
 
@@ -177,9 +182,12 @@ def _agree(whole: _Run, parts: list[_Run], axis: int, tolerance: float) -> bool:
 class _RowsStayApart(TorchDispatchMode):
     """Refuses an op that reduces the rows. A clip by their norm might not act on a sample."""
 
-    def __init__(self, rows: int, may_sum: bool) -> None:
+    def __init__(self, rows: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._is_watching, self._may_sum = rows == _ROWS, may_sum
+        self._is_watching = rows == _ROWS
+        self.may_sum = False  # As for a weight's gradient.
+        self.peak = 0  # Of the tensors with rows that the ops have made.
+        self._alive: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if C.is_collective(str(func)):
@@ -187,9 +195,16 @@ class _RowsStayApart(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         name = func.overloadpacket.__name__
         is_sum = name.removesuffix("_") in ("mm", "addmm", "bmm", "sum", "index_add", "add")
-        is_harmless = func.is_view or name.startswith("new_") or (self._may_sum and is_sum)
+        is_harmless = func.is_view or name.startswith("new_") or (self.may_sum and is_sum)
         if self._is_watching and not is_harmless and _has_rows(args) and not _has_rows(result):
             raise _Mixes
+        is_new = not (
+            func.is_view or written_tensors(func, bind_arguments(func, args, kwargs or {}))
+        )
+        self._alive.update(
+            t.untyped_storage() for t in tree_leaves(result) if is_new and _has_rows(t)
+        )
+        self.peak = max(self.peak, sum(storage.nbytes() for storage in self._alive))
         return result
 
 
