@@ -34,6 +34,7 @@ _SIZES = {
     r"(moe|shared|expert)\w*_(intermediate|hidden)_size": 64,
     r"(q|kv)_lora_rank": 32,
     r"num_kv_shared_layers": 0,
+    r"index_n_heads": _HEADS,
     r"\w*vocab_size\w*": VOCABULARY,
     r"(sliding_window|attention_chunk_size)": 128,
 }

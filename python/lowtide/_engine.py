@@ -14,6 +14,7 @@ import torch
 from lowtide._capture.sources import definition_of
 from lowtide._errors import CaptureError, LowtideError
 from lowtide._inference import Inference
+from lowtide._integrations.transformers import drop_repeated_hooks
 from lowtide._native import C
 from lowtide._options import LogLevel, Options, ignored_variables
 from lowtide._parts import Parts, inside_call
@@ -39,6 +40,7 @@ class Engine:
         self._parts = Parts(model, self._call_part)
         if options.placement is None:
             self._parts.watch()
+        self._embeddings = [m for m in model.modules() if isinstance(m, torch.nn.Embedding)]
         self._root = self._latest = Training(self._sessions, "", by_layer)
         self._trainings = {"": self._root}
         self._inferences: dict[str, Inference] = {}
@@ -112,6 +114,8 @@ class Engine:
         self, module: torch.nn.Module, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         sessions = self._sessions
+        for embedding in self._embeddings:
+            drop_repeated_hooks(embedding)
         with inside_call(), chunking_functions(None):
             if transform := active_transform():
                 if torch.is_grad_enabled():

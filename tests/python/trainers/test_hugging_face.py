@@ -166,3 +166,13 @@ def test_trl_preference_tuning(tmp_path, device):
         return trainer
 
     compare(model, train, 8, device)
+
+
+def test_switching_checkpointing_off_and_on_needs_no_new_graph():
+    model, ids = tiny_models.build("llama"), torch.randint(5, 50, (2, 16))
+    wrapped = ORTModule(model)
+    for _ in range(3):
+        model.gradient_checkpointing_enable()
+        wrapped(input_ids=ids, labels=ids).loss.backward()
+        model.gradient_checkpointing_disable()
+    assert (wrapped.memory_report().captures, wrapped.memory_report().native_calls) == (1, 3)

@@ -38,6 +38,8 @@ from lowtide._torch.fake import FakeTensor
 from lowtide._torch.modules import CALL_WITH_HOOKS, MODULE_CALL, is_redirected
 from lowtide._torch.patches import Replacement, patched
 
+_MOST_TURNS = 256  # A longer loop, as a scan over the tokens is, would take minutes to capture.
+
 
 class Intercepts:
     """For one capture of `module`."""
@@ -175,8 +177,8 @@ class Intercepts:
 
     def _call_builtin(self, original: Any, builtin: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         """A size is symbolic once it has changed, and each count of turns would be a new graph."""
-        if builtin.fn is range and self._may_split and any(map(_is_changing_size, args)):
-            error = refusal(tx, "the length of a loop depends on a size that changes", VaryingLoop)
+        if builtin.fn is range and self._may_split and (reason := _why_not_unrolled(args)):
+            error = refusal(tx, reason, VaryingLoop)
             codes = {forward_code(part) for part in self.module.modules()}
             forwards = [i for i, call in enumerate([*frames_of(tx)][::-1]) if call.f_code in codes]
             error.frames = error.frames[: forwards[-1] + 1] if forwards else error.frames
@@ -211,6 +213,16 @@ def _call_without_checkpoint(_: Any, __: Any, tx: Any, args: Any, kwargs: Any) -
     }
     passed = {name: value for name, value in kwargs.items() if name not in own}
     return args[0].call_function(tx, list(args[1:]), passed)
+
+
+def _why_not_unrolled(bounds: Any) -> str:
+    if any(map(_is_changing_size, bounds)):
+        return "the length of a loop depends on a size that changes"
+    numbers = [bound.as_python_constant() for bound in bounds if bound.is_python_constant()]
+    is_known = 0 < len(numbers) == len(bounds) and all(type(n) is int for n in numbers)
+    if is_known and len(range(*numbers)) > _MOST_TURNS:
+        return f"a loop has more than {_MOST_TURNS} turns"
+    return ""
 
 
 def _is_changing_size(number: Any) -> bool:
