@@ -11,7 +11,7 @@ BUILD := build/dev
 PIP_INSTALL := -m pip install --quiet --no-compile --constraint constraints.txt
 CXX_FILES = $(shell find core examples flash_attn recompute orttraining python tests -name '*.cc' -o -name '*.h')
 
-BENCHMARKS := levels flash_attention budgets segments compare bandwidth profiler
+BENCHMARKS := levels flash_attention budgets segments attention trl_trainers compare bandwidth profiler
 HOST_BENCHMARKS := warm_start profiler_page plan_scaling architectures
 # Runs every benchmark even if one misses a target, then fails with the names of those that did.
 run_benchmarks = failed=; for name in $(2); do \
@@ -29,8 +29,8 @@ SWEEP = OMP_NUM_THREADS=1 PYTHONPATH=benchmarks
 # $(call on_gpu,PYTHON,BUILD FOLDER): that Python on the GPU, or where it sees none on the simulator.
 on_gpu = $$($(1) -c 'import torch; torch.cuda.is_available() or print("$(2)/tests/simgpu/run")') $(1)
 
-.PHONY: help build compile tools oldest demo test test-cuda test-oldest test-cuda-oldest sweep sanitize fuzz lint
-.PHONY: format benchmark benchmark-cuda packages gpu offline-deps clean
+.PHONY: help build compile tools oldest demo test test-cuda test-oldest test-cuda-oldest sweep families sanitize fuzz
+.PHONY: lint format benchmark benchmark-cuda packages gpu offline-deps clean
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -63,6 +63,9 @@ sweep: tools ## Compare with eager on PyTorch's sample inputs, and on thousands 
 	$(SWEEP) $(BIN)/python tests/python/random_programs.py 0 2000
 	$(SWEEP) $(BIN)/python tests/python/test_lifetime.py 1000
 
+families: tools ## Train every family of transformers, and transformers of diffusers, at a small size
+	$(SWEEP) $(BIN)/python benchmarks/families.py
+
 sanitize: $(VENV)/.tools ## Run the C++ tests under ASan and UBSan
 	$(BIN)/cmake -S . -B build/sanitize -G Ninja -DCMAKE_MAKE_PROGRAM='$(CURDIR)/$(BIN)/ninja' \
 	  -DLOWTIDE_RUNTIME=OFF -DLOWTIDE_TESTS=ON -DCMAKE_BUILD_TYPE=Debug \
@@ -89,7 +92,7 @@ benchmark: tools ## Run the benchmarks at their small sizes
 	@$(call run_benchmarks,$(BIN)/python,$(BENCHMARKS) $(HOST_BENCHMARKS))
 
 benchmark-cuda: tools ## Train at full size on tight cards, on the GPU or else on the simulator
-	@$(call run_benchmarks,$(call on_gpu,$(BIN)/python,$(BUILD)),against_eager cards offload startup,--full)
+	@$(call run_benchmarks,$(call on_gpu,$(BIN)/python,$(BUILD)),against_eager cards offload startup attention trl_trainers,--full)
 
 packages: build ## Build the sdist and the wheel into dist, and check that they install
 	$(BIN)/python scripts/check_packages.py --keep dist

@@ -7,11 +7,13 @@ import multiprocessing
 import os
 import resource
 import sys
+import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,7 +30,7 @@ SHARE_OF_EAGER, SHARE_OF_FAMILIES = 0.5, 0.95
 # A gradient is finished beside the one that it is computed from, or beside its tied twin.
 ABOVE_GRADIENTS = 1.5
 TOLERANCE = 2e-3
-_CPU_SECONDS, _ADDRESS_SPACE = 120, 24 << 30
+_CPU_SECONDS, _DATA_BYTES = 60, 3 << 30
 
 
 @dataclass
@@ -52,7 +54,7 @@ def _train(module: nn.Module, batch: dict[str, Any]) -> tuple[int, list[torch.Te
     return max(peaks), [*(w.grad for w in module.parameters()), *module.buffers(), torch.rand(1)]
 
 
-def try_family(name: str) -> Outcome:
+def try_family(name: str, on_eager_done: Callable[[], object] = lambda: None) -> Outcome:
     torch.manual_seed(0)
     try:
         model, batch = family_zoo.FAMILIES[name]()
@@ -61,6 +63,7 @@ def try_family(name: str) -> Outcome:
             raise ValueError("its gradients or buffers are not finite")
     except Exception as error:
         return Outcome("skipped", repr(error)[:100])
+    on_eager_done()
     wrapper = ORTModule(model, memory_budget="min")
     try:
         ours, found = _train(wrapper, batch)
@@ -77,7 +80,7 @@ def try_family(name: str) -> Outcome:
 
 def _limit_process() -> None:
     resource.setrlimit(resource.RLIMIT_CPU, (_CPU_SECONDS, _CPU_SECONDS))
-    resource.setrlimit(resource.RLIMIT_AS, (_ADDRESS_SPACE, _ADDRESS_SPACE))
+    resource.setrlimit(resource.RLIMIT_DATA, (_DATA_BYTES, _DATA_BYTES))
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(logging.CRITICAL)
@@ -90,11 +93,16 @@ def _outcomes(names: Sequence[str]) -> Iterator[Outcome]:
     context.set_forkserver_preload(["families", "torch._dynamo"])
 
     def alone(name: str) -> Outcome:
-        with ProcessPoolExecutor(1, context, _limit_process) as process:
+        with (
+            ProcessPoolExecutor(1, context, _limit_process) as process,
+            tempfile.TemporaryDirectory() as folder,
+        ):
+            trained = Path(folder, "trained")
             try:
-                return process.submit(try_family, name).result()
+                return process.submit(try_family, name, trained.touch).result()
             except BrokenProcessPool:
-                return Outcome("raises", f"it crashed, or took over {_CPU_SECONDS} s")
+                verdict = "raises" if trained.exists() else "skipped"
+                return Outcome(verdict, f"it crashed, or took over {_CPU_SECONDS} s")
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         yield from pool.map(alone, names)

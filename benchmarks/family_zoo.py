@@ -18,7 +18,7 @@ Batch = dict[str, Any]
 Built = tuple[Any, Batch]
 
 ROWS, LENGTH, VOCABULARY = 2, 384, 4096
-_MOST_WEIGHTS = 30_000_000
+_MOST_WEIGHTS = 50_000_000
 _HEADS, _LAYERS, _EXPERTS = 2, 2, 4
 _SPECIAL = 32  # Token ids below this are left to markers.
 
@@ -47,7 +47,7 @@ def _number(settings: dict[str, Any], pattern: str) -> int | None:
 
 def _shrunk(settings: dict[str, Any]) -> dict[str, Any]:
     width, heads = _number(settings, _WIDTH), _number(settings, _HEAD_COUNT)
-    narrow = _HEADS * min(width // heads, 128) if width and heads else 128
+    narrow = _HEADS * min(-(-width // heads // 16) * 16, 128) if width and heads else 128
     depth = _number(settings, _DEPTH) or 0
     kinds = settings.get("layer_types") or settings.get("layers_block_type") or []
     # A hybrid keeps a layer of each kind.
@@ -60,6 +60,8 @@ def _shrunk(settings: dict[str, Any]) -> dict[str, Any]:
         r"(\w*intermediate_size\w*|\w*ffn_dim|d_ff|n_inner|ffn_hidden_size|dff)": 4 * narrow,
     }
 
+    unset = {"head_dim": narrow // _HEADS, "num_key_value_heads": _HEADS, "num_experts_per_tok": 2}
+
     def shrink(name: str, value: Any) -> Any:
         if type(value) is dict:
             return _shrunk(value) if name.endswith("config") or "model_type" in value else value
@@ -67,8 +69,12 @@ def _shrunk(settings: dict[str, Any]) -> dict[str, Any]:
             return [value[index] for index in kept if index < depth]
         if re.search(r"token_(id|index)$", name) and type(value) is list:
             return 2
+        if value is None:
+            return unset.get(name)
         if type(value) is not int:
             return value
+        if name in ("max_position_embeddings", "n_positions"):
+            return max(value, 2 * LENGTH)
         if re.search(r"token_(id|index)$", name):
             return value if value < _SPECIAL else 3 + value % (_SPECIAL - 3)
         own = (size for pattern, size in sizes.items() if re.fullmatch(pattern, name))
@@ -96,6 +102,8 @@ def _with_picture(model: Any, batch: Batch) -> Batch:
 def _language(auto: Any, name: str) -> Built:
     default = transformers.AutoConfig.for_model(name)
     config = type(default).from_dict(_shrunk(default.to_dict()))
+    if config.is_encoder_decoder and getattr(config, "decoder_start_token_id", None) is None:
+        config.decoder_start_token_id = 0
     with torch.device("meta"):
         weights = sum(weight.numel() for weight in auto.from_config(config).parameters())
     if weights > _MOST_WEIGHTS:

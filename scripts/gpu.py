@@ -49,7 +49,14 @@ def parts(is_simulated: bool) -> dict[str, list[Command]]:
         **{f"compare-{run}": [benchmark("compare", "--full", run)] for run in ("lora", "context")},
         **{
             name: [benchmark(name, "--full")]
-            for name in ("offload", "bandwidth", "flash_attention", "profiler")
+            for name in (
+                "offload",
+                "bandwidth",
+                "flash_attention",
+                "attention",
+                "startup",
+                "profiler",
+            )
         },
     }
 

@@ -31,11 +31,12 @@ from lowtide._runtime.cache import CacheSource
 from lowtide._runtime.cublas import prepare_workspaces
 from lowtide._runtime.optimizer import BackwardStepper
 from lowtide._segments.layers import is_sharded
+from lowtide._torch.modules import NeverRedirected
 
 _NO_DATA_PARALLEL = "DataParallel is not supported; use DistributedDataParallel"
 
 
-class ORTModule(torch.nn.Module):
+class ORTModule(NeverRedirected, torch.nn.Module):  # type: ignore[misc]
     """Trains `module` in Lowtide's runtime, as fast as the memory budget allows.
 
     The wrapper is an instance of the model's class and shares its attributes, so weights, hooks,

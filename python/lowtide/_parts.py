@@ -15,7 +15,7 @@ from torch import nn
 
 from lowtide._segments.layers import CONTAINERS, find_layers, forward_replaced, is_head
 from lowtide._torch.autograd import is_in_backward
-from lowtide._torch.modules import Redirection, call_with_hooks, redirect_calls
+from lowtide._torch.modules import NeverRedirected, Redirection, call_with_hooks, redirect_calls
 
 # Takes the part, its path and its arguments, and runs its forward.
 Run = Callable[[nn.Module, str, tuple[Any, ...], dict[str, Any]], Any]
@@ -34,7 +34,9 @@ def find_parts(model: nn.Module) -> dict[str, nn.Module]:
                 is_block and own not in layers and not isinstance(child, CONTAINERS[:2])
             ):
                 found[own] = child
-    return found
+    # A part that has a wrapper of its own keeps its own budget.
+    wrapped = tuple(f"{p}." for p, m in model.named_modules() if isinstance(m, NeverRedirected))
+    return {path: part for path, part in found.items() if not f"{path}.".startswith(wrapped)}
 
 
 class _Thread(threading.local):

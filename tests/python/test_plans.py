@@ -192,8 +192,9 @@ def test_a_saved_plan_gives_the_same_step(options, device, tmp_path, caplog):
     assert "saved.json" not in caplog.text
 
 
-def test_the_version_1_sample_follows_the_schema():
-    validate(json.loads((SAMPLES / "plan_v1.json").read_text()))
+@pytest.mark.parametrize("name", ["plan_v1.json", "plan_v2.json"])
+def test_each_versions_sample_follows_the_schema(name):
+    validate(json.loads((SAMPLES / name).read_text()))
 
 
 @pytest.mark.parametrize(

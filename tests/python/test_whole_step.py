@@ -123,6 +123,16 @@ def test_a_part_keeps_its_hooks_and_runs_plain_for_anyone_else():
     assert type(model.lm_head(torch.randn(512, 32))) is torch.Tensor
 
 
+@pytest.mark.parametrize("is_inner_first", [True, False])
+def test_a_part_with_a_wrapper_of_its_own_runs_in_that(is_inner_first):
+    model = llama()
+    outer = None if is_inner_first else ORTModule(model)
+    model.model = inner = ORTModule(model.model)
+    outer = outer or ORTModule(model)
+    outer.model(tokens()[0])
+    assert (inner.memory_report().native_calls, outer.memory_report().native_calls) == (1, 0)
+
+
 def test_the_plain_model_still_compiles_as_one_graph():
     model = Net(lambda m, x: m.layers(x), layers=mlp(3, dropout=0))
     model.layers.register_forward_hook(lambda module, args, output: 2 * output)

@@ -17,6 +17,17 @@ class Redirection:
         raise NotImplementedError
 
 
+class NeverRedirected:
+    """For a module that shares its dictionary with another, whose calls may be redirected."""
+
+    __slots__ = ()
+
+    @property
+    def _compiled_call_impl(self) -> Any:
+        own = vars(self).get("_compiled_call_impl")
+        return None if isinstance(own, Redirection) else own
+
+
 def is_redirected(module: Any) -> bool:
     return isinstance(getattr(module, "_compiled_call_impl", None), Redirection)
 

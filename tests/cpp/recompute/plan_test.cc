@@ -110,7 +110,7 @@ TEST(RuleForm, TheVersion1SampleKeepsItsMeaning) {
 }
 
 TEST(RuleForm, BothFormsAreWrittenAsTheyWereRead) {
-  for (const char* name : {"plan_v1.json", "plan_ort_ids.json"}) {
+  for (const char* name : {"plan_v1.json", "plan_v2.json", "plan_ort_ids.json"}) {
     EXPECT_EQ(to_json(read_plan_file(kSamples + name)), contents(kSamples + name));
   }
   EXPECT_EQ(to_json({}), "{\n  \"version\": 1\n}\n");
