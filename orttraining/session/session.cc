@@ -468,7 +468,9 @@ void Session::after_backward(BackwardOutcome outcome, const CallRecord& record,
   ObservedUsage observed{std::move(outcome.seeded), std::move(outcome.held)};
   for (const auto& [output, flag] : built) observed.built[output] = *flag;
   bool is_other_usage = usage_.note_backward(variant, std::move(observed));
-  if (caller) is_other_usage |= usage_.note_caller(record.call, record.request.sizes, *caller);
+  // Memory that ran out may have gone to another part of the program, and that is no usual step.
+  if (caller && outcome.spilled == 0)
+    is_other_usage |= usage_.note_caller(record.call, record.request.sizes, *caller);
   if (!outcome.measurements.empty()) {
     planner_.add_step_measurements(variant, record.request.sizes, outcome.measurements);
     menu_.outdate();

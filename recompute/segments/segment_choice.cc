@@ -10,6 +10,8 @@ namespace {
 constexpr Bytes kResolution = 1024;
 // The smallest step may take this fraction more memory, if that makes it faster.
 constexpr Bytes kSmallestSlack = 200;
+// It gives up at most this fraction of its saving, which a fixed workspace may dwarf.
+constexpr Bytes kSavingSlack = 20;
 
 // A checkpointed group is offered with its members planned for this many limits.
 constexpr Bytes kLimitsPerGroup = 6;
@@ -164,7 +166,9 @@ SegmentChoices choose_options(Segments segments, Goal goal, Bytes held, Bytes fl
   Bytes limit = goal.allowance();
   if (limit < floor || !is_feasible(moves, limit, held)) {
     limit = lowest_limit(moves, held, floor, preferred.peak);
-    if (goal.is_smallest()) limit += limit / kSmallestSlack;
+    if (goal.is_smallest())
+      limit += std::min(limit / kSmallestSlack,
+                        std::max<Bytes>(preferred.peak - limit, 0) / kSavingSlack);
   }
   return priced(segments, fastest_within(moves, limit, held), held, floor);
 }

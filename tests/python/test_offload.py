@@ -221,6 +221,7 @@ def test_offload_takes_the_place_of_recomputation():
 @pytest.mark.simulated
 @pytest.mark.usefixtures("fast_link")
 def test_varying_sizes_keep_the_budget_and_the_host_limit():
+    torch.cuda.empty_cache()  # Without an arena, blocks that other tests have left add remainders.
     probe = linked(with_loss(), memory_budget="55%")
     probe.step(batch())
     budget = probe.report.budget_bytes

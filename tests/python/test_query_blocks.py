@@ -84,11 +84,12 @@ LINEAR = [soft_cap, alibi, sinks, in_place, learned_scale, window]
 @pytest.mark.parametrize("formula", LINEAR)
 def test_it_gives_eagers_gradients_at_each_length(formula, device):
     twins = Twins(attention(formula).to(device), exact=False, memory_budget="min")
-    for length in (520, 601, 555):
+    # On a GPU, a short mask is small beside the workspace of a product.
+    for length in (3000, 3101, 3055) if (formula, device) == (window, "cuda") else (520, 601, 555):
         twins.step(inputs(length, device))
         assert_close_gradients(twins, 1e-4)
     assert twins.report.unchunked == []
-    assert twins.report.chunked_regions == 2 or device.type == "cuda"
+    assert twins.report.chunked_regions == 2
 
 
 @pytest.mark.parametrize("formula", LINEAR)

@@ -103,7 +103,7 @@ def test_segments_keep_the_budget_and_use_it(kind, device):
     assert all(weight.grad is None for weight in model.parameters())
 
     minimum, fixed = refusal.value.minimum_bytes, product_bytes(device)
-    assert minimum - fixed < 0.55 * (eager - fixed)
+    assert minimum / 1.02 - fixed < 0.55 * (eager - fixed)  # The minimum has a margin of 2%.
     for budget in (minimum, (minimum + eager) // 2):
         wrapped = ORTModule(model, memory_budget=budget)
         peaks = [peak_of_step(wrapped, x) for _ in range(3)]

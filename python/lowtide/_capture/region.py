@@ -98,6 +98,7 @@ class Context:
     cache: UnusedCache
     announce_replay: Callable[[], None]
     may_split: bool  # Python can step in for what is cheaper to leave uncaptured.
+    moves_weights: bool
     row_chunker: RowChunker | None
     has_divisible_head: bool = False  # Under a smaller budget, a capture might divide it further.
     clock: Stopwatch = field(default_factory=Stopwatch)
@@ -201,6 +202,7 @@ class Region:
             self._size_runs,
             callee.is_edge,
             self._context.may_split,
+            self._context.moves_weights,
             self._context.sizes,
             self._context.row_chunker,
         )

@@ -62,6 +62,7 @@ class Sessions:
             # The note outlives the call, in its autograd nodes, and must not keep this alive.
             functools.partial(_note, self.fallbacks, self.log, _EAGER_BACKWARD),
             may_split=options.allows_fallback(VaryingLoop()) and options.placement is None,
+            moves_weights=options.placement is not None,
             row_chunker=self.row_chunker,
         )
         self._free_memory = FreeMemory() if self.budget.is_auto else None

@@ -50,6 +50,7 @@ class Intercepts:
         size_runs: dict[str, list[Any]],
         is_edge: Callable[[torch.nn.Module], bool] | None,
         may_split: bool,
+        moves_weights: bool,
         sizes: VaryingSizes,
         row_chunker: RowChunker | None,
     ) -> None:
@@ -60,7 +61,8 @@ class Intercepts:
         self._unguarded = unguarded.Assumptions(self.conditions)
         self._messages = Messages()
         self._cached = CachedCalls(self.conditions)
-        self._layers = EqualLayers(module, self.functions)
+        # Layers that are equal now may be on different devices by the end of the capture.
+        self._layers = EqualLayers(torch.nn.Module() if moves_weights else module, self.functions)
         self._fake_modes: set[Any] = set()
         self.refusal: CaptureError | None = None
 
