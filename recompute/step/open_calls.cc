@@ -7,6 +7,9 @@ namespace lowtide {
 namespace {
 
 constexpr std::size_t kRememberedPasses = 64;
+// This fraction of a share is left for what the caller makes between the calls, such as their
+// losses.
+constexpr Bytes kShareMargin = 200;
 
 }  // namespace
 
@@ -38,7 +41,8 @@ Bytes OpenCalls::held() const {
 // The calls' peaks add up to a bound on the step's, whatever the order of their backward passes.
 Goal OpenCalls::share_of(Goal goal, const std::string& module) const {
   if (!goal.is_fit()) return goal;
-  return Goal::fit(std::min(goal.allowance() / expected(module), goal.allowance() - held()));
+  const Bytes share = std::min(goal.allowance() / expected(module), goal.allowance() - held());
+  return share == goal.allowance() ? goal : Goal::fit(share - (share / kShareMargin));
 }
 
 void OpenCalls::make_room(Goal goal, Bytes peak) {

@@ -1,6 +1,7 @@
 """The model's Python has eager's results and side effects, captured or not."""
 
 import pytest
+import torch
 
 import python_idioms
 import random_programs
@@ -13,7 +14,9 @@ STEPS = ["nothing", "nothing", "flag", "factor"]
 def test_an_idiom_means_what_it_does_unwrapped(name):
     report = compare([[name], ["linear"]], STEPS, memory_budget="min")
     assert report.native_calls > 0
-    assert not (name in python_idioms.CAPTURED and report.fallbacks), report.fallbacks
+    # Older releases cannot trace a NameError.
+    is_too_new = name == "look_for_what_is_added_later" and torch.__version__ < "2.16"
+    assert is_too_new or not (name in python_idioms.CAPTURED and report.fallbacks), report.fallbacks
     for reason in report.fallbacks:
         assert ".py:" in reason and "\n" not in reason
 

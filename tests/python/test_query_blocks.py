@@ -78,7 +78,9 @@ def inputs(length, device="cpu"):
     return torch.randn(2, length, HEADS * WIDTH, device=device)
 
 
-LINEAR = [soft_cap, alibi, sinks, in_place, learned_scale, window]
+LINEAR = [soft_cap, alibi, sinks, learned_scale, window]
+# In older releases a product is a view, and the backward of a write to a view needs it whole.
+LINEAR += [in_place] * (torch.__version__ >= "2.16")
 
 
 @pytest.mark.parametrize("formula", LINEAR)

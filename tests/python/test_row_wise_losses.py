@@ -55,7 +55,7 @@ LOSSES = {
     "listed columns": lambda z, y: z[:, -9:, COLUMNS].exp().mean(),
     "selected columns": lambda z, y: z.index_select(-1, y[0, :9]).exp().mean(),
     "elements": lambda z, y: z.flatten(0, 1).softmax(-1)[range(y.numel()), y.flatten()].mean(),
-    "masked rows": lambda z, y: functional.cross_entropy(z[y > 300], y[y > 300]),
+    "masked rows": lambda z, y: functional.cross_entropy(z[(mask := y > 300)], y[mask]),
     "statistics": lambda z, y: z.std(-1).mean() + z.var() + z.max() + z.norm(dim=-1).mean(),
     "column sums": lambda z, y: z.softmax(-1).mean((0, 1)).square().sum() + z.sum(1).std(),
     "expectation": lambda z, y: (z.softmax(-1) @ torch.linspace(0, 1, VOCABULARY)).square().mean(),

@@ -393,3 +393,16 @@ def test_stepping_in_backward_lets_layers_fit_below_their_gradients():
     for _ in range(2):
         assert peak_of_step(wrapped, torch.randn(8, 128)) <= budget
         optimizer.step()
+
+
+def test_a_scan_over_many_tokens_is_left_to_python():
+    def scan(m, x):
+        state = m.inner(x)
+        for place in range(len(x)):
+            state = state * 0.99 + x[place]
+        return state[range(len(x)), 0].sum()
+
+    twins = Twins(Net(scan, inner=mlp(1)), whole=False, memory_budget="min")
+    twins.step(torch.randn(300, 16))
+    (reason,) = twins.report.fallbacks
+    assert "more than 256 turns" in reason

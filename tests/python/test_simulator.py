@@ -114,3 +114,9 @@ pytest.raises(torch.OutOfMemoryError, take, 60)
 """
     settings = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True", "SIMGPU_GIB": "0.25"}
     subprocess.run([sys.executable, "-c", script], env=os.environ | settings, check=True)
+
+
+def test_a_mask_picks_its_rows_in_a_dry_run(simulate):
+    simulate(is_dry=True)
+    mask = torch.arange(1024, device="cuda") % 4 == 0
+    assert torch.ones(1024, 4096, device="cuda")[mask].shape == (256, 4096)

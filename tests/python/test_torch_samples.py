@@ -5,8 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import torch
+
 # Recurrent kernels, and ops that transpose in place.
-CHOSEN = ("module nn_LSTM", "module nn_GRU", "op stft", "op quantile")
+CHOSEN = ("module nn_LSTM", "module nn_GRU", "op stft")
+# Older releases cannot trace it.
+CHOSEN += ("op quantile",) * (torch.__version__ >= "2.16")
 
 
 def test_pytorchs_samples_match_eager(device):

@@ -100,6 +100,19 @@ Values uploaded(const Values& results, const OpCall& call) {
   return outputs;
 }
 
+// The real kernel would count a mask itself and get zero, and a dry run computes no large result.
+void replace_masks(c10::IValue& indices) {
+  c10::List<std::optional<at::Tensor>> places;
+  for (const std::optional<at::Tensor> index : indices.toOptionalTensorList()) {
+    if (!index || !index->defined() || index->scalar_type() != at::kBool || index->dim() == 0) {
+      places.push_back(index);
+      continue;
+    }
+    for (const at::Tensor& column : index->nonzero().unbind(1)) places.push_back(column);
+  }
+  indices = std::move(places);
+}
+
 class WrappedKernel final : public c10::OperatorKernel {
  public:
   explicit WrappedKernel(c10::SafeKernelFunction real) : real_(std::move(real)) {}
@@ -107,6 +120,7 @@ class WrappedKernel final : public c10::OperatorKernel {
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Values* stack) {
     if (HostOnly::active() != nullptr) return real_.callBoxed(op, keys, stack);
     const std::size_t base = stack->size() - op.schema().arguments().size();
+    if (settings().is_dry && op.schema().name() == "aten::index") replace_masks((*stack)[base + 1]);
     OpCall call{&op.schema(), Values(stack->begin() + base, stack->end())};
     if (call.name() == "_local_scalar_dense" ||
         (call.name() == "copy_" && call.tensor(0).device() != call.tensor(1).device())) {

@@ -179,7 +179,7 @@ class Intercepts:
 
     def _call_builtin(self, original: Any, builtin: Any, tx: Any, args: Any, kwargs: Any) -> Any:
         """A size is symbolic once it has changed, and each count of turns would be a new graph."""
-        if builtin.fn is range and self._may_split and (reason := _why_not_unrolled(args)):
+        if builtin.fn is range and self._may_split and (reason := _why_not_unrolled(tx, args)):
             error = refusal(tx, reason, VaryingLoop)
             codes = {forward_code(part) for part in self.module.modules()}
             forwards = [i for i, call in enumerate([*frames_of(tx)][::-1]) if call.f_code in codes]
@@ -217,12 +217,13 @@ def _call_without_checkpoint(_: Any, __: Any, tx: Any, args: Any, kwargs: Any) -
     return args[0].call_function(tx, list(args[1:]), passed)
 
 
-def _why_not_unrolled(bounds: Any) -> str:
+def _why_not_unrolled(tx: Any, bounds: Any) -> str:
     if any(map(_is_changing_size, bounds)):
         return "the length of a loop depends on a size that changes"
     numbers = [bound.as_python_constant() for bound in bounds if bound.is_python_constant()]
     is_known = 0 < len(numbers) == len(bounds) and all(type(n) is int for n in numbers)
-    if is_known and len(range(*numbers)) > _MOST_TURNS:
+    is_loop = tx.next_instruction.opname == "GET_ITER"  # It may be an index instead.
+    if is_loop and is_known and len(range(*numbers)) > _MOST_TURNS:
         return f"a loop has more than {_MOST_TURNS} turns"
     return ""
 

@@ -29,6 +29,8 @@ def record_backward(
     # A hook that stayed would keep the recorder alive, in a cycle that passes through C++.
     with contextlib.ExitStack() as hooks:
         for boundary, output in zip(boundaries, outputs.values(), strict=True):
+            # PyTorch 2.11 crashes if `register_hook` has to refresh the history of a view.
+            _ = output.grad_fn
             hooks.enter_context(output.register_hook(boundary.finish))
         for index, leaf in leaves.items():
             hooks.enter_context(leaf.register_hook(functools.partial(_gradient, recorder, index)))
