@@ -355,3 +355,18 @@ def test_a_large_vocabulary_takes_a_third_of_what_checkpointing_does(device):
     assert peak_of(wrapped, step) <= 0.35 * peak_of(checkpointed, step)
     torch.optim.AdamW(model.parameters(), lr=0.1, fused=True).step()
     torch.testing.assert_close(outputs[0].logits, outputs[1].logits, rtol=1e-4, atol=1e-5)
+
+
+def test_an_mlp_with_an_adapter_on_each_product():
+    peft = pytest.importorskip("peft")
+    model = Net(
+        lambda m, x: (x + m.down(m.up(x) * m.gate(x).sigmoid())).square().mean(),
+        up=nn.Linear(16, 128),
+        gate=nn.Linear(16, 128),
+        down=nn.Linear(128, 16),
+    )
+    adapters = peft.LoraConfig(r=4, target_modules=["up", "gate", "down"], init_lora_weights=False)
+    twins = chunked_twins(peft.inject_adapter_in_model(adapters, model))
+    twins.step(torch.randn(2048, 16, requires_grad=True))
+    assert_close_gradients(twins)
+    assert (twins.report.chunked_regions, twins.report.unchunked) == (1, [])

@@ -29,6 +29,18 @@ Expr rows_of(const Graph& graph, NodeId seed) {
   return rows;
 }
 
+// The earliest gradient that this one follows from alone. The two are absent together.
+ValueId gradient_source(const Graph& graph, const Dataflow& flow, ValueId root) {
+  while (true) {
+    const NodeId n = graph.values[root].producer;
+    if (!graph.nodes[n].op.starts_with("aten.") || flow.writes[n].size() != 1) return root;
+    std::vector<ValueId> earlier = flow.reads[n];
+    std::erase_if(earlier, [&](ValueId v) { return !flow.gradient[v]; });
+    if (earlier.size() != 1) return root;
+    root = earlier.front();
+  }
+}
+
 ValueId labels_of(const Node& loss) {
   return operands(loss)[loss.op == kNllLoss ? 1 : 2];
 }
@@ -178,8 +190,9 @@ void ChunkRegion::find_backward_results(const Graph& graph, const Dataflow& flow
       require(use.cropped_operands == rules.crop().has_value(), graph, n,
               "needs the rows that a slice drops");
       entries_.emplace_back(n, value);
-      entering.insert(root);
-      from.insert(root);
+      const ValueId source = gradient_source(graph, flow, root);
+      entering.insert(source);
+      from.insert(source);
     }
     require(pulls == 0 || pulls == gradients, graph, n, "mixes an output's gradient with others");
     require(lazy_tangent == kNone || (pulls == 0 && gradients > 0) || !reads_backward(graph, n),
