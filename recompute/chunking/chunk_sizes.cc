@@ -42,7 +42,14 @@ Extent extent_of(const Graph& graph, const WideRegion& region, const Bindings& s
   const Value& weight = graph.values[operands(seed).back()];
   const std::int64_t rows = graph.values[seed.results[0]].shape[0].evaluate_integer(sizes);
   const std::int64_t narrow = weight.shape[0].evaluate_integer(sizes);
-  if (region.kind == WideRegion::Kind::kMlp && rows < kLongContext * narrow) return {};
+  const auto gives_weights_gradient = [&](NodeId n) {
+    const Node& node = graph.nodes[n];
+    return node.phase == Phase::kBackward && node.op == "aten.mm.default" &&
+           product(graph.values[node.results.front()].shape) == product(weight.shape);
+  };
+  const bool is_trained = std::ranges::any_of(region.nodes, gives_weights_gradient);
+  if (region.kind == WideRegion::Kind::kMlp && rows < (is_trained ? kLongContext : 1) * narrow)
+    return {};
   return {rows,
           narrow * element_bytes(weight.dtype) * (rows + weight.shape[1].evaluate_integer(sizes))};
 }

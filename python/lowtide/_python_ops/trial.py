@@ -12,7 +12,7 @@ from lowtide._errors import CaptureError
 from lowtide._native import C
 from lowtide._python_ops.surroundings import Snapshot, Surroundings, silenced
 from lowtide._state import shared_copy, snapshot
-from lowtide._torch.dispatch import TorchDispatchMode, is_alias_of
+from lowtide._torch.dispatch import TorchDispatchMode, is_alias_of, is_unwritten_copy
 from lowtide._torch.schemas import bind_arguments, written_tensors
 
 
@@ -95,4 +95,6 @@ def is_same(a: Any, b: Any) -> bool:
         return type(a) is type(b) and (a is b or bool(a == b))
     if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
         return False
+    if a.layout == torch.strided and is_unwritten_copy(a, b):
+        return True
     return torch.equal(a, b) or bool(((a == b) | ((a != a) & (b != b))).all())

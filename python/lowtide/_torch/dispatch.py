@@ -86,6 +86,18 @@ def is_alias_of(tensor: torch.Tensor, other: torch.Tensor) -> bool:
     return bool(torch._C._is_alias_of(tensor, other))  # type: ignore[attr-defined]
 
 
+def is_unwritten_copy(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """The two still share their memory, as they do until one is written to."""
+    native: Any = torch._C
+    is_plain = all(type(t) in (torch.Tensor, torch.nn.Parameter) for t in (a, b))
+    is_shared = is_plain and native._is_cow_tensor(a) and native._is_cow_tensor(b)
+    return (
+        is_shared
+        and native._data_address(a) == native._data_address(b)
+        and (a.stride(), a.storage_offset()) == (b.stride(), b.storage_offset())
+    )
+
+
 def attention_switches() -> tuple[Any, ...]:
     """What decides which kernel `scaled_dot_product_attention` calls."""
     cuda = torch.backends.cuda
