@@ -15,6 +15,7 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 Batch = dict[str, Any]
+Shapes = dict[str, tuple[int, ...]]
 Built = tuple[Any, Batch]
 
 ROWS, LENGTH, VOCABULARY = 2, 384, 4096
@@ -114,7 +115,7 @@ def _language(auto: Any, name: str) -> Built:
     return model, _with_picture(model, batch) if hasattr(config, "vision_config") else batch
 
 
-def _diffusion(name: str, settings: dict[str, Any], shapes: dict[str, tuple[int, ...]]) -> Built:
+def _diffusion(name: str, settings: dict[str, Any], shapes: Shapes) -> Built:
     small = {"num_layers": 4, "num_attention_heads": _HEADS, "attention_head_dim": 32}
     batch: Batch = {key: torch.randn(shape) for key, shape in shapes.items()}
     batch["timestep"] = torch.rand(ROWS)
@@ -124,13 +125,13 @@ def _diffusion(name: str, settings: dict[str, Any], shapes: dict[str, tuple[int,
     return getattr(diffusers, name)(**small | settings), batch
 
 
-_TEXT = {"encoder_hidden_states": (ROWS, 32, 64)}
-_PICTURE = {"hidden_states": (ROWS, 4, 48, 48)}
-_VIDEO = {"hidden_states": (ROWS, 4, 4, 24, 24)}
-_POOLED = {"pooled_projections": (ROWS, 64)}
+_TEXT: Shapes = {"encoder_hidden_states": (ROWS, 32, 64)}
+_PICTURE: Shapes = {"hidden_states": (ROWS, 4, 48, 48)}
+_VIDEO: Shapes = {"hidden_states": (ROWS, 4, 4, 24, 24)}
+_POOLED: Shapes = {"pooled_projections": (ROWS, 64)}
 _JOINT = {"in_channels": 4, "joint_attention_dim": 64}
 _CROSS = {"in_channels": 4, "cross_attention_dim": 64, "caption_channels": 64, "sample_size": 48}
-_DIFFUSION: dict[str, tuple[dict[str, Any], dict[str, tuple[int, ...]]]] = {
+_DIFFUSION: dict[str, tuple[dict[str, Any], Shapes]] = {
     "DiTTransformer2DModel": ({"sample_size": 48}, _PICTURE),
     "PixArtTransformer2DModel": (_CROSS, _PICTURE | _TEXT),
     "SanaTransformer2DModel": (

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.multiprocessing as multiprocessing
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.multiprocessing.spawn import spawn
 
 import measure
 import reporting
@@ -95,8 +95,7 @@ def sweep(workload: workloads.Workload, prepare: Any) -> Sweep:
 def sharded_rank(rank: int, name: str, full: bool, folder: str) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    store = dist.FileStore(os.path.join(folder, "store"), RANKS)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS)
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=RANKS)
     result = sweep(workloads.build(name, "cpu", full), sharded)
     torch.save(
         vars(result) | {"points": [vars(p) for p in result.points]}, os.path.join(folder, str(rank))
@@ -175,7 +174,7 @@ def main() -> int:
             compare_times(workload, [p.budget for p in result.points], options.rounds, verdicts)
         if options.only in (None, "fsdp") and options.device == "cpu":
             with tempfile.TemporaryDirectory() as folder:
-                multiprocessing.spawn(sharded_rank, (name, options.full, folder), RANKS)
+                spawn(sharded_rank, (name, options.full, folder), RANKS)
                 for rank in range(RANKS):
                     saved = torch.load(os.path.join(folder, str(rank)))
                     result = Sweep(saved["minimum"], [Point(**p) for p in saved["points"]])

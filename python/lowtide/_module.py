@@ -36,7 +36,7 @@ from lowtide._torch.modules import NeverRedirected
 _NO_DATA_PARALLEL = "DataParallel is not supported; use DistributedDataParallel"
 
 
-class ORTModule(NeverRedirected, torch.nn.Module):  # type: ignore[misc]
+class ORTModule(NeverRedirected, torch.nn.Module):  # type: ignore[override]
     """Trains `module` in Lowtide's runtime, as fast as the memory budget allows.
 
     The wrapper is an instance of the model's class and shares its attributes, so weights, hooks,

@@ -97,9 +97,9 @@ class _Loop:
         replayed = [o for o in self.origins if not isinstance(o, Operand) and o.is_replayed()]
         if readers and (replayed or torch.is_grad_enabled()):
             wholes = self._whole_gradients({i: read(slice(None)) for i, read in readers.items()})
-            for origin in [o for o in wholes if not isinstance(o, Operand) and o not in replayed]:
-                numbers = Rows.of(origin).numbers().view(-1)
-                _add(totals, origin, numbers, wholes.pop(origin).flatten(0, -2))
+            for output in [o for o in wholes if not isinstance(o, Operand) and o not in replayed]:
+                numbers = Rows.of(output).numbers().view(-1)
+                _add(totals, output, numbers, wholes.pop(output).flatten(0, -2))
         elif readers:
             for place, index in self._chunks():
                 self._pull(index, {i: read(place) for i, read in readers.items()}, totals)
@@ -108,7 +108,7 @@ class _Loop:
             if isinstance(origin, Operand):
                 found += totals.get(origin) or [wholes.get(origin)]
             else:
-                found += [wholes.get(origin), *(totals.get(origin) or [None] * len(origin.ports))]
+                found += [wholes.get(origin), *totals.get(origin, [None] * len(origin.ports))]
         return found
 
     def _whole_gradients(self, given: dict[int, torch.Tensor]) -> dict[Origin, torch.Tensor]:

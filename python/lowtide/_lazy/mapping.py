@@ -113,8 +113,10 @@ def stacked(_: Function, parts: Any, dim: Any = 0) -> Any:
     return dataclasses.replace(result, stacked=tuple(own))
 
 
-def overlaid(whole: Rows, numbers: torch.Tensor, new: Rows) -> Any:
-    """`whole`, with the rows of `new` in the place of those that have these numbers."""
+def overlaid(old: Rows, new: Rows) -> Any:
+    """What `old` is selected from, with the rows of `new` in the place of its own."""
+    whole, numbers = old.parent, old.index
+    assert whole is not None and numbers is not None
     places = torch.full((whole.count,), -1, device=whole.device)
     places[numbers] = torch.arange(len(numbers), device=whole.device)
     places = places.view(whole.shape[:-1])

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
-import itertools
 import math
 import sys
 import weakref
@@ -299,8 +298,8 @@ def _written_lazily(name: str, function: Any, args: Any, kwargs: Any) -> Any:
     changed = [handlers.written(name, function, *given, **named)]
     if changed[0] is NotImplemented:
         return NotImplemented
-    for view, whole in itertools.pairwise(lineage):
-        changed.append(overlaid(whole._rows, view._rows.index, changed[-1]))
+    for view in lineage[:-1]:
+        changed.append(overlaid(view._rows, changed[-1]))
     for lazy, rows in zip(lineage, changed, strict=True):
         loop.overwrite(lazy, rows)
         lazy._rows, lazy._history, lazy._is_bypassed = rows, lazy.grad_fn, False

@@ -50,7 +50,7 @@ class ModuleTree:
         """If FSDP was given the wrapper, the model's own class does not show it."""
         self.root = root
         modules = dict(root.named_modules(prefix=path))
-        self._paths = {id(module): name for name, module in modules.items()}
+        self._paths: dict[int, str] = {id(module): name for name, module in modules.items()}
         self._layers = dict(find_layers(root, path and path + "."))
         self._heads = tuple(f"{name}." for name, layer in self._layers.items() if is_head(layer))
         self.is_sharded = is_root_sharded or any(map(is_sharded, modules.values()))

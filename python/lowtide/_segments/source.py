@@ -76,7 +76,7 @@ def _compiled(text: str, filename: str) -> tuple[ast.Module | None, list[types.C
 
 def _starts(node: ast.AST) -> tuple[str, int] | None:
     if isinstance(node, ast.FunctionDef):
-        return node.name, min(part.lineno for part in (node, *node.decorator_list))
+        return node.name, min([node.lineno, *(part.lineno for part in node.decorator_list)])
     return ("<lambda>", node.lineno) if isinstance(node, ast.Lambda) else None
 
 

@@ -228,6 +228,7 @@ def _parameters(args: ast.arguments) -> Iterator[ast.arg]:
 
 
 def _located(node: Any, at: ast.stmt) -> Any:
+    inner: Any
     for inner in ast.walk(node):
         if hasattr(inner, "lineno"):
             inner.lineno = inner.end_lineno = (

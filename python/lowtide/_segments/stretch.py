@@ -168,7 +168,8 @@ class Stretch:
             assert saved.made is not None
             self._wanted[saved.made] = self._wanted.get(saved.made, 0) + 1
             saved.stretch = self
-        needed, nodes = {made.current for made in self._wanted}, []
+        needed = {made.current for made in self._wanted}
+        nodes: list[Any] = []
         for node in reversed(self._nodes):
             # A random op moves the generator on for the later ones.
             is_needed = node.random and any(later.random for later in nodes)

@@ -33,7 +33,7 @@ def is_redirected(module: Any) -> bool:
 
 
 def call_with_hooks(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    return module._call_impl(*args, **kwargs)  # type: ignore[no-untyped-call]
+    return module._call_impl(*args, **kwargs)
 
 
 def redirect_calls(module: nn.Module, call: Redirection) -> None:
