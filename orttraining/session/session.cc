@@ -313,6 +313,12 @@ CallRecord Session::plan_call(const Bindings& given, const std::vector<c10::IVal
   latest_.limit = has_backward(request)
                       ? Limit{open.share_of(latest_goal_, module()), latest_.limit.hard}
                       : Limit{latest_goal_.less(held)};
+  // The rest of the model follows a part of it, and until a step has shown how much that takes, it
+  // is left half of the room.
+  if (!module().empty() && has_backward(request) && !usage_.has_seen_backward() &&
+      latest_.limit.goal.is_fit()) {
+    request.usage.between = latest_.limit.goal.allowance() / 2;
+  }
   latest_.call = policy_.plan(request, latest_.limit, usage_.has_seen_backward(), costs);
   if (has_backward(request)) budget_->note_training_peak(latest_.call.peak);
   return latest_;

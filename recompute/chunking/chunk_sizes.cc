@@ -121,6 +121,7 @@ std::vector<std::string> unchunked_regions(const Graph& graph,
   std::ranges::stable_sort(refused, std::greater<>(), &std::pair<Bytes, const WideRegion*>::first);
   refused.resize(std::min(refused.size(), kRefusalsNamed));
   std::vector<std::string> lines;
+  lines.reserve(refused.size());
   for (const auto& [bytes, region] : refused) {
     lines.push_back(concat("The rows of ", graph.describe(region->nodes.front()),
                            " cannot be chunked: ", region->refusal, '.'));

@@ -101,6 +101,17 @@ def test_calls_of_the_backbone_and_the_head_keep_the_budget(kind):
     assert_same(*([w.grad for w in m.parameters()] for m in (model, plain)), exact=False)
 
 
+def test_the_first_call_of_a_backbone_leaves_room_for_an_unknown_head():
+    ids = tokens(8, 256)[0]
+    budget = peak_of(llama(), lambda m: m.model(ids)[0].sum().backward())
+
+    def step(m):
+        (m.model(ids)[0].sum() + torch.ones(budget // 10).sum()).backward()
+
+    model = ORTModule(llama(), memory_budget=budget)
+    assert max(peak_of(model, step) for _ in range(3)) <= budget
+
+
 def test_an_impossible_budget_is_refused_in_a_call_of_the_backbone():
     model = ORTModule(llama(), memory_budget="1KiB")
     with pytest.raises(BudgetError, match=r"model\.layers"):

@@ -59,9 +59,7 @@ void chunk_regions(Graph& graph, std::span<const Record> records,
       const std::int64_t rows = rows_parameter(record);
       if (record.action == kChunkQueriesAction) {
         const QueryRegion region(before, flow, nodes.front());
-        std::vector<NodeId> used;
-        for (const auto& [n, use] : region.uses) used.push_back(n);
-        take(used);
+        take(region.nodes());
         rewrite_in_query_blocks(before, region, rows, graph, editor);
       } else {
         const ChunkRegion region(before, flow, nodes);

@@ -55,9 +55,7 @@ QueryRegion::QueryRegion(const Graph& graph, const Dataflow& flow, NodeId seed)
   }
   while (!waiting_.empty()) {
     while (!waiting_.empty()) add_reader(waiting_.extract(waiting_.begin()).value());
-    std::vector<NodeId> members;
-    for (const auto& [n, use] : uses) members.push_back(n);
-    for (const NodeId n : nodes_between(graph, flow, members)) waiting_.insert(n);
+    for (const NodeId n : nodes_between(graph, flow, nodes())) waiting_.insert(n);
   }
   std::set<ValueId> entering;
   for (const auto& [n, use] : uses) {
@@ -68,6 +66,13 @@ QueryRegion::QueryRegion(const Graph& graph, const Dataflow& flow, NodeId seed)
   require(entering.size() <= 1, graph, seed, "gets gradients from several places");
   find_results();
   require(!forward_results.empty(), graph, seed, "leads to no result");
+}
+
+std::vector<NodeId> QueryRegion::nodes() const {
+  std::vector<NodeId> found;
+  found.reserve(uses.size());
+  for (const auto& [n, use] : uses) found.push_back(n);
+  return found;
 }
 
 bool QueryRegion::is_pairwise(ValueId value, RowAxis axis) const {

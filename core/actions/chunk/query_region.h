@@ -28,6 +28,7 @@ class QueryRegion {
   // How a block of the value is computed inside the loop. Nothing if it comes from outside. Masks
   // are computed again there, though the region does not own their nodes.
   [[nodiscard]] std::optional<AxisUse> inner_use(ValueId value, RowAxis axis) const;
+  [[nodiscard]] std::vector<NodeId> nodes() const;
   [[nodiscard]] RowAxis axis_of_result(ValueId root) const { return axes_.at(root); }
 
   AttentionSizes sizes;

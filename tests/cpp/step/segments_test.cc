@@ -96,7 +96,7 @@ class InventedModel {
     level_ = peak_ = highest_ = 0;
     const CallShape shape{{rows}};
     SegmentedStep step(history.setup_for(shape), [&] { return std::make_unique<Meter>(*this); });
-    const SegmentOptions options{
+    SegmentOptions options{
         .all = {{800 * rows, 0, 800 * rows, 0, 3}, {0, 0, 800 * rows, 800 * rows, 4}},
         .leanest = 1,
         .is_complete = true,
