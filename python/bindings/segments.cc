@@ -38,10 +38,11 @@ void bind_segments(py::module_& module) {
   py::class_<SegmentedCall>(module, "SegmentedCall")
       .def(py::init([](std::shared_ptr<TraceHistory> history, std::shared_ptr<BudgetState> budget,
                        std::shared_ptr<RecomputeOptions> asked, std::vector<std::int64_t> sizes,
-                       bool accumulating, const std::string& device, const std::string& path) {
+                       bool accumulating, const std::string& device, const std::string& path,
+                       Bytes jitter) {
         return std::make_unique<SegmentedCall>(
             std::move(history), std::move(budget), std::move(asked),
-            CallShape{std::move(sizes), accumulating, path}, c10::Device(device));
+            CallShape{std::move(sizes), accumulating, path, jitter}, c10::Device(device));
       }))
       .def_property_readonly("records_stretches", &SegmentedCall::records_stretches)
       .def_property_readonly("may_be_refused", &SegmentedCall::may_be_refused)

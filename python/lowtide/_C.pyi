@@ -251,6 +251,7 @@ class SegmentedCall:
         accumulating: bool,
         device: str,
         path: str,
+        jitter: int,
         /,
     ) -> None: ...
     def name_for(self, place: str, /) -> str: ...

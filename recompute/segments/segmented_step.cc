@@ -17,6 +17,7 @@ SegmentedStep::SegmentedStep(Setup setup,
     : setup_(std::move(setup)),
       goal_(setup_.limit.goal.less(setup_.limit.goal.allowance() / kMargin)) {
   keeps_everything_ = goal_.is_unlimited();
+  trace_.jitter = setup_.jitter;
   if (setup_.expected) {
     planned_.options.resize(setup_.expected->segments.size());
     planned_.checkpoints.resize(planned_.options.size());

@@ -36,6 +36,7 @@ class SegmentedStep {
 
   struct Setup {
     Limit limit;
+    Bytes jitter = 0;
     // Of a call at least as large. Without one, every segment takes its leanest option.
     std::optional<StepTrace> expected;
     bool is_same_size = false;  // As that call.

@@ -85,6 +85,7 @@ struct StepTrace {
   // The same for the caller, between the two passes. It never refuses a budget, so it joins the
   // last segment's gap only once the step has been judged.
   Bytes caller = 0;
+  Bytes jitter = 0;  // As in CallShape.
 
   [[nodiscard]] std::vector<SegmentChoice> taken() const;
   [[nodiscard]] Bytes peak_with(std::span<const SegmentChoice> choices) const;

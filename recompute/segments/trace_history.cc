@@ -51,7 +51,7 @@ std::vector<std::pair<Bytes, double>> budget_curve(const StepTrace& trace, int p
   std::vector<std::pair<Bytes, double>> curve;
   for (const SegmentChoices& choices : segment_curve(trace, points)) {
     const Bytes peak = std::max(choices.peak, floor);
-    const Bytes budget = peak + (peak / kMinimumMargin);
+    const Bytes budget = peak + (peak / kMinimumMargin) + trace.jitter;
     if (!curve.empty() && curve.back().first == budget) curve.pop_back();
     curve.emplace_back(budget, choices.seconds);
   }
@@ -60,7 +60,7 @@ std::vector<std::pair<Bytes, double>> budget_curve(const StepTrace& trace, int p
 
 BudgetError refusal_of(const StepTrace& trace, Bytes budget) {
   const Bytes peak = trace.measured_peak();
-  return {budget, peak + (peak / kMinimumMargin), trace.describe_peak()};
+  return {budget, peak + (peak / kMinimumMargin) + trace.jitter, trace.describe_peak()};
 }
 
 // A trace that lacks segments of a larger call's may have skipped layers at random, and a plan from
@@ -82,7 +82,9 @@ std::list<TraceHistory::Entry>::iterator TraceHistory::nearest_to(const CallShap
 SegmentedStep::Setup TraceHistory::setup_for(const CallShape& shape) {
   const std::scoped_lock lock(mutex_);
   SegmentedStep::Setup setup{.limit = budget_->limit()};
-  setup.limit.goal = budget_->open_calls().share_of(setup.limit.goal, shape.module);
+  setup.limit.goal =
+      budget_->open_calls().share_of(setup.limit.goal, shape.module).less(shape.jitter);
+  setup.jitter = shape.jitter;
   const Goal goal = setup.limit.goal;
   if (budget_->kind() == MemoryBudget::Kind::kAuto)
     setup.first_allowance = goal.allowance() / kFirstShare;

@@ -18,6 +18,8 @@ struct CallShape {
   std::vector<std::int64_t> sizes;  // Of all its tensor arguments, one after the other.
   bool accumulating = false;        // As in Usage.
   std::string module;               // The path of the one that is called.
+  // By how much another run of the same step may take more, as when another thread frees buffers.
+  Bytes jitter = 0;
 
   // A call of this shape takes at least as much memory as one of that.
   [[nodiscard]] bool covers(const CallShape& other) const;

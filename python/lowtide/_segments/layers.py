@@ -18,6 +18,16 @@ def is_sharded(module: nn.Module) -> bool:
     return fsdp is not None and isinstance(module, fsdp.FSDPModule)
 
 
+def largest_gathering(root: nn.Module) -> int:
+    """The bytes of the weights that FSDP gathers together."""
+
+    def own_bytes(module: nn.Module) -> int:
+        parts = sum(own_bytes(child) for child in module.children() if not is_sharded(child))
+        return parts + sum(w.numel() * w.itemsize for w in module.parameters(recurse=False))
+
+    return max(map(own_bytes, (root, *filter(is_sharded, root.modules()))))
+
+
 def is_head(module: nn.Module) -> bool:
     sizes = getattr(module, "in_features", None), getattr(module, "out_features", None)
     return type(sizes[0]) is int and type(sizes[1]) is int and sizes[1] > _WIDENING * sizes[0]

@@ -24,7 +24,7 @@ from lowtide._native import C
 from lowtide._options import LogLevel
 from lowtide._runtime.sessions import Sessions
 from lowtide._segments.checkpoint import Checkpoint
-from lowtide._segments.layers import ModuleTree
+from lowtide._segments.layers import ModuleTree, largest_gathering
 from lowtide._segments.router import Refusals, Router, Units
 from lowtide._segments.tape import Tape
 from lowtide._state import RandomState
@@ -116,6 +116,7 @@ class SegmentedModel:
         device = next((item.device for item in (*weights, *tensors) if item.is_cuda), _CPU)
         if sessions.options.budget is not None:
             sessions.read_free_memory([*weights, *tensors])
+        tree = ModuleTree(module, self._path, self._splits_at_layers, is_root_sharded)
         call = C.SegmentedCall(
             self._history,
             sessions.budget,
@@ -124,8 +125,9 @@ class SegmentedModel:
             all(w.grad is not None for w in weights if w.requires_grad and w.is_leaf),
             str(device),
             self._path,
+            # The thread of gloo, which gathers on a CPU, lets go of each buffer at no fixed time.
+            largest_gathering(module) if tree.is_sharded and device == _CPU else 0,
         )
-        tree = ModuleTree(module, self._path, self._splits_at_layers, is_root_sharded)
         return _Step(sessions, call, tree, device, self._verdicts)
 
     def _warn_about_plan(self) -> None:

@@ -116,3 +116,24 @@ def test_trl_preference_tuning(tmp_path, device):
         )
 
     compare(model, make, 0.98, ["loss", "grad_norm", "mean_token_accuracy"])
+
+
+@pytest.mark.parametrize("name", ["GRPO", "Distillation"])
+def test_trls_trainers_that_generate(name, tmp_path):
+    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
+    model, teacher = llama(32768, 2), llama(32768, 1)
+
+    def reward(completion_ids, **_):
+        return [float(ids[0] % 7) for ids in completion_ids]
+
+    def make(model):
+        more = {"max_completion_length": 64} | ({"num_generations": 2} if name == "GRPO" else {})
+        arguments = getattr(trl, f"{name}Config")(tmp_path, **settings("cpu", **more))
+        data = datasets.Dataset.from_dict({"prompt": sentences(0, 8)})
+        other = reward if name == "GRPO" else teacher
+        trainer = getattr(trl, f"{name}Trainer")
+        return trainer(
+            model, other, args=arguments, train_dataset=data, processing_class=tokenizer()
+        )
+
+    compare(model, make, 0.4, ["loss", "grad_norm"])
