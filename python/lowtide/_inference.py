@@ -21,6 +21,7 @@ from lowtide._whole import WholeModel
 # For each element of a row: the scores, their cast, and a softmax of that, in float32.
 _BYTES_PER_ELEMENT = 16
 _HEADS = 64  # Of an attention that makes its scores. Few models have more.
+_ONLY_THE_HEAD = "in calls without gradients, only the head keeps the budget"
 
 
 class Inference:
@@ -49,6 +50,8 @@ class Inference:
                     is_refused = False
                 except CaptureError as error:
                     self._whole.region.give_up(error.copy(), for_good=True)
+                    if not any(str(error) in reason for reason in sessions.fallbacks):
+                        sessions.note_fallback(_ONLY_THE_HEAD, str(error))
                     is_refused = True
                 else:
                     sessions.native_calls += 1

@@ -15,7 +15,13 @@ from torch import nn
 
 from lowtide._segments.layers import CONTAINERS, find_layers, forward_replaced, is_head
 from lowtide._torch.autograd import is_in_backward
-from lowtide._torch.modules import NeverRedirected, Redirection, call_with_hooks, redirect_calls
+from lowtide._torch.modules import (
+    NeverRedirected,
+    Redirection,
+    call_with_hooks,
+    has_hooks,
+    redirect_calls,
+)
 
 # Takes the part, its path and its arguments, and runs its forward.
 Run = Callable[[nn.Module, str, tuple[Any, ...], dict[str, Any]], Any]
@@ -64,6 +70,7 @@ class Parts:
         self._run = weakref.WeakMethod(run)
         self._model = weakref.ref(model)
         self._paths: dict[int, str] = {}
+        self._replacing = threading.RLock()  # Held while a part's `forward` is not its own.
         self.heads: frozenset[int] = frozenset()
 
     def watch(self) -> None:
@@ -78,16 +85,20 @@ class Parts:
         run, thread = self._run(), threading.get_ident()
         if run is None or id(part) not in self._paths or not self._is_taken(part):
             return call_with_hooks(part, *args, **kwargs)
-        own, plain = vars(part).get("forward"), part.forward
+        path = self._paths[id(part)]
+        if not has_hooks(part):
+            return run(part, path, args, kwargs)
+        with self._replacing:
+            own, plain = vars(part).get("forward"), part.forward
 
-        def forward(*given: Any, **named: Any) -> Any:
-            if threading.get_ident() != thread:
-                return plain(*given, **named)
-            with forward_replaced(part, own):
-                return run(part, self._paths[id(part)], given, named)
+            def forward(*given: Any, **named: Any) -> Any:
+                if threading.get_ident() != thread:
+                    return plain(*given, **named)
+                with forward_replaced(part, own):
+                    return run(part, path, given, named)
 
-        with forward_replaced(part, forward):
-            return call_with_hooks(part, *args, **kwargs)
+            with forward_replaced(part, forward):
+                return call_with_hooks(part, *args, **kwargs)
 
     def _is_taken(self, part: nn.Module) -> bool:
         if _thread.taken is not None:

@@ -100,6 +100,17 @@ def test_replay_under_another_assignment_by_annotations(exported, tmp_path, devi
     assert figure("predicted peak", printed) > 0
 
 
+def test_attention_in_blocks_replays(tmp_path):
+    def body(self, x):
+        q = self.fc(x)
+        return ((q @ x.mT).tanh().softmax(-1) @ q).square().mean()
+
+    model, batch = Net(body, fc=torch.nn.Linear(8, 8)), {"x": torch.randn(2, 1024, 8)}
+    saved = Exported(model, batch, tmp_path, memory_budget="min")
+    assert saved.report.chunked_regions == 1
+    assert figure(", peak", saved.replay()) == pytest.approx(saved.peak, rel=0.01)
+
+
 def test_a_chunked_head_replays_and_can_be_left_out(tmp_path):
     def body(self, x, labels):
         logits = self.head(self.fc(x).tanh())

@@ -40,6 +40,11 @@ def overwritten_column(z, y):
     return z.logsumexp(-1).mean()
 
 
+def policy_gradient(z, y):
+    policy = torch.distributions.Categorical(logits=z, validate_args=False)
+    return (policy.log_prob(y) + 0.1 * policy.entropy()).mean()
+
+
 def split_vocabulary(z, y):
     text, image = z.split([600, 400], -1)
     return (text.logsumexp(-1) - torch.cat([image, z[..., :5]], -1).logsumexp(-1)).square().mean()
@@ -61,6 +66,9 @@ LOSSES = {
     "expectation": lambda z, y: (z.softmax(-1) @ torch.linspace(0, 1, VOCABULARY)).square().mean(),
     "normalized": lambda z, y: (z - z.logsumexp(-1, keepdim=True)).exp().amax(2).mean(),
     "chosen": lambda z, y: torch.where(z > 0, z, 0.1 * z).sum((1, 2)).mean(),
+    "joined rows": lambda z, y: torch.cat([z[0, 9:], z[2, :50]]).logsumexp(-1).mean(),
+    "stacked rows": lambda z, y: torch.stack([z[0, 9:], z[2, :-9]], 1).logsumexp(-1).mean(),
+    "distribution": policy_gradient,
     "tempered in place": tempered_in_place,
     "write to a view": whole_after_a_write_to_a_view,
     "banned words": banned_words,

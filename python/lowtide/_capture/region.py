@@ -28,6 +28,7 @@ from lowtide._python_ops.registry import verdict
 from lowtide._python_ops.row_chunks.chunker import RowChunker
 from lowtide._runtime.kv_cache import UnusedCache
 from lowtide._torch.dispatch import attention_switches
+from lowtide._torch.modules import GLOBAL_HOOKS
 
 MAX_GRAPHS = 32  # Per module. The one that has gone unused for longest makes room.
 # A region that keeps needing graphs is given up. Capture costs credit, which calls earn back.
@@ -35,11 +36,6 @@ _MAX_CREDIT = 24.0
 _CREDIT_PER_CALL = 0.02
 _COST_AFTER_A_MISS = 3.0  # Random branches can have as many paths as there are steps.
 _MAX_ATTEMPTS = 4  # Captures within one call, as a PythonOp's sizes are learned.
-
-_GLOBAL_HOOKS = [
-    hooks for name, hooks in vars(torch.nn.modules.module).items()
-    if name.startswith("_global_") and isinstance(hooks, dict)
-]  # fmt: skip
 
 
 @dataclass
@@ -76,7 +72,7 @@ def _backends() -> tuple[Any, ...]:
         attention_switches(),
         torch.backends.cudnn.enabled,
         torch.backends.mkldnn.enabled,
-        *map(tuple, _GLOBAL_HOOKS),
+        *map(tuple, GLOBAL_HOOKS),
     )
 
 

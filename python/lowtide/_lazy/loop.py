@@ -135,7 +135,8 @@ class _Loop:
         }
 
     def _pull(self, index: torch.Tensor, given: dict[int, torch.Tensor], totals: _Totals) -> None:
-        if self._call is None and (own := self._rows.in_output(index)) is not None:
+        table, own = self._rows.selection(index)
+        if self._call is None and table.call is None:
             return _add(totals, self.origins[0], own, given[0])
         chunk = Chunk()
         with torch.enable_grad():

@@ -82,17 +82,33 @@ def scanned(function: Function, rows: Any, *args: Any, **kwargs: Any) -> Any:
     return mapped(RowCall(function, (rows, *args), kwargs))
 
 
+def _reselected(join: Function, parts: Any, dim: Any) -> Any:
+    if not all(isinstance(part, Rows) for part in parts):
+        return NotImplemented
+    tables, numbers = zip(*(part.selection(part.numbers()) for part in parts), strict=True)
+    if len({*map(id, tables)}) > 1 or len({bool(part.origins) for part in parts}) > 1:
+        return NotImplemented
+    chosen = join([own.unsqueeze(-1) for own in numbers], dim)
+    is_by_rows = dim % chosen.dim() < chosen.dim() - 1 and chosen.size(-1) == 1
+    is_followed = bool(parts[0].origins) and torch.is_grad_enabled()
+    return tables[0].select(chosen[..., 0], is_followed) if is_by_rows else NotImplemented
+
+
 def joined(function: Function, parts: Any, dim: Any = 0) -> Any:
-    """`cat` of columns."""
+    """`cat` of columns, or of rows that are selected from the same table."""
     rows = next(part for part in parts if isinstance(part, Rows))
-    if not is_along_rows(rows, dim) or any(tuple(p.shape[:-1]) != rows.shape[:-1] for p in parts):
+    if not is_along_rows(rows, dim):
+        return _reselected(function, parts, dim)
+    if any(tuple(p.shape[:-1]) != rows.shape[:-1] for p in parts):
         return NotImplemented
     given = [p if isinstance(p, Rows) else Operand.of(p, rows.shape[:-1]) for p in parts]
     return mapped(RowCall(function, (given, -1), {}))
 
 
-def stacked(_: Function, parts: Any, dim: Any = 0) -> Any:
-    """Along a new first dimension, as the terms of a mixture are."""
+def stacked(function: Function, parts: Any, dim: Any = 0) -> Any:
+    """Rows of one table, or of several along a new first dimension, as in a mixture."""
+    if (selected := _reselected(function, parts, dim)) is not NotImplemented:
+        return selected
     rows = next(part for part in parts if isinstance(part, Rows))
     if dim != 0 or len(parts) > _MOST_STACKED or any(tuple(p.shape) != rows.shape for p in parts):
         return NotImplemented

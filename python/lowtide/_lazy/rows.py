@@ -97,11 +97,11 @@ class Rows:
             stacked=(),
         )
 
-    def in_output(self, index: torch.Tensor) -> torch.Tensor | None:
-        """Where these rows are in the output, if they are its own."""
+    def selection(self, numbers: torch.Tensor) -> tuple[Rows, torch.Tensor]:
+        """The table that these rows are first selected from, and their numbers in it."""
         if self.parent is not None and self.index is not None:
-            return self.parent.in_output(self.index[index])
-        return index if self.call is None else None
+            return self.parent.selection(self.index[numbers])
+        return self, numbers
 
 
 class RowCall:

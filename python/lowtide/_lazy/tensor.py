@@ -321,6 +321,10 @@ def _is_table(lazy: LazyTensor) -> bool:
 
 def _lazily(name: str, function: Any, args: Any, kwargs: Any) -> Any:
     lazies = [lazy for lazy in _lazies((args, kwargs)) if lazy._stays_lazy()]
+    if name == "broadcast_tensors":
+        shape = torch.broadcast_shapes(*(tensor.shape for tensor in args))
+        if all(lazy.shape == shape for lazy in _lazies(args)):
+            return tuple(t if t.shape == shape else t.expand(shape) for t in args)
     is_transposed = any(lazy._rows.axis != -1 for lazy in lazies)
     handler = (handlers.TRANSPOSED if is_transposed else handlers.HANDLERS).get(name)
     if handler is None or not lazies or not args:

@@ -8,6 +8,10 @@ from torch import nn
 
 MODULE_CALL = nn.Module.__call__
 CALL_WITH_HOOKS = "_call_impl"
+GLOBAL_HOOKS = [
+    hooks for name, hooks in vars(nn.modules.module).items()
+    if name.startswith("_global_") and isinstance(hooks, dict)
+]  # fmt: skip
 
 
 class Redirection:
@@ -30,6 +34,11 @@ class NeverRedirected:
 
 def is_redirected(module: Any) -> bool:
     return isinstance(getattr(module, "_compiled_call_impl", None), Redirection)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    forward = module._forward_hooks, module._forward_pre_hooks
+    return any((*forward, module._backward_hooks, module._backward_pre_hooks, *GLOBAL_HOOKS))
 
 
 def call_with_hooks(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
