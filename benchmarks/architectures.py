@@ -34,14 +34,13 @@ def train(module: nn.Module, batch: Callable[[], dict[str, Any]]) -> list[Tensor
 
 
 def largest_difference(actual: list[Tensor | None], expected: list[Tensor | None]) -> float:
-    """Relative to the largest element of each tensor, and beyond the rounding of bfloat16."""
+    """Relative to the largest element of each tensor."""
     largest = 0.0
     for a, b in zip(actual, expected, strict=True):
         if a is None or b is None:
             largest = largest if a is b else torch.inf
         elif b.numel() and not torch.equal(a, b):
             gap = (a.double() - b.double()).abs().max() / b.abs().max().clamp(min=1e-4)
-            gap = gap - torch.finfo(b.dtype).eps * 2 if b.dtype == torch.bfloat16 else gap
             largest = max(largest, float(gap.nan_to_num(torch.inf)))
     return largest
 

@@ -40,7 +40,7 @@ class Outcome:
     share: float = 0  # Of eager's step memory.
 
 
-def _train(module: nn.Module, batch: dict[str, Any]) -> tuple[int, list[torch.Tensor | None]]:
+def _train(module: nn.Module, batch: dict[str, Any]) -> tuple[int, list[Any]]:
     """The highest peak of two steps, and what they leave behind."""
 
     def step() -> None:
@@ -52,6 +52,25 @@ def _train(module: nn.Module, batch: dict[str, Any]) -> tuple[int, list[torch.Te
         module.zero_grad()
         peaks.append(measure.peak_of(step, torch.device("cpu")))
     return max(peaks), [*(w.grad for w in module.parameters()), *module.buffers(), torch.rand(1)]
+
+
+def _is_within_bound(name: str, found: list[Any], expected: list[Any]) -> bool:
+    """For a model that amplifies rounding: the error against float64 is near eager's."""
+    torch.manual_seed(0)
+    model, batch = family_zoo.FAMILIES[name]()
+    batch = {
+        key: item.double() if item.is_floating_point() else item for key, item in batch.items()
+    }
+    truth = _train(model.double().train(), batch)[1]
+    return all(
+        architectures.largest_difference([ours], [eager]) <= TOLERANCE
+        or (
+            ours is not None
+            and eager is not None
+            and measure.share_of_bound(ours, eager, true) <= 1
+        )
+        for ours, eager, true in zip(found, expected, truth, strict=True)
+    )
 
 
 def try_family(name: str, on_eager_done: Callable[[], object] = lambda: None) -> Outcome:
@@ -69,7 +88,8 @@ def try_family(name: str, on_eager_done: Callable[[], object] = lambda: None) ->
         ours, found = _train(wrapper, batch)
     except Exception as error:
         return Outcome("raises", repr(error)[:300])
-    if (difference := architectures.largest_difference(found, expected)) > TOLERANCE:
+    difference = architectures.largest_difference(found, expected)
+    if difference > TOLERANCE and not _is_within_bound(name, found, expected):
         return Outcome("wrong", f"a difference of {difference:.0e}")
     floor = sum(w.grad.nbytes for w in model.parameters() if w.grad is not None)
     report = wrapper.memory_report()

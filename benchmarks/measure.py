@@ -189,6 +189,13 @@ def timed(device: torch.device, work: Callable[[], object]) -> float:
     return float(started.elapsed_time(ended)) / 1e3
 
 
+def share_of_bound(ours: Tensor, eager: Tensor, true: Tensor) -> float:
+    """Its error against float64, as a share of what fusion may make of eager's."""
+    rounding = torch.finfo(eager.dtype).eps / 2 * true.norm()
+    share = (ours - true).norm() / (1.5 * (eager - true).norm() + 4 * rounding)
+    return float(share.nan_to_num(nan=torch.inf))
+
+
 class GradientCheck:
     """Compares gradients with those of an eager step from the same seed."""
 
@@ -211,10 +218,7 @@ class GradientCheck:
         return largest
 
     def share_of_bound(self, modules: Iterable[nn.Module]) -> float:
-        """The worst tensor's error against float64, as a share of what fusion may make of eager's.
-
-        This is the check for a model that amplifies rounding, as an untrained ResNet-50 does.
-        """
+        """The worst tensor's, for a model that amplifies rounding as an untrained ResNet does."""
         batch = {
             name: value.double() if value.is_floating_point() else value
             for name, value in self._workload.batch.items()
@@ -229,9 +233,7 @@ class GradientCheck:
             if ours is None or eager is None or true is None:
                 worst = worst if ours is eager else torch.inf
                 continue
-            rounding = torch.finfo(eager.dtype).eps / 2 * true.norm()
-            share = (ours - true).norm() / (1.5 * (eager - true).norm() + 4 * rounding)
-            worst = max(worst, float(share.nan_to_num(nan=torch.inf)))
+            worst = max(worst, share_of_bound(ours, eager, true))
         return worst
 
     def _gradients(self, module: nn.Module, workload: Workload | None = None) -> Gradients:

@@ -16,7 +16,7 @@
 namespace lowtide {
 namespace {
 
-// The rows, their gradient, and what a loss makes of each.
+// The rows, their gradient, and what a loss makes of each, which is float32 at least.
 constexpr Bytes kCopiesWhenWhole = 4;
 
 std::string complaint(const Graph& graph, ValueId source) {
@@ -61,7 +61,8 @@ LazyOutput::LazyOutput(std::shared_ptr<const Executable> executable, const LazyO
     spare -= static_cast<Bytes>(tensor.nbytes());
   }
 
-  fits_whole_ = spare >= kCopiesWhenWhole * static_cast<Bytes>(placeholder_.nbytes());
+  fits_whole_ = spare >= kCopiesWhenWhole * placeholder_.numel() *
+                             std::max<Bytes>(placeholder_.element_size(), sizeof(float));
   std::vector<at::Tensor> summed;
   std::vector<ValueId> values;
   for (Source& source : sources_) {

@@ -136,8 +136,10 @@ Footprint SegmentMenu::footprint(const PlannedCall& call, const Request& request
        schedules_.empty() ? variant.lazy : schedules_.front().variant->lazy) {
     if (std::ranges::count(variant.lazy, spec.output, &LazyOutputSpec::output) > 0) continue;
     const Value& value = graph.values[graph.root(graph.outputs[spec.output].value)];
-    option.shared += (request.usage.seeded[spec.output] ? kCopiesInLoss : 1) *
-                     value.bytes.evaluate_integer(sizes);
+    const Bytes bytes = value.bytes.evaluate_integer(sizes);
+    const Bytes in_loss =
+        bytes / element_bytes(value.dtype) * element_bytes(summing_dtype(value.dtype));
+    option.shared += request.usage.seeded[spec.output] ? kCopiesInLoss * in_loss : bytes;
   }
   return option;
 }

@@ -10,6 +10,8 @@ namespace {
 
 // A cross-entropy makes a log-softmax, its gradient, and the gradient of the scores.
 constexpr double kUsualCopies = 3;
+// Of 16-bit scores it makes those in float32, and the last once more in their own type.
+constexpr double kUsualCopiesOf16Bits = 7;
 // What a caller takes beyond this has another cause than the outputs.
 constexpr double kMostCopies = 8;
 constexpr std::size_t kRememberedSteps = 32;
@@ -37,7 +39,10 @@ Usage first_usage(const Graph& graph) {
     if (std::ranges::any_of(graph.outputs, is_scalar)) return usage;
   }
   const Bytes copied = copied_bytes(graph, storage_bytes(graph, complete_bindings(graph)), usage);
-  usage.copies = copied > 0 ? kUsualCopies : 0;
+  const bool has_16_bits = std::ranges::any_of(graph.outputs, [&](const Output& output) {
+    return !is_scalar(output) && element_bytes(graph.values[output.value].dtype) == 2;
+  });
+  if (copied > 0) usage.copies = has_16_bits ? kUsualCopiesOf16Bits : kUsualCopies;
   return usage;
 }
 

@@ -33,14 +33,17 @@ def loss_of(logits, labels):
 
 
 @pytest.mark.parametrize("copies", [0.4, 1.2, 2.5, 3.5, 4.5, 6])
-def test_the_callers_loss_is_within_the_budget(copies):
+@pytest.mark.parametrize("autocasts", [False, True])
+def test_the_callers_loss_is_within_the_budget(copies, autocasts):
     ids, labels = tokens(4, 256)
     budget = int(copies * logits_bytes(ids))
     model = ORTModule(language_model(), memory_budget=budget)
 
     def step(m):
-        logits = m(ids)
-        loss_of(logits, labels).backward()
+        with torch.autocast("cpu", enabled=autocasts):
+            logits = m(ids)
+            loss = loss_of(logits[:, :-1], labels[:, 1:])
+        loss.backward()
 
     assert max(peak_of(model, step) for _ in range(3)) <= budget
 
