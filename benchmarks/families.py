@@ -30,7 +30,7 @@ SHARE_OF_EAGER, SHARE_OF_FAMILIES = 0.5, 0.95
 # A gradient is finished beside the one that it is computed from, or beside its tied twin.
 ABOVE_GRADIENTS = 1.5
 TOLERANCE = 2e-3
-_CPU_SECONDS, _DATA_BYTES = 60, 3 << 30
+_CPU_SECONDS, _DATA_BYTES = 60, 6 << 30
 
 
 @dataclass

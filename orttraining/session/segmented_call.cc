@@ -158,12 +158,15 @@ StepReport SegmentedCall::report() const {
 
 std::vector<std::pair<Bytes, double>> SegmentedCall::curve(int points) const {
   StepTrace trace = step_->trace();
+  // A first step has too little room to measure every option, so its leanest may be another one.
+  const auto is_complete = [](const SegmentRecord& record) { return record.options.is_complete; };
+  const Bytes floor = std::ranges::all_of(trace.segments, is_complete) ? trace.leanest_peak() : 0;
   for (SegmentRecord& record : trace.segments) {
     const auto own = std::ranges::find(segments_, record.name, &Segment::name);
     if (own == segments_.end() || !own->session) continue;
     record.options = own->session->offer(own->record.request, true, kUnlimitedBytes)->options;
   }
-  return budget_curve(trace, points);
+  return budget_curve(trace, points, floor);
 }
 
 Plan SegmentedCall::plan() const {

@@ -12,6 +12,9 @@ namespace {
 
 // The minimum that an error names is this fraction above the measured peak, which varies a little.
 constexpr Bytes kMinimumMargin = 50;
+// The curve predicts the leanest step from one that ran other options, so it adds this fraction
+// too.
+constexpr Bytes kFloorMargin = 33;
 // Under "auto", a step with nothing to go by keeps its activations up to this fraction of the
 // limit.
 constexpr Bytes kFirstShare = 4;
@@ -46,8 +49,10 @@ bool CallShape::covers(const CallShape& other) const {
          std::ranges::equal(sizes, other.sizes, std::greater_equal<>());
 }
 
-std::vector<std::pair<Bytes, double>> budget_curve(const StepTrace& trace, int points) {
-  const Bytes floor = trace.leanest_peak();
+std::vector<std::pair<Bytes, double>> budget_curve(const StepTrace& trace, int points,
+                                                   Bytes floor) {
+  floor = std::max(floor, trace.leanest_peak());
+  floor += floor / kFloorMargin;
   std::vector<std::pair<Bytes, double>> curve;
   for (const SegmentChoices& choices : segment_curve(trace, points)) {
     const Bytes peak = std::max(choices.peak, floor);

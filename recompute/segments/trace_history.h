@@ -58,7 +58,8 @@ class TraceHistory {
 };
 
 // Budgets from the smallest that a first step meets, each with the seconds of later steps.
-std::vector<std::pair<Bytes, double>> budget_curve(const StepTrace& trace, int points);
+std::vector<std::pair<Bytes, double>> budget_curve(const StepTrace& trace, int points,
+                                                   Bytes floor = 0);
 
 // For a budget that the trace's measured peak exceeds.
 BudgetError refusal_of(const StepTrace& trace, Bytes budget);
