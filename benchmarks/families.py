@@ -30,7 +30,7 @@ SHARE_OF_EAGER, SHARE_OF_FAMILIES = 0.5, 0.95
 # A gradient is finished beside the one that it is computed from, or beside its tied twin.
 ABOVE_GRADIENTS = 1.5
 TOLERANCE = 2e-3
-_CPU_SECONDS, _DATA_BYTES = 60, 6 << 30
+_CPU_SECONDS, _DATA_BYTES = 60, 3 << 30
 
 
 @dataclass
@@ -56,6 +56,8 @@ def _train(module: nn.Module, batch: dict[str, Any]) -> tuple[int, list[Any]]:
 
 def _is_within_bound(name: str, found: list[Any], expected: list[Any]) -> bool:
     """For a model that amplifies rounding: the error against float64 is near eager's."""
+    most = resource.getrlimit(resource.RLIMIT_DATA)[1]
+    resource.setrlimit(resource.RLIMIT_DATA, (most, most))
     torch.manual_seed(0)
     model, batch = family_zoo.FAMILIES[name]()
     batch = {
@@ -100,7 +102,7 @@ def try_family(name: str, on_eager_done: Callable[[], object] = lambda: None) ->
 
 def _limit_process() -> None:
     resource.setrlimit(resource.RLIMIT_CPU, (_CPU_SECONDS, _CPU_SECONDS))
-    resource.setrlimit(resource.RLIMIT_DATA, (_DATA_BYTES, _DATA_BYTES))
+    resource.setrlimit(resource.RLIMIT_DATA, (_DATA_BYTES, 2 * _DATA_BYTES))
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(logging.CRITICAL)
