@@ -221,13 +221,14 @@ def test_offload_takes_the_place_of_recomputation():
 @pytest.mark.simulated
 @pytest.mark.usefixtures("fast_link")
 def test_varying_sizes_keep_the_budget_and_the_host_limit():
-    torch.cuda.empty_cache()  # Without an arena, blocks that other tests have left add remainders.
     probe = linked(with_loss(), memory_budget="55%")
     probe.step(batch())
     budget = probe.report.budget_bytes
     twins = linked(with_loss(), memory_budget=budget, offload="25MiB")
     for rows in (200, 230, 180, 256, 240, 256):
         twins.step(batch(rows * 128))
+        twins.wrapped.zero_grad()
+        torch.cuda.empty_cache()  # Without an arena, the blocks that eager has left add remainders.
         assert measured_step(twins.wrapped, batch(rows * 128)) <= budget
         assert 0 < twins.report.offloaded_bytes <= twins.report.pinned_reserved_bytes <= 25 * MIB
 
