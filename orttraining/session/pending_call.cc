@@ -73,7 +73,7 @@ PendingCall::PendingCall(OpenCalls& all, const std::shared_ptr<Call>& call, Open
       evicted->suspend();
       eviction->peak_before = before.peak;
       eviction->freed = meter ? before.net - meter->take().net : 0;
-      return output_bytes;
+      return std::min(2 * output_bytes, held);  // Their gradients may come before its turn.
     };
   }
   entry_ = all_.open(std::move(entry));
