@@ -14,7 +14,7 @@ lowtide_use_cuda_headers(lowtide_cuda_pool)
 lowtide_library(lowtide_executor
   SOURCES executor/*.cc kernels/*.cc offload/*.cc
     cuda_graphs/graph_pass.cc cuda_graphs/recording.cc cuda_graphs/step_graphs.cc
-    memory/arena.cc memory/lazy_clone.cc memory/spill.cc memory/steering.cc
+    memory/arena.cc memory/lazy_clone.cc memory/reserved_cap.cc memory/spill.cc memory/steering.cc
   USES lowtide_stretches lowtide_cuda_pool lowtide_tiles lowtide_torch ${CMAKE_DL_LIBS})
 
 lowtide_library(lowtide_session

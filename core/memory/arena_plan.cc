@@ -11,6 +11,8 @@ namespace {
 // The most that PyTorch's allocator was seen to reserve for each byte of a step's peak.
 constexpr double kWorstFragmentation = 1.75;
 constexpr Bytes kSegmentUnit = Bytes{2} << 20;  // PyTorch rounds a large segment up to it.
+// For a request of less than half of this, it reserves all of this.
+constexpr Bytes kSharedSegment = Bytes{20} << 20;
 // The arena's own first small segment, the one that tells it of empty_cache(), and a rounding.
 constexpr Bytes kSmallSegments = 3 * kSegmentUnit;
 // Earlier gradients lie in the arena while a step accumulates, which makes its layout less dense.
@@ -100,12 +102,13 @@ class Packing {
 
   [[nodiscard]] ArenaLayout layout() const {
     // What follows the last window must be a large block too.
-    const Bytes bytes = (placed_.bytes + 1) * kArenaUnit;
+    const Bytes bytes = std::max((placed_.bytes + 1) * kArenaUnit, kSharedSegment / 2);
     ArenaLayout layout{.bytes = (bytes + kSegmentUnit - 1) / kSegmentUnit * kSegmentUnit};
     for (std::size_t g = 0; g < groups_.size(); ++g) {
       const Group& group = groups_[g];
       const LargeBlock& first = blocks_[group.front()];
-      ArenaSite& site = first.step != kNone ? layout.steps[first.step] : layout.fetches[first.slot];
+      ArenaSite& site =
+          first.step != kNone ? layout.steps[first.step] : layout.fetches[first.transfer];
       site.is_outside = is_outside_[g];
       for (std::size_t k = 0; k < group.size() && !site.is_outside; ++k) {
         const LargeBlock& block = blocks_[group[k]];
@@ -211,7 +214,7 @@ std::shared_ptr<const ArenaPlan> plan_arena(const Graph& graph, const Program& p
                                             Bytes goal) {
   BlockForecast forecast =
       forecast_blocks(graph, program, sizes, usage, scratch, kLargestSmallBlock);
-  if (forecast.peak - forecast.rest < kSmallestArena ||
+  if (forecast.peak - forecast.rest < smallest_arena(usage) ||
       forecast.blocks.size() > kMaxPlacedBuffers) {
     return nullptr;
   }
@@ -222,7 +225,8 @@ std::shared_ptr<const ArenaPlan> plan_arena(const Graph& graph, const Program& p
                                                     .allocated_peak = forecast.peak,
                                                     .beside = beside,
                                                     .peak = forecast.peak});
-  if (kWorstFragmentation * peak <= static_cast<double>(budget)) return plan;
+  const Bytes rounding = forecast.peak < kSmallestArena ? 2 * kSharedSegment : 0;
+  if (kWorstFragmentation * peak <= static_cast<double>(budget - rounding)) return plan;
 
   OffsetOptions options = kSearch;
   if (budget == 0 && goal == 0) options.effort *= kEffortWhenTight;

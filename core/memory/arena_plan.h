@@ -22,6 +22,10 @@ inline constexpr Bytes kLargestSmallBlock = Bytes{1} << 20;
 inline constexpr Bytes kArenaUnit = kLargestSmallBlock + (Bytes{8} << 10);
 // Below this, a step's few blocks waste less than the arena's own rounding would.
 inline constexpr Bytes kSmallestArena = Bytes{128} << 20;
+// Under a cap on the allocator, any waste could be too much.
+inline Bytes smallest_arena(const Usage& usage) {
+  return usage.is_capped ? kLargestSmallBlock : kSmallestArena;
+}
 
 // The free range that one allocation should find.
 struct Window {
@@ -38,9 +42,9 @@ struct ArenaSite {
 };
 
 struct ArenaLayout {
-  std::unordered_map<int, ArenaSite> steps;  // Those with no large block are left out.
-  std::unordered_map<SlotId, ArenaSite> fetches;
-  Bytes bytes = 0;  // Of the smallest empty arena that holds it.
+  std::unordered_map<int, ArenaSite> steps;    // Those with no large block are left out.
+  std::unordered_map<int, ArenaSite> fetches;  // By transfer.
+  Bytes bytes = 0;                             // Of the smallest empty arena that holds it.
 };
 
 struct ArenaPlan {
@@ -52,7 +56,8 @@ struct ArenaPlan {
   Bytes peak = 0;    // With a layout: its arena, and what is beside it.
 };
 
-// Null for a step below kSmallestArena. The search for a layout ends once `peak` is within `goal`.
+// Null for a step below smallest_arena(). The search for a layout ends once `peak` is within
+// `goal`.
 std::shared_ptr<const ArenaPlan> plan_arena(const Graph& graph, const Program& program,
                                             const Bindings& sizes, const Usage& usage,
                                             const std::vector<Bytes>& scratch, Bytes budget,

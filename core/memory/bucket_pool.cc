@@ -43,7 +43,9 @@ BucketPool::Block BucketPool::allocate(Bytes bytes, std::optional<Rounding> roun
   }
   statistics_.requested += bytes;
   statistics_.allocated += size;
-  return {data, Return{shared_from_this(), bytes, size}};
+  const bool is_kept =
+      size == bucket_for(bytes) || rounding.value_or(rounding_) == Rounding::kRecurring;
+  return {data, Return{shared_from_this(), bytes, size, is_kept}};
 }
 
 void* BucketPool::reserve(Bytes bytes) {
@@ -65,11 +67,12 @@ void* BucketPool::reserve(Bytes bytes) {
   return data;
 }
 
-void BucketPool::take_back(void* data, Bytes requested, Bytes bytes) noexcept {
+void BucketPool::take_back(void* data, const Return& block) noexcept {
+  const auto& [pool, requested, bytes, is_kept] = block;
   const std::scoped_lock lock(mutex_);
   statistics_.requested -= requested;
   statistics_.allocated -= bytes;
-  if (bytes == bucket_for(requested)) {
+  if (is_kept) {
     free_[bytes].push_back(data);
     return;
   }

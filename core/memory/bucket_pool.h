@@ -34,8 +34,9 @@ class MemorySource {
 };
 
 enum class Rounding : std::uint8_t {
-  kExact,    // For weights and other long-lived buffers, which go back to the source when freed.
-  kBuckets,  // For passing buffers: a power of two, kept for the next request of that bucket.
+  kExact,      // For weights and other long-lived buffers, which go back to the source when freed.
+  kBuckets,    // For passing buffers: a power of two, kept for the next request of that bucket.
+  kRecurring,  // For buffers whose sizes come back in each step: exact, and kept.
 };
 
 struct PoolStatistics {
@@ -54,10 +55,11 @@ class BucketPool : public std::enable_shared_from_this<BucketPool> {
   static constexpr Bytes kMaxRequest = Bytes{1} << 62;
 
   struct Return {
-    void operator()(void* data) const noexcept { pool->take_back(data, requested, bytes); }
+    void operator()(void* data) const noexcept { pool->take_back(data, *this); }
 
     std::shared_ptr<BucketPool> pool;
     Bytes requested, bytes;
+    bool is_kept;
   };
   using Block = std::unique_ptr<void, Return>;
 
@@ -77,7 +79,7 @@ class BucketPool : public std::enable_shared_from_this<BucketPool> {
   [[nodiscard]] PoolStatistics statistics() const;
 
  private:
-  void take_back(void* data, Bytes requested, Bytes bytes) noexcept;
+  void take_back(void* data, const Return& block) noexcept;
   void* reserve(Bytes bytes);
   void release_free_blocks();
 

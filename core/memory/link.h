@@ -9,9 +9,12 @@ inline constexpr Bytes kHostAlignment = 256;
 
 // The way between the planned device and pinned host memory.
 struct Link {
-  Bytes capacity = 0;                     // Of host memory. Zero if there is no offload.
-  double store_rate = 0, fetch_rate = 0;  // To the host and back, in bytes per second.
-  Bytes least_bytes = 0;                  // A smaller storage is not worth its copies.
+  // What sixteen lanes of PCIe 4 move. It stands in where the link has not been measured.
+  static constexpr double kUsualRate = 24e9;
+
+  Bytes capacity = 0;  // Of host memory for activations. Zero if there is no offload.
+  double store_rate = kUsualRate, fetch_rate = kUsualRate;  // To the host and back, bytes a second.
+  Bytes least_bytes = 0;  // A smaller activation is not worth its copies.
 };
 
 }  // namespace lowtide

@@ -21,29 +21,54 @@ class Lowerer::Run {
       : owner_(owner),
         graph_(owner.graph_),
         latest_(graph_.values.size(), kNone),
+        returned_at_(graph_.values.size()),
         first_step_(graph_.nodes.size(), kNone) {}
 
   Program run(const Schedule& schedule) {
     program_.steps.reserve(graph_.nodes.size() + schedule.runs.size());
     for (const Input& input : graph_.inputs) add_slot(input.value, kNone);
-    for (std::size_t at = 0; at < schedule.backward_begin; ++at) emit(schedule.runs[at]);
-    for (const Output& output : graph_.outputs) program_.outputs.push_back(slot_of(output.value));
-    program_.backward_begin = program_.steps.size();
-    // Backward makes its own views, so that only storages are stashed.
-    for (ValueId v = 0; std::cmp_less(v, latest_.size()); ++v) {
-      if (graph_.root(v) != v) latest_[v] = kNone;
+    std::vector<Transfer> transfers = schedule.transfers;
+    std::ranges::stable_sort(transfers, {}, &Transfer::store);
+    std::vector<SlotId> leaving;  // By transfer.
+    std::vector<int> begins;      // By run: its first step, views included.
+    for (std::size_t at = 0; at <= schedule.runs.size(); ++at) {
+      if (at == schedule.backward_begin) end_forward();
+      begins.push_back(static_cast<int>(program_.steps.size()));
+      while (leaving.size() < transfers.size() && transfers[leaving.size()].store == at) {
+        const ValueId storage = transfers[leaving.size()].storage;
+        leaving.push_back(latest_[storage]);
+        returned_at_[storage] = static_cast<SlotId>(program_.slots.size());
+      }
+      if (at < schedule.runs.size()) emit(schedule.runs[at]);
     }
-    for (std::size_t at = schedule.backward_begin; at < schedule.runs.size(); ++at) {
-      emit(schedule.runs[at]);
+    for (std::size_t t = 0; t < transfers.size(); ++t) {
+      const auto& [storage, store, release, fetch] = transfers[t];
+      if (schedule.sends_gradient(transfers[t])) {
+        program_.sends.push_back({begins[store] - 1, begins[release]});
+      } else {
+        program_.transfers.push_back({leaving[t], begins[store], begins[release], begins[fetch],
+                                      next_read(leaving[t], begins[fetch])});
+      }
     }
     find_exposed();
     find_read_ahead();
     shield_python_backwards();
-    program_.transfers = lower_transfers(graph_, schedule, program_);
     return std::move(program_);
   }
 
  private:
+  void end_forward() {
+    for (const Output& output : graph_.outputs) program_.outputs.push_back(slot_of(output.value));
+    program_.backward_begin = program_.steps.size();
+    // Backward makes its own views, so that only storages are stashed.
+    std::ranges::fill(returned_at_, static_cast<SlotId>(program_.slots.size()));
+  }
+
+  [[nodiscard]] int next_read(SlotId storage, int from) const {
+    while (std::ranges::count(program_.steps[from].reads, storage) == 0) ++from;
+    return from;
+  }
+
   SlotId add_slot(ValueId value, int step) {
     const auto slot = static_cast<SlotId>(program_.slots.size());
     latest_[value] = slot;
@@ -53,8 +78,9 @@ class Lowerer::Run {
   }
 
   [[nodiscard]] bool is_current(ValueId value) const {
-    return latest_[value] != kNone &&
-           program_.slots[latest_[value]].storage == latest_[graph_.root(value)];
+    const ValueId root = graph_.root(value);
+    return latest_[value] != kNone && (value == root || latest_[value] >= returned_at_[root]) &&
+           program_.slots[latest_[value]].storage == latest_[root];
   }
 
   // Makes the views between the value and the latest run of its root, if they are not there.
@@ -158,7 +184,9 @@ class Lowerer::Run {
   const Lowerer& owner_;
   const Graph& graph_;
   Program program_;
-  std::vector<SlotId> latest_;   // By value.
+  std::vector<SlotId> latest_;  // By value.
+  // By root: its views in earlier slots would have held its memory while it was away.
+  std::vector<SlotId> returned_at_;
   std::vector<int> first_step_;  // By node.
 };
 
@@ -214,26 +242,6 @@ std::vector<int> reusable_operands(const Graph& graph, const Node& node) {
 Program lower(const Graph& graph, const Schedule& schedule) {
   verify(graph, schedule);
   return Lowerer(graph).lower(schedule);
-}
-
-std::vector<SlotTransfer> lower_transfers(const Graph& graph, const Schedule& schedule,
-                                          const Program& program) {
-  std::vector<SlotTransfer> transfers;
-  if (schedule.transfers.empty()) return transfers;
-  const auto turn = static_cast<int>(program.backward_begin);
-  std::vector<int> begins = {0};  // By run: its first step, views included.
-  for (int s = 0; std::cmp_less(s, program.steps.size()); ++s) {
-    if (!graph.is_view(program.steps[s].node)) begins.push_back(s + 1);
-  }
-  begins[schedule.backward_begin] = turn;
-  std::vector<SlotId> stashed(graph.values.size(), kNone);
-  for (SlotId slot = 0; std::cmp_less(slot, program.slots.size()); ++slot) {
-    if (program.slots[slot].step < turn) stashed[program.slots[slot].value] = slot;
-  }
-  for (const auto& [storage, store, release, fetch] : schedule.transfers) {
-    transfers.push_back({stashed[storage], begins[store], begins[release], begins[fetch]});
-  }
-  return transfers;
 }
 
 BackwardSelection select_backward(const Graph& graph, const Program& program,

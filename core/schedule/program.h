@@ -48,6 +48,13 @@ struct Exposed {
 struct SlotTransfer {
   SlotId slot = kNone;
   int store = kNone, release = kNone, fetch = kNone;
+  int needed = kNone;  // The step that reads it next.
+};
+
+// A gradient on its way to the host. Its device memory is freed before the step `release`.
+struct GradientSend {
+  int step = kNone;  // That hands it over.
+  int release = kNone;
 };
 
 // A schedule made explicit: what the runtime executes and the simulation measures.
@@ -61,7 +68,8 @@ struct Program {
   // Weights that chunked nodes read in forward. Gradients may be computed from them there, or
   // rows of a lazy output later, so they must be the same in backward.
   std::vector<SlotId> read_ahead;
-  std::vector<SlotTransfer> transfers;
+  std::vector<SlotTransfer> transfers;  // In the order of their stores, as is the next.
+  std::vector<GradientSend> sends;
 };
 
 // Up to this size, a storage is copied after the forward pass, so that the caller may change it as
@@ -88,10 +96,6 @@ class Lowerer {
 
 // Verifies the schedule and lowers it.
 Program lower(const Graph& graph, const Schedule& schedule);
-
-// The transfers of a valid schedule, for a program that has its runs.
-std::vector<SlotTransfer> lower_transfers(const Graph& graph, const Schedule& schedule,
-                                          const Program& program);
 
 // The steps that one backward call runs.
 struct BackwardSelection {

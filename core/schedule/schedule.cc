@@ -1,5 +1,7 @@
 #include "core/schedule/schedule.h"
 
+#include <algorithm>
+#include <set>
 #include <string>
 #include <utility>
 
@@ -11,43 +13,78 @@
 namespace lowtide {
 namespace {
 
+class TransferCheck {
+ public:
+  TransferCheck(const Graph& graph, const Dataflow& flow, const Schedule& schedule)
+      : graph_(graph),
+        schedule_(schedule),
+        offloadable_(offloadable_storages(graph)),
+        uses_(graph.values.size()) {
+    for (std::size_t at = 0; at < schedule.runs.size(); ++at) {
+      for (const ValueId v : flow.reads[schedule.runs[at]]) uses_[v].push_back({at, true});
+      for (const ValueId v : flow.writes[schedule.runs[at]]) uses_[v].push_back({at, false});
+    }
+  }
+
+  void check(const Transfer& transfer) {
+    const ValueId storage = transfer.storage;
+    if (storage < 0 || std::cmp_greater_equal(storage, graph_.values.size())) {
+      throw GraphError(concat("the schedule offloads value ", storage, ", which does not exist"));
+    }
+    const std::size_t turn = schedule_.backward_begin;
+    require(transfer.store <= transfer.release, storage, "must be released after it is stored");
+    require(transfer.store > turn || transfer.release <= turn, storage,
+            "must be released in the pass that stores it");
+    require(transfer.release <= transfer.fetch && transfer.fetch <= schedule_.runs.size(), storage,
+            "must be fetched after it is released");
+    const bool is_weight = graph_.is_input(storage) && graph_.root(storage) == storage;
+    if (is_weight && schedule_.sends_gradient(transfer)) return check_send(transfer);
+    require(is_weight || offloadable_[storage], storage, "cannot be offloaded");
+
+    const std::vector<Use>& uses = uses_[storage];
+    const auto next = std::ranges::lower_bound(uses, transfer.store, {}, &Use::run);
+    require(is_weight || next != uses.begin(), storage, "is stored before it is made");
+    require(next != uses.end() && next->reads, storage, "is offloaded, but not read again");
+    require(transfer.fetch <= next->run, storage, "must be fetched before it is read");
+    require(next->run < turn || turn <= transfer.fetch, storage,
+            "must be fetched in the pass that reads it");
+    require(awaited_.emplace(storage, next->run).second, storage, "is offloaded twice at once");
+  }
+
+ private:
+  struct Use {
+    std::size_t run;
+    bool reads;
+  };
+
+  void check_send(const Transfer& transfer) {
+    const Node* before =
+        transfer.store == 0 ? nullptr : &graph_.nodes[schedule_.runs[transfer.store - 1]];
+    require(before != nullptr && before->op == ops::kGradient && !operands(*before).empty() &&
+                graph_.inputs[index_argument(*before)].value == transfer.storage,
+            transfer.storage, "has its gradient sent before that is handed over");
+    require(awaited_.emplace(transfer.storage, transfer.fetch).second, transfer.storage,
+            "has its gradient sent twice");
+  }
+
+  void require(bool condition, ValueId storage, const char* fault) const {
+    if (condition) return;
+    throw GraphError(concat("in the schedule, %", graph_.values[storage].name, " ", fault));
+  }
+
+  const Graph& graph_;
+  const Schedule& schedule_;
+  std::vector<bool> offloadable_;
+  std::vector<std::vector<Use>> uses_;  // By value.
+  std::set<std::pair<ValueId, std::size_t>> awaited_;
+};
+
 void verify_transfers(const Graph& graph, const Dataflow& flow, const Schedule& schedule) {
   if (schedule.transfers.size() > kMaxTransfers) {
     throw GraphError(concat("the schedule has more than ", kMaxTransfers, " transfers"));
   }
-  const std::size_t turn = schedule.backward_begin;
-  const std::size_t never = schedule.runs.size();
-  std::vector<std::size_t> idle(graph.values.size());
-  std::vector<std::size_t> needed(graph.values.size(), never);
-  for (std::size_t at = 0; at < turn; ++at) {
-    for (const ValueId storage : flow.reads[schedule.runs[at]]) idle[storage] = at + 1;
-    for (const ValueId storage : flow.writes[schedule.runs[at]]) idle[storage] = at + 1;
-  }
-  for (std::size_t at = never; at-- > turn;) {
-    for (const ValueId storage : flow.writes[schedule.runs[at]]) needed[storage] = never;
-    for (const ValueId storage : flow.reads[schedule.runs[at]]) needed[storage] = at;
-  }
-  const std::vector<bool> offloadable = offloadable_storages(graph);
-  std::vector<bool> moved(graph.values.size());
-  for (const Transfer& transfer : schedule.transfers) {
-    const ValueId storage = transfer.storage;
-    if (storage < 0 || std::cmp_greater_equal(storage, graph.values.size())) {
-      throw GraphError(concat("the schedule offloads value ", storage, ", which does not exist"));
-    }
-    const auto require = [&](bool condition, const char* fault) {
-      if (condition) return;
-      throw GraphError(concat("in the schedule, %", graph.values[storage].name, " ", fault));
-    };
-    require(offloadable[storage], "cannot be offloaded");
-    require(needed[storage] != never, "is offloaded, but not stashed");
-    require(!moved[storage], "is offloaded twice");
-    require(idle[storage] <= transfer.store, "is stored while it is in use");
-    require(transfer.store <= transfer.release && transfer.release <= turn,
-            "must be released after it is stored, and in the forward call");
-    require(turn <= transfer.fetch && transfer.fetch <= needed[storage],
-            "must be fetched in backward, before it is read");
-    moved[storage] = true;
-  }
+  TransferCheck transfers(graph, flow, schedule);
+  for (const Transfer& transfer : schedule.transfers) transfers.check(transfer);
 }
 
 }  // namespace
@@ -59,6 +96,11 @@ Schedule captured_schedule(const Graph& graph) {
     schedule.runs.push_back(n);
     if (graph.nodes[n].phase == Phase::kForward) schedule.backward_begin = schedule.runs.size();
   }
+  return schedule;
+}
+
+Schedule without_streaming(const Graph& graph, Schedule schedule) {
+  std::erase_if(schedule.transfers, [&](const Transfer& t) { return graph.is_input(t.storage); });
   return schedule;
 }
 

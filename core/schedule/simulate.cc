@@ -1,14 +1,14 @@
 #include "core/schedule/simulate.h"
 
 #include <algorithm>
-#include <limits>
 #include <map>
+#include <numeric>
 #include <utility>
 
 namespace lowtide {
 namespace {
 
-constexpr int kForever = std::numeric_limits<int>::max();
+constexpr int kForever = Occupancy::kForever;
 
 // PyTorch's CUDA allocator leaves a remainder of up to 1 MiB on a block that is larger than that,
 // for which 1% is allowed.
@@ -18,8 +18,6 @@ Bytes with_remainder(Bytes exact) {
   return cuda_block_bytes(std::max<Bytes>(exact, 0) + slack);
 }
 
-// Time is counted in steps, with one extra moment between forward and backward, when the forward
-// call returns.
 class Simulation {
  public:
   Simulation(const Graph& graph, const Program& program, std::vector<Bytes> bytes,
@@ -33,11 +31,11 @@ class Simulation {
         turn_(static_cast<int>(program.backward_begin)),
         born_(program.slots.size(), kForever),
         dies_(program.slots.size(), kNone),
-        on_host_(program.slots.size(), {kForever, kNone}),
         change_(program.steps.size() + 2) {}
 
   void run(const std::vector<Bytes>& scratch) {
     find_lifetimes();
+    find_stays_of_weights();
     const std::vector<int> last_read = dies_;
     for (std::size_t k = 0; k < program_.outputs.size(); ++k) {
       keep_until(program_.outputs[k], usage_.held[k] ? kForever : turn_);
@@ -55,17 +53,19 @@ class Simulation {
       if (born_[slot] != kForever) occupy(born_[slot], dies_[slot], size(slot));
     }
     for (const SlotTransfer& transfer : program_.transfers) {
-      const int last = std::min(moment(transfer.fetch) - 1, dies_[transfer.slot]);
-      on_host_[transfer.slot] = {transfer.release, last};
-      occupy(transfer.release, last, -size(transfer.slot));
+      if (born_[transfer.slot] == kForever) continue;
+      const Absence absence{transfer.release <= turn_ ? transfer.release : moment(transfer.release),
+                            std::min(moment(transfer.fetch) - 1, dies_[transfer.slot])};
+      if (absence.first > absence.last + 1) continue;
+      absences_.emplace(transfer.slot, absence);
+      occupy(absence.first, absence.last, -size(transfer.slot));
     }
     for (const Exposed& exposed : program_.exposed) {
       const Bytes bytes = size(exposed.slot);
       if (!exposed.copied_if_small || bytes > kSnapshotLimit) continue;
       // The copy takes the place of an output, which lives on only if the caller holds it.
-      const bool is_input = born_[exposed.slot] == kForever;
       const int last = dies_[exposed.slot] == kForever ? last_read[exposed.slot] : turn_;
-      occupy(turn_, is_input ? kForever : std::max(last, turn_), bytes);
+      occupy(turn_, is_input(exposed.slot) ? kForever : std::max(last, turn_), bytes);
     }
     occupy(turn_, turn_, between_);
     occupy(turn_ + 1, kForever, usage_.beside);
@@ -100,9 +100,11 @@ class Simulation {
     return forecast;
   }
 
-  [[nodiscard]] const std::vector<Bytes>& changes() const { return change_; }
-  [[nodiscard]] TransferEffects::Absence absence(SlotId slot) const {
-    return {on_host_[slot].first, on_host_[slot].second, size(slot)};
+  [[nodiscard]] Occupancy occupancy() const {
+    Occupancy result{.deaths = dies_, .runs = selection_.runs};
+    std::partial_sum(change_.begin(), change_.end() - 1, std::back_inserter(result.levels));
+    std::fill_n(result.runs.begin(), turn_, true);
+    return result;
   }
 
   // Comes after run(), whose counts it uses up.
@@ -113,23 +115,30 @@ class Simulation {
     std::vector<int> block_of(program_.slots.size(), kNone);
     std::vector<Bytes> counted;  // By block.
     const auto last_on_device = [&](SlotId slot, int now) {
-      return std::min(
-          {dies_[slot], end, now < on_host_[slot].first ? on_host_[slot].first - 1 : end});
+      int last = std::min(dies_[slot], end);
+      for (auto [away, stop] = absences_.equal_range(slot); away != stop; ++away) {
+        if (now < away->second.first) last = std::min(last, away->second.first - 1);
+      }
+      return last;
     };
-    const auto allocate = [&](int step, SlotId slot, int now) {
+    const auto allocate = [&](int step, SlotId slot, int now, int transfer = kNone) {
       const Bytes bytes = graph_.values[program_.slots[slot].value].bytes.evaluate_integer(sizes);
       if (size(slot) == 0 || bytes <= least) return;
       block_of[slot] = static_cast<int>(forecast.blocks.size());
-      forecast.blocks.push_back({step, slot, now, std::max(last_on_device(slot, now), now), bytes});
+      forecast.blocks.push_back(
+          {step, slot, now, std::max(last_on_device(slot, now), now), bytes, transfer});
       counted.push_back(size(slot));
     };
-    std::multimap<int, SlotId> fetches;
-    for (const SlotTransfer& transfer : program_.transfers) {
-      fetches.emplace(transfer.fetch, transfer.slot);
+    std::multimap<int, int> fetches;  // Transfers, by step.
+    for (int t = 0; std::cmp_less(t, program_.transfers.size()); ++t) {
+      fetches.emplace(program_.transfers[t].fetch, t);
     }
     for (int s = 0; std::cmp_less(s, program_.steps.size()); ++s) {
       for (auto [fetch, stop] = fetches.equal_range(s); fetch != stop; ++fetch) {
-        if (moment(s) <= dies_[fetch->second]) allocate(kNone, fetch->second, moment(s));
+        const SlotId slot = program_.transfers[fetch->second].slot;
+        if (born_[slot] != kForever && moment(s) <= dies_[slot]) {
+          allocate(kNone, slot, moment(s), fetch->second);
+        }
       }
       if (!runs(s)) continue;
       const Step& step = program_.steps[s];
@@ -159,6 +168,11 @@ class Simulation {
   }
 
  private:
+  struct Absence {
+    int first, last;  // Moments, both inclusive.
+  };
+
+  [[nodiscard]] bool is_input(SlotId slot) const { return program_.slots[slot].step == kNone; }
   [[nodiscard]] bool runs(int step) const { return step < turn_ || selection_.runs[step]; }
   [[nodiscard]] int moment(int step) const { return step < turn_ ? step : step + 1; }
   [[nodiscard]] SlotId storage(SlotId slot) const { return program_.slots[slot].storage; }
@@ -180,7 +194,7 @@ class Simulation {
       if (!runs(s)) {
         // Forward cannot know which gradients will come, so it stashes for all of them.
         for (const SlotId slot : step.reads) {
-          if (program_.slots[slot].step < turn_) {
+          if (program_.slots[slot].step < turn_ && !is_input(storage(slot))) {
             keep_until(slot, selection_.spared[slot] ? kForever : turn_);
           }
         }
@@ -196,6 +210,20 @@ class Simulation {
     }
   }
 
+  // A streamed weight counts from the start, where its first absence begins.
+  void find_stays_of_weights() {
+    for (const SlotTransfer& transfer : program_.transfers) {
+      if (is_input(transfer.slot) && usage_.streams(transfer.slot) && dies_[transfer.slot] != kNone)
+        born_[transfer.slot] = 0;
+    }
+    for (const auto& [step, release] : program_.sends) {
+      const Step& handing = program_.steps[step];
+      if (runs(step) && usage_.streams(index_argument(graph_.nodes[handing.node]))) {
+        keep_until(handing.reads.front(), moment(release) - 1);
+      }
+    }
+  }
+
   // Autograd takes gradients in order, so one that waits for its weight's last read delays the
   // rest.
   void step_weights() {
@@ -206,7 +234,7 @@ class Simulation {
       const Step& step = program_.steps[s];
       const Node& node = graph_.nodes[step.node];
       if (!runs(s) || node.op != ops::kGradient || step.reads.empty() ||
-          !usage_.stepping.covers(index_argument(node))) {
+          !usage_.stepping.covers(index_argument(node)) || usage_.streams(index_argument(node))) {
         continue;
       }
       const SlotId weight = index_argument(node);
@@ -224,8 +252,10 @@ class Simulation {
   }
 
   [[nodiscard]] bool is_on_device(SlotId slot, int at) const {
-    return born_[slot] <= at && at <= dies_[slot] &&
-           (at < on_host_[slot].first || on_host_[slot].second < at);
+    const auto [first, stop] = absences_.equal_range(slot);
+    return born_[slot] <= at && at <= dies_[slot] && std::none_of(first, stop, [&](const auto& a) {
+             return a.second.first <= at && at <= a.second.last;
+           });
   }
 
   [[nodiscard]] Bytes workspace(int s, const std::vector<Bytes>& scratch) const {
@@ -242,7 +272,8 @@ class Simulation {
     const Node& node = graph_.nodes[step.node];
     const auto offer = [&](SlotId result, std::size_t position) {
       const SlotId operand = storage(step.reads[position]);
-      const bool is_dying = born_[operand] != kForever && dies_[operand] == moment(s);
+      const bool is_dying =
+          !is_input(operand) && born_[operand] != kForever && dies_[operand] == moment(s);
       if (is_dying) visit(result, operand);
       return is_dying;
     };
@@ -265,9 +296,9 @@ class Simulation {
   Bytes between_;
   BackwardSelection selection_;
   int turn_;
-  std::vector<int> born_, dies_;              // By storage slot. An input is never born.
-  std::vector<std::pair<int, int>> on_host_;  // The same: its first and last moment on the host.
-  std::vector<Bytes> change_;                 // By moment.
+  std::vector<int> born_, dies_;  // By storage slot. A resident input is never born.
+  std::multimap<SlotId, Absence> absences_;
+  std::vector<Bytes> change_;  // By moment.
 };
 
 }  // namespace
@@ -305,7 +336,7 @@ Bytes bytes_between(const Graph& graph, const std::vector<Bytes>& bytes, const U
 bool leaves_gradient(const Graph& graph, const Node& node, const Usage& usage) {
   if (node.op != ops::kGradient) return false;
   const int input = index_argument(node);
-  return !usage.stepping.covers(input) &&
+  return !usage.stepping.covers(input) && !usage.streams(input) &&
          !(usage.accumulating && graph.inputs[input].kind == InputKind::kParameter);
 }
 
@@ -333,28 +364,11 @@ MemoryForecast simulate(const Graph& graph, const Program& program, const Bindin
   return simulation.summarize();
 }
 
-TransferEffects::TransferEffects(const Graph& graph, const Program& program,
-                                 std::vector<Bytes> bytes, const Usage& usage,
-                                 const std::vector<Bytes>& scratch) {
+Occupancy occupancy(const Graph& graph, const Program& program, std::vector<Bytes> bytes,
+                    const Usage& usage, const std::vector<Bytes>& scratch) {
   Simulation simulation(graph, program, std::move(bytes), usage);
   simulation.run(scratch);
-  changes_ = simulation.changes();
-  for (const SlotTransfer& transfer : program.transfers) {
-    absences_.push_back(simulation.absence(transfer.slot));
-  }
-}
-
-Bytes TransferEffects::peak_with(const std::vector<bool>& taken) const {
-  std::vector<Bytes> changes = changes_;
-  for (std::size_t i = 0; i < absences_.size(); ++i) {
-    if (taken[i]) continue;
-    changes[absences_[i].first] += absences_[i].bytes;
-    changes[absences_[i].last + 1] -= absences_[i].bytes;
-  }
-  Bytes held = 0;
-  Bytes peak = 0;
-  for (const Bytes change : changes) peak = std::max(peak, held += change);
-  return peak;
+  return simulation.occupancy();
 }
 
 BlockForecast forecast_blocks(const Graph& graph, const Program& program, const Bindings& sizes,

@@ -33,6 +33,12 @@ struct Usage {
   // lazy output has no bytes. Where none is differentiated, those that it holds count.
   double copies = 0;
   Bytes beside = 0;  // What it leaves allocated during backward.
+  // By input, or empty: its home is the host. It takes device memory from each of its fetches on,
+  // and its gradient leaves the device.
+  std::vector<bool> streamed;
+  bool is_capped = false;  // The allocator may reserve no more than the budget, however small.
+
+  [[nodiscard]] bool streams(int input) const { return !streamed.empty() && streamed[input]; }
   bool operator==(const Usage&) const = default;
 };
 
@@ -61,7 +67,7 @@ constexpr Bytes cuda_block_bytes(Bytes requested) {
 std::vector<Bytes> storage_bytes(const Graph& graph, const Bindings& sizes);
 
 struct MemoryForecast {
-  Bytes peak = 0;  // Step memory: inputs cost nothing, and gradients stay to the end.
+  Bytes peak = 0;  // Step memory: resident inputs cost nothing, and their gradients stay.
   int peak_step = kNone;
   Bytes forward_peak = 0, backward_peak = 0;  // Both without bytes_between().
   Bytes stashed = 0;                  // On the device between the forward call and backward.
@@ -73,25 +79,18 @@ struct MemoryForecast {
 MemoryForecast simulate(const Graph& graph, const Program& program, const Bindings& sizes,
                         const Usage& usage, const std::vector<Bytes>& scratch = {});
 
-// The peaks that a program has with only some of its transfers, from one simulation.
-class TransferEffects {
- public:
-  // `bytes` are the storage_bytes().
-  TransferEffects(const Graph& graph, const Program& program, std::vector<Bytes> bytes,
-                  const Usage& usage, const std::vector<Bytes>& scratch);
-  // `taken` is by transfer.
-  [[nodiscard]] Bytes peak_with(const std::vector<bool>& taken) const;
+// Time is counted in moments: the steps, with one more where the forward call returns.
+struct Occupancy {
+  static constexpr int kForever = INT32_MAX;
 
-  // The moments that a storage spends on the host, both inclusive.
-  struct Absence {
-    int first = 0, last = 0;
-    Bytes bytes = 0;
-  };
-
- private:
-  std::vector<Bytes> changes_;  // By moment, with every transfer taken.
-  std::vector<Absence> absences_;
+  std::vector<Bytes> levels;  // By moment.
+  std::vector<int> deaths;    // By storage slot: the last moment that needs it, or kNone.
+  std::vector<bool> runs;     // By step.
 };
+
+// What simulate() takes its peak from. `bytes` are the storage_bytes().
+Occupancy occupancy(const Graph& graph, const Program& program, std::vector<Bytes> bytes,
+                    const Usage& usage, const std::vector<Bytes>& scratch);
 
 // One allocation that the runtime makes. Results that overwrite it in turn extend its life.
 struct LargeBlock {
@@ -99,6 +98,7 @@ struct LargeBlock {
   SlotId slot = kNone;      // That first holds it; kNone for a workspace.
   int first = 0, last = 0;  // Both inclusive, on a scale that only orders them.
   Bytes bytes = 0;          // Unrounded.
+  int transfer = kNone;     // Of the program's, if it is a fetch.
 };
 
 struct BlockForecast {

@@ -254,6 +254,7 @@ class BackwardContext : public std::enable_shared_from_this<BackwardContext> {
       if (!run) run = start(running);
       action(*run);
       if (--run->visits_left > 0) return;
+      run->pass.finish();
       if (observer_.end)
         observer_.end({false, std::move(run->seeded), std::move(run->held),
                        call_->take_measurements(), call_->spilled()});

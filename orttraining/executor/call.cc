@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "orttraining/executor/tensors.h"
+#include "orttraining/memory/reserved_cap.h"
 #include "orttraining/offload/transfers.h"
 
 namespace lowtide {
@@ -131,21 +132,37 @@ void Call::run_forward(std::vector<c10::IValue> inputs, bool runs_steps) {
     frame.expect_read(slot);
     frame.expect_read(program.slots[slot].storage);
   }
+  is_streamed_.assign(inputs.size(), false);
   for (SlotId slot = 0; std::cmp_less(slot, inputs.size()); ++slot) {
+    is_streamed_[slot] = is_streamed(executable_->graph, slot, inputs[slot]);
+    if (is_streamed_[slot] && state_.offloader)
+      state_.offloader->pin(inputs[slot].toTensor(), executable_->planned);
     frame.fill(slot, std::move(inputs[slot]));
   }
 
-  std::optional<OffloadStores> stores;
-  if (!program.transfers.empty()) {
+  std::optional<Transfers> transfers;
+  if (!program.transfers.empty() || !program.sends.empty()) {
     if (state_.offloader == nullptr)
       throw Error("the schedule offloads, and there is no offloader");
-    stores.emplace(*state_.offloader, *executable_, program, state_.symbols);
+    host_block_ =
+        std::make_shared<HostBlock>(state_.offloader, *executable_, program, state_.symbols);
+    transfers.emplace(state_.offloader, *executable_, program, frame, host_block_,
+                      WeightChecksums(program, executable_->planned));
   }
-  for (int s = 0; runs_steps && s <= turn; ++s) {
-    if (stores) stores->before(s, frame);
+  for (int s = 0; runs_steps && s < turn; ++s) {
+    if (transfers) {
+      transfers->depart(s);
+      transfers->arrive(s);
+      transfers->await(s);
+    }
     const std::size_t known = state_.symbols.size();
-    if (s < turn && !graphs.stands_for(s)) frame.run(program.steps[s]);
+    if (!graphs.stands_for(s)) frame.run(program.steps[s]);
     if (state_.check_sizes && state_.symbols.size() > known) state_.check_sizes(state_.symbols);
+  }
+  weight_checksums_.reset();
+  if (transfers) {
+    transfers->depart(turn);
+    weight_checksums_ = transfers->checksums();
   }
 
   for (auto& [slot, value] : stash_) value = frame.read(slot);
@@ -164,6 +181,7 @@ void Call::run_forward(std::vector<c10::IValue> inputs, bool runs_steps) {
 
 void Call::release_stash() {
   stash_.clear();
+  host_block_.reset();
   exposure_->release();
 }
 
@@ -205,9 +223,14 @@ BackwardPass::BackwardPass(Call& call, BackwardSelection selection, bool retain)
   for (const auto& [slot, value] : call.stash_) {
     frame_.fill(slot, call.exposure_->current(slot, value));
   }
-  if (!program.transfers.empty()) fetches_ = std::make_unique<OffloadFetches>(program);
+  if (call.weight_checksums_) {
+    transfers_ =
+        std::make_unique<Transfers>(call.state_.offloader, call.executable(), program, frame_,
+                                    call.host_block_, call.weight_checksums_->for_backward());
+  }
   if (!call.state_.stepping.inputs.empty()) last_reads_ = last_reads(program, selection_);
   if (!retain) {
+    call.host_block_.reset();
     std::erase_if(call.stash_, [&](const auto& entry) { return !selection_.spared[entry.first]; });
     if (call.stash_.empty()) call.exposure_->release();
   }
@@ -221,6 +244,8 @@ void BackwardPass::deliver(int output, at::Tensor tangent) {
 
 at::Tensor BackwardPass::gradient_at(int step) {
   if (!selection_.runs[step]) return {};
+  std::optional<ReservedCap> cap;
+  if (const auto& most = call_.state_.most_reserved) cap.emplace(call_.executable().planned, *most);
   const auto leave = c10::make_scope_exit([&] { frame_.pause(); });
   std::erase_if(postponed_, [&](int s) { return !handed_[step] && try_step(s); });
   if (!handed_[step]) advance_past(step);
@@ -229,12 +254,45 @@ at::Tensor BackwardPass::gradient_at(int step) {
   if (node.op == ops::kGradient && call_.state_.stepping.covers(index_argument(node))) {
     finish_reading(index_argument(node));
   }
+  if (transfers_ && node.op == ops::kGradient && call_.is_streamed_[index_argument(node)]) {
+    run_beside_send(step);
+    // A hook may change the weight as soon as it has its gradient.
+    transfers_->await_on_host(index_argument(node));
+    transfers_->await_send(step);
+  }
   return std::move(gradients_.extract(step).mapped());
+}
+
+void BackwardPass::finish() {
+  const SlotId changed = transfers_ ? transfers_->checksums().changed() : kNone;
+  if (changed == kNone) return;
+  throw Error(
+      changed_since_forward(call_.executable().graph, call_.program().slots[changed].value));
+}
+
+// It stops short of whatever would wait on the device for autograd, since no plan counts that.
+void BackwardPass::run_beside_send(int step) {
+  const Graph& graph = call_.executable().graph;
+  const int horizon = transfers_->horizon_of_send(step);
+  int last = next_ - 1;
+  for (; last < horizon; ++last) {
+    const Node& node = graph.nodes[call_.program().steps[last + 1].node];
+    if (!hands_over(node) || !selection_.runs[last + 1]) continue;
+    if (node.op != ops::kGradient) break;
+    const int input = index_argument(node);
+    const std::optional<std::int64_t> bytes =
+        graph.values[graph.inputs[input].value].bytes.as_integer();
+    if (!call_.is_streamed_[input] && bytes.value_or(INT64_MAX) > kSnapshotLimit) break;
+  }
+  advance_past(last);
 }
 
 void BackwardPass::advance_past(int step) {
   for (; next_ <= step; ++next_) {
-    if (fetches_) fetches_->before(next_, frame_);
+    if (transfers_) {
+      if (std::cmp_greater(next_, call_.program().backward_begin)) transfers_->depart(next_);
+      transfers_->arrive(next_);
+    }
     if (!done_[next_] && !try_step(next_)) postponed_.push_back(next_);
   }
 }
@@ -256,6 +314,19 @@ void BackwardPass::finish_reading(SlotId weight) {
   }
 }
 
+void BackwardPass::hand_over(int index) {
+  const Step& step = call_.program().steps[index];
+  const Node& node = call_.executable().graph.nodes[step.node];
+  c10::IValue read = frame_.read(step.reads.front());
+  at::Tensor gradient = read.isTensor() ? std::move(read).toTensor() : at::Tensor();
+  if (transfers_ && gradient.defined() && node.op == ops::kGradient &&
+      call_.is_streamed_[index_argument(node)]) {
+    gradient = transfers_->send(index, gradient);
+  }
+  gradients_[index] = std::move(gradient);
+  handed_[index] = true;
+}
+
 bool BackwardPass::try_step(int index) {
   const Program& program = call_.program();
   const Step& step = program.steps[index];
@@ -265,16 +336,12 @@ bool BackwardPass::try_step(int index) {
     // A gradient hook may change a weight while backward is under way.
     call_.exposure_->check_version(read.storage);
   }
-  if (fetches_) {
-    for (const SlotId slot : step.reads) fetches_->await(slot);
-  }
+  if (transfers_) transfers_->await(index);
   const Kind kind = call_.executable().ops[step.node].kind;
   if (!call_.executable().ops[step.node].hands_over) {
     if (!graphs_.stands_for(index, &done_)) frame_.run(step);
   } else if (!handed_[index] && !step.reads.empty()) {
-    c10::IValue gradient = frame_.read(step.reads.front());
-    gradients_[index] = gradient.isTensor() ? std::move(gradient).toTensor() : at::Tensor();
-    handed_[index] = true;
+    hand_over(index);
   }
   if (kind == Kind::kTangent) {
     auto tangent = tangents_.extract(index_argument(call_.executable().graph.nodes[step.node]));

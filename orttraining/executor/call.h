@@ -13,10 +13,12 @@
 #include "orttraining/executor/executable.h"
 #include "orttraining/executor/exposure.h"
 #include "orttraining/executor/frame.h"
+#include "orttraining/offload/weight_checksums.h"
 
 namespace lowtide {
 
-class OffloadFetches;
+class HostBlock;
+class Transfers;
 
 inline constexpr std::string_view kSecondBackward =
     "Trying to backward through the graph a second time (or directly access saved tensors after "
@@ -64,6 +66,10 @@ class Call {
   bool is_suspended_ = false, stashes_only_inputs_ = false;
   Stash stash_;
   std::optional<Exposure> exposure_;  // Set when the forward pass ends.
+  // For a program with transfers. The block goes to the backward pass that takes the stash.
+  std::shared_ptr<const HostBlock> host_block_;
+  std::optional<WeightChecksums> weight_checksums_;
+  std::vector<bool> is_streamed_;  // By input.
   std::vector<at::Tensor> outputs_;
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> output_storages_;
 };
@@ -81,10 +87,14 @@ class BackwardPass {
   // Runs until `step`, a tangent or a gradient, has handed over its operand, and returns that.
   // If an optimizer will step the weight, it runs on past the last read of that weight.
   at::Tensor gradient_at(int step);
+  // Call after the last of those. Throws Error if a streamed weight has changed since forward.
+  void finish();
 
  private:
   void advance_past(int step);
   void finish_reading(SlotId weight);
+  void run_beside_send(int step);
+  void hand_over(int index);
   bool try_step(int index);
 
   Call& call_;
@@ -92,8 +102,8 @@ class BackwardPass {
   std::vector<c10::Storage> shared_;  // See Exposure::shared().
   Frame frame_;
   GraphPass graphs_;
-  std::unique_ptr<OffloadFetches> fetches_;  // Null without transfers.
-  std::vector<int> last_reads_;              // By slot, if any weight is stepped.
+  std::unique_ptr<Transfers> transfers_;  // Null if there are none.
+  std::vector<int> last_reads_;           // By slot, if any weight is stepped.
   int next_;
   std::vector<int> postponed_;
   std::vector<bool> done_, handed_;                // By step.

@@ -24,6 +24,12 @@ std::string storage_name(const Graph& graph, ValueId value) {
   return input->label.empty() ? "%" + root.name : input->label;
 }
 
+std::string changed_since_forward(const Graph& graph, ValueId value) {
+  return concat(kModified, storage_name(graph, value),
+                " has changed since the forward pass, and the step needs its old values. "
+                "Change it after backward, or change a clone.");
+}
+
 Bytes copied_output_bytes(const Graph& graph, const Program& program, const Bindings& symbols) {
   Bytes bytes = 0;
   for (const auto& exposed : program.exposed) {
@@ -66,7 +72,8 @@ Exposure::Exposure(const std::shared_ptr<const Executable>& executable, const Pr
     const Watch watch{counter, counter.current_version(), id, saved_by_eager};
     if (!is_copied) watches_.emplace(slot, watch);
     if (is_copied && !feeds_recomputation) buffers_.emplace(slot, std::pair(tensor, watch));
-    if (feeds_recomputation) {
+    // WeightChecksums looks after a weight that is streamed.
+    if (feeds_recomputation && tensor.is_cpu() == (value.device == "cpu")) {
       summed.push_back(tensor);
       about.push_back(is_copied ? watch : Watch{.value = id});
     }
@@ -74,10 +81,7 @@ Exposure::Exposure(const std::shared_ptr<const Executable>& executable, const Pr
   if (summed.empty()) return;
   checksums_.emplace(std::move(summed), [executable, about = std::move(about)](std::size_t i) {
     if (about[i].counter.enabled() && about[i].has_changed()) return std::string();
-    std::string message =
-        concat(kModified, storage_name(executable->graph, about[i].value),
-               " has changed since the forward pass, and the step needs its old values. "
-               "Change it after backward, or change a clone.");
+    std::string message = changed_since_forward(executable->graph, about[i].value);
     // At the end of a backward pass, nothing else would give the error its class in the host.
     if (executable->host) executable->host->raise(Error(message));
     return message;

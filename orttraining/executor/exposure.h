@@ -62,6 +62,9 @@ class Exposure {
 // What a call holds beyond its schedule if it may not copy lazily.
 Bytes copied_output_bytes(const Graph& graph, const Program& program, const Bindings& symbols);
 
+// The message for a storage whose old values backward needs.
+std::string changed_since_forward(const Graph& graph, ValueId value);
+
 // A storage as the user knows it: an input's label, or the op that gave it.
 std::string storage_name(const Graph& graph, ValueId value);
 

@@ -117,13 +117,16 @@ IValue Frame::read(SlotId slot) {
   return value;
 }
 
-void Frame::fetch(SlotId slot, const std::function<at::Tensor(const IValue&)>& copy_back) {
-  const Step& maker = program_.steps[program_.slots[slot].step];
-  const profiler::NodeScope charged(executable_.graph, program_, maker, state_.profiled);
-  is_backward_ = true;
+void Frame::fetch(SlotId slot, int reader, int transfer,
+                  const std::function<at::Tensor()>& copy_back) {
+  const int maker = program_.slots[slot].step;
+  const profiler::NodeScope charged(executable_.graph, program_,
+                                    program_.steps[maker == kNone ? reader : maker],
+                                    state_.profiled);
+  is_backward_ = is_backward_ || std::cmp_greater_equal(reader, program_.backward_begin);
   with_room([&](bool is_first_try) {
-    if (is_first_try) steering_.before_fetch(slot);
-    slots_[slot] = copy_back(slots_[slot]);
+    if (is_first_try) steering_.before_fetch(transfer);
+    slots_[slot] = copy_back();
   });
 }
 

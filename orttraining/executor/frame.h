@@ -3,6 +3,7 @@
 #include <ATen/core/ivalue.h>
 
 #include <functional>
+#include <optional>
 #include <unordered_map>
 #include <vector>
 
@@ -35,6 +36,7 @@ struct CallState {
   ArenaLease arena;
   Bytes spilled = 0;  // What backward had to move to the host, for want of memory.
   Stepping stepping;
+  std::optional<Bytes> most_reserved;  // See ReservedCap.
   bool is_one_of_many = false;  // It runs one layer, so its backward should not wait for a GPU.
   std::shared_ptr<StepGraphs> graphs;  // Null unless launches are recorded.
 };
@@ -54,8 +56,9 @@ class Frame {
   // What later reads will get. This is no read.
   c10::IValue& held(SlotId slot) { return slots_[slot]; }
 
-  // Replaces what an offloaded slot holds with the tensor that `copy_back` allocates for it.
-  void fetch(SlotId slot, const std::function<at::Tensor(const c10::IValue&)>& copy_back);
+  // Replaces what a slot holds while it is away with the tensor that `copy_back` allocates for it.
+  // `reader` is the step that needs it, and `transfer` is kNone if the fetch was not planned.
+  void fetch(SlotId slot, int reader, int transfer, const std::function<at::Tensor()>& copy_back);
   // Call before control leaves the runtime, unless the frame ends.
   void pause() { steering_.pause(); }
 

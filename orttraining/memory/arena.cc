@@ -128,7 +128,8 @@ void Arena::reserve(c10::Stream stream, Bytes bytes, Bytes beside) {
   c10::getDeviceAllocator(device_.type())->emptyCache();
   const Bytes unreserved = free_device_memory(stream).unreserved;
   bytes = std::min(bytes, unreserved - beside) / kPoolUnit * kPoolUnit;
-  if (bytes < kSmallestArena / 2) throw CardTooSmall(unreserved);
+  if (bytes < std::min(kSmallestArena / 2, wanted_ / kPoolUnit * kPoolUnit))
+    throw CardTooSmall(unreserved);
   pool_ = make_cuda_pool(stream, bytes);
 }
 

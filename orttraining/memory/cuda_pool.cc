@@ -234,6 +234,18 @@ std::shared_ptr<CudaPool> make_cuda_pool(c10::Stream stream, Bytes bytes) {
   return pool->reserve(bytes) ? pool : nullptr;
 }
 
+double allowed_fraction(c10::Device device) {
+  return caching_allocator().getMemoryFraction(device.index());
+}
+
+void set_allowed_fraction(c10::Device device, double fraction) {
+  caching_allocator().setMemoryFraction(fraction, device.index());
+}
+
+Bytes card_bytes(c10::Device device) {
+  return static_cast<Bytes>(caching_allocator().getMemoryInfo(device.index()).second);
+}
+
 FreeDeviceMemory free_device_memory(c10::Stream stream) {
   auto& allocator = caching_allocator();
   const c10::DeviceIndex device = stream.device_index();
@@ -276,6 +288,16 @@ BlockRecorder::~BlockRecorder() = default;
 
 std::shared_ptr<CudaPool> make_cuda_pool(c10::Stream /*stream*/, Bytes /*bytes*/) {
   return nullptr;
+}
+
+double allowed_fraction(c10::Device /*device*/) {
+  return 1;
+}
+
+void set_allowed_fraction(c10::Device /*device*/, double /*fraction*/) {}
+
+Bytes card_bytes(c10::Device /*device*/) {
+  return INT64_MAX;
 }
 
 FreeDeviceMemory free_device_memory(c10::Stream /*stream*/) {

@@ -61,6 +61,11 @@ class BlockRecorder {
   std::vector<BlockEvent>* outer_ = nullptr;
 };
 
+// The most that PyTorch's allocator may reserve on a GPU, as a share of the card.
+double allowed_fraction(c10::Device device);
+void set_allowed_fraction(c10::Device device, double fraction);
+Bytes card_bytes(c10::Device device);
+
 // What a stream can allocate outside all private pools.
 struct FreeDeviceMemory {
   Bytes unreserved = 0;       // On the card, within the process's limit.

@@ -25,8 +25,8 @@ void Steering::before_step(int step) {
   if (lease_.pool) enter(lease_.layout ? site_in(lease_.layout->steps, step) : nullptr);
 }
 
-void Steering::before_fetch(SlotId slot) {
-  if (lease_.pool) enter(lease_.layout ? site_in(lease_.layout->fetches, slot) : nullptr);
+void Steering::before_fetch(int transfer) {
+  if (lease_.pool) enter(lease_.layout ? site_in(lease_.layout->fetches, transfer) : nullptr);
 }
 
 void Steering::enter(const ArenaSite* site) {

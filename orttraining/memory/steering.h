@@ -22,7 +22,7 @@ class Steering {
   ~Steering() { pause(); }
 
   void before_step(int step);
-  void before_fetch(SlotId slot);
+  void before_fetch(int transfer);
   // For a kernel that cannot be tried again. Throws if even a small block finds no room.
   void secure_room(bool is_workspace_known);
   // Moves those of the step's results that a temporary has kept out of their windows.

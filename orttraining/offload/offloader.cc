@@ -2,6 +2,8 @@
 
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+#include <ATen/ops/from_blob.h>
 
 #include <algorithm>
 #include <cmath>
@@ -70,11 +72,14 @@ Link Offloader::link(c10::Device device, Bytes spare, bool demanded) {
   }
   lock.lock();
   routes_.insert_or_assign(device, route);
-  return route.link.store_rate > 0 ? route.link : Link();
+  return route.probe > 0 ? route.link : Link();
 }
 
-Offloader::Route Offloader::open(c10::Device device) const {
-  const Bytes capacity = settings_.limit ? *settings_.limit : settings_.free_host_bytes() / 2;
+Offloader::Route Offloader::open(c10::Device device) {
+  const Bytes capacity =
+      settings_.limit
+          ? *settings_.limit
+          : static_cast<Bytes>(settings_.share * static_cast<double>(settings_.free_host_bytes()));
   if (!settings_.limit && capacity <= CopyEngine::kLeastBytes) {
     throw AllocationError(
         concat("host memory is short: ", device, " can have ", capacity, " bytes"));
@@ -86,11 +91,11 @@ Offloader::Route Offloader::open(c10::Device device) const {
         concat("host memory is short: ", bytes, " bytes are needed and ", free, " are free"));
   };
   const Link link{.capacity = capacity, .least_bytes = CopyEngine::kLeastBytes};
-  auto engine = std::make_shared<CopyEngine>(device);
-  auto pool = std::make_shared<BucketPool>(engine, capacity);
+  std::shared_ptr<CopyEngine> copier = engine(device);
+  auto pool = std::make_shared<BucketPool>(copier, capacity);
   pool->set_default_rounding(Rounding::kBuckets);
   auto blocks = std::make_shared<BlockCache>(pool, check_room);
-  return {{std::move(engine), std::move(pool), std::move(blocks)}, link};
+  return {{std::move(copier), std::move(pool), std::move(blocks)}, link};
 }
 
 Offloader::Lane Offloader::lane(c10::Device device) {
@@ -98,6 +103,55 @@ Offloader::Lane Offloader::lane(c10::Device device) {
   const auto found = routes_.find(device);
   if (found == routes_.end()) throw AllocationError(concat(device, " has no link to the host"));
   return found->second.lane;
+}
+
+Offloader::Streaming Offloader::streaming(c10::Device device) {
+  const std::scoped_lock lock(mutex_);
+  Streaming& known = streaming_[device];
+  if (!known.engine) {
+    known.engine = std::make_shared<CopyEngine>(device);
+    known.gradients = std::make_shared<BucketPool>(known.engine);
+  }
+  return known;
+}
+
+std::shared_ptr<CopyEngine> Offloader::engine(c10::Device device) {
+  return streaming(device).engine;
+}
+
+void Offloader::pin(const at::Tensor& weight, c10::Device device) {
+  const KernelScope scope;
+  if (!pins_ || weight.storage().nbytes() == 0 || weight.is_pinned()) return;
+  try {
+    engine(device)->pin(weight.storage());
+  } catch (const AllocationError& error) {
+    stop_pinning(error);
+  }
+}
+
+at::Tensor Offloader::host_twin(const at::Tensor& gradient) {
+  const at::TensorOptions options = gradient.options().device(at::kCPU);
+  try {
+    if (pins_) {
+      const std::shared_ptr<void> block =
+          streaming(gradient.device())
+              .gradients->allocate(static_cast<Bytes>(gradient.nbytes()), Rounding::kRecurring);
+      return at::from_blob(
+          block.get(), gradient.sizes(), gradient.strides(), [block](void* /*data*/) {}, options);
+    }
+  } catch (const AllocationError& error) {
+    stop_pinning(error);
+  }
+  return at::empty_strided(gradient.sizes(), gradient.strides(), options);
+}
+
+void Offloader::stop_pinning(const AllocationError& error) {
+  const std::scoped_lock lock(mutex_);
+  if (!pins_.exchange(false)) return;
+  warnings_.push_back(
+      concat("weights are streamed from memory that is not pinned, so kernels will "
+             "wait for their copies: ",
+             error.what()));
 }
 
 void Offloader::give_up(const std::string& reason) {
@@ -110,6 +164,7 @@ void Offloader::give_up(const std::string& reason) {
 void Offloader::count(const OffloadStatistics& call) {
   const std::scoped_lock lock(mutex_);
   statistics_.offloaded += call.offloaded;
+  statistics_.streamed += call.streamed;
   statistics_.requested += call.requested;
   statistics_.allocated += call.allocated;
 }

@@ -1,14 +1,14 @@
 #include "orttraining/offload/transfers.h"
 
 #include <ATen/core/Tensor.h>
-#include <ATen/ops/empty.h>
 
 #include <algorithm>
-#include <ranges>
+#include <span>
 #include <utility>
 
 #include "orttraining/executor/kernel_scope.h"
 #include "orttraining/executor/tensors.h"
+#include "orttraining/offload/host_tensor.h"
 #include "orttraining/profiler/tracer.h"
 
 namespace lowtide {
@@ -16,125 +16,145 @@ namespace {
 
 using Direction = CopyEngine::Direction;
 
-// A tensor whose whole storage is on the host, so that its views, which backward makes anew, find
-// each element where it was.
-class HostTensor final : public torch::CustomClassHolder {
- public:
-  HostTensor(const at::Tensor& tensor, std::shared_ptr<CopyEngine> engine,
-             std::shared_ptr<void> data)
-      : engine_(std::move(engine)),
-        data_(std::move(data)),
-        bytes_(static_cast<Bytes>(tensor.storage().nbytes())),
-        options_(tensor.options()),
-        offset_(tensor.storage_offset()),
-        sizes_(tensor.sizes()),
-        strides_(tensor.strides()),
-        conj_(tensor.is_conj()),
-        neg_(tensor.is_neg()) {}
-
-  // The tensor has its values once the copy has been destroyed.
-  [[nodiscard]] std::pair<at::Tensor, std::unique_ptr<CopyEngine::Copy>> fetch() const {
-    const KernelScope scope;
-    const c10::Storage storage = at::empty({bytes_}, options_.dtype(at::kByte)).storage();
-    at::Tensor tensor = at::empty({0}, options_);
-    tensor.set_(storage, offset_, sizes_, strides_);
-    tensor._set_conj(conj_);
-    tensor._set_neg(neg_);
-    return {std::move(tensor), engine_->start(Direction::kFetch, storage, data_.get())};
-  }
-
- private:
-  std::shared_ptr<CopyEngine> engine_;
-  std::shared_ptr<void> data_;
-  Bytes bytes_;
-  at::TensorOptions options_;
-  std::int64_t offset_;
-  at::DimVector sizes_, strides_;
-  bool conj_, neg_;
-};
+std::span<const int> due_at(const std::unordered_map<int, std::vector<int>>& events, int step) {
+  const auto found = events.find(step);
+  return found == events.end() ? std::span<const int>() : found->second;
+}
 
 }  // namespace
 
-OffloadStores::OffloadStores(Offloader& offloader, const Executable& executable,
-                             const Program& program, const Bindings& symbols)
-    : offloader_(offloader),
+bool is_streamed(const Graph& graph, std::size_t input, const c10::IValue& given) {
+  return given.isTensor() && given.toTensor().is_cpu() &&
+         graph.values[graph.inputs[input].value].device != "cpu";
+}
+
+Transfers::Transfers(std::shared_ptr<Offloader> offloader, const Executable& executable,
+                     const Program& program, Frame& frame, std::shared_ptr<const HostBlock> block,
+                     WeightChecksums checksums)
+    : offloader_(std::move(offloader)),
+      engine_(offloader_->engine(executable.planned)),
+      executable_(executable),
       program_(program),
-      device_(executable.planned),
-      copies_(program.transfers.size()) {
-  const Bindings sizes = complete_bindings(executable.graph, symbols);
-  Bytes requested = 0;
+      frame_(frame),
+      block_(std::move(block)),
+      checksums_(std::move(checksums)) {
   for (int t = 0; std::cmp_less(t, program.transfers.size()); ++t) {
-    const SlotTransfer& transfer = program.transfers[t];
-    const Value& value = executable.graph.values[program.slots[transfer.slot].value];
-    const Bytes bytes = std::max<Bytes>(value.bytes.evaluate_integer(sizes), 0);
-    requests_.push_back({transfer.store, transfer.fetch + 1, bytes});
-    requested += bytes;
-    stores_[transfer.store].push_back(t);
-    releases_[transfer.release].push_back(t);
+    stores_[program.transfers[t].store].push_back(t);
+    releases_[program.transfers[t].release].push_back(t);
+    fetches_[program.transfers[t].fetch].push_back(t);
   }
-  layout_ = plan_offsets(requests_, {.alignment = kHostAlignment});
+  for (auto& [step, due] : fetches_) {
+    std::ranges::stable_sort(due, {}, [&](int t) { return program.transfers[t].needed; });
+  }
+  for (const auto& [step, release] : program.sends) sent_[release].push_back(step);
+}
+
+Transfers::~Transfers() {
   try {
-    lane_ = offloader.lane(device_);
-    block_ = lane_.blocks->borrow(layout_.bytes);
-  } catch (const AllocationError& error) {
-    offloader.give_up(error.what());
-    throw;
-  }
-  offloader.count({.requested = requested, .allocated = block_.bytes});
-}
-
-void OffloadStores::before(int step, Frame& frame) {
-  if (const auto due = stores_.find(step); due != stores_.end()) {
-    for (const int transfer : due->second) store(transfer, frame);
-  }
-  if (const auto due = releases_.find(step); due != releases_.end()) {
-    for (const int transfer : due->second) copies_[transfer].reset();
+    for (const auto* waits : {&read_, &written_}) {
+      for (const auto& [key, ended] : *waits) ended->synchronize();
+    }
+  } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): a failed device copies no more.
   }
 }
 
-void OffloadStores::store(int transfer, Frame& frame) {
-  c10::IValue& held = frame.held(program_.transfers[transfer].slot);
-  if (!held.isTensor() || !is_plain(held.toTensor(), device_)) return;
-  const at::Tensor tensor = held.toTensor();
-  const auto bytes = static_cast<Bytes>(tensor.storage().nbytes());
-  std::shared_ptr<void> data(block_.data, block_.data.get() + layout_.offsets[transfer]);
-  if (bytes > requests_[transfer].bytes) {
-    // A size that depends on data has passed its guess, or a kernel has padded its result.
-    try {
-      BucketPool::Block passing = lane_.pool->allocate(bytes);
-      offloader_.count({.requested = bytes, .allocated = passing.get_deleter().bytes});
-      data = std::move(passing);
-    } catch (const AllocationError& error) {
-      offloader_.give_up(error.what());
-      return;
+bool Transfers::is_away(SlotId slot) {
+  const c10::IValue& held = frame_.held(slot);
+  if (program_.slots[slot].step == kNone) return is_streamed(executable_.graph, slot, held);
+  return held.isCapsule() && dynamic_cast<const HostTensor*>(held.toCapsule().get()) != nullptr;
+}
+
+void Transfers::depart(int step) {
+  for (const int t : due_at(stores_, step)) store(program_.transfers[t].slot);
+  for (const int t : due_at(releases_, step)) leaving_.erase(program_.transfers[t].slot);
+  for (const int gradient : due_at(sent_, step)) sending_.erase(gradient);
+}
+
+void Transfers::arrive(int step) {
+  for (const int t : due_at(fetches_, step)) {
+    const SlotTransfer& transfer = program_.transfers[t];
+    // Else it stayed on the device, or this backward does not read it.
+    if (is_away(transfer.slot)) fetch(transfer.slot, transfer.needed, t);
+  }
+}
+
+void Transfers::await(int step) {
+  for (const SlotId slot : program_.steps[step].reads) {
+    if (is_away(slot)) fetch(slot, step, kNone);
+    if (arriving_.erase(slot) > 0 && program_.slots[slot].step == kNone) {
+      checksums_.add(slot, frame_.held(slot).toTensor());
     }
   }
-  copies_[transfer] = lane_.engine->start(Direction::kStore, tensor.storage(), data.get());
-  held = c10::IValue::make_capsule(
-      c10::make_intrusive<HostTensor>(tensor, lane_.engine, std::move(data)));
-  offloader_.count({.offloaded = bytes});
+}
+
+void Transfers::store(SlotId slot) {
+  c10::IValue& held = frame_.held(slot);
+  if (!held.isTensor() || !is_plain(held.toTensor(), executable_.planned)) return;
+  if (const auto home = homes_.find(slot); home != homes_.end()) {
+    arriving_.erase(slot);
+    held = home->second;
+    return;
+  }
+  if (program_.slots[slot].step == kNone || !block_) return;
+  const at::Tensor tensor = held.toTensor();
+  const auto bytes = static_cast<Bytes>(tensor.storage().nbytes());
+  std::shared_ptr<void> data = block_->place_for(slot, bytes);
+  if (!data) return;
+  leaving_[slot] = engine_->start(Direction::kStore, tensor.storage(), data.get());
+  held = c10::IValue::make_capsule(c10::make_intrusive<HostTensor>(tensor, std::move(data)));
+  offloader_->count({.offloaded = bytes});
   profiler::tracing::note_transfer(tensor, profiler::decisions::kOffloaded);
 }
 
-OffloadFetches::OffloadFetches(const Program& program) {
-  for (const SlotTransfer& transfer : program.transfers | std::views::reverse) {
-    fetches_[transfer.fetch].push_back(transfer.slot);
-  }
+void Transfers::fetch(SlotId slot, int reader, int transfer) {
+  leaving_.erase(slot);  // The kernels wait for its store, and the fetch waits for them.
+  const c10::IValue& home = homes_[slot] = frame_.held(slot);
+  const bool is_weight = home.isTensor();
+  const auto source = is_weight
+                          ? c10::make_intrusive<HostTensor>(home.toTensor(), executable_.planned)
+                          : c10::static_intrusive_pointer_cast<HostTensor>(home.toCapsule());
+  frame_.fetch(slot, reader, transfer, [&] {
+    at::Tensor tensor = source->allocate();
+    arriving_[slot] = engine_->start(Direction::kFetch, tensor.storage(), source->data());
+    profiler::tracing::note_transfer(
+        tensor, is_weight ? profiler::decisions::kStreamed : profiler::decisions::kFetched);
+    return tensor;
+  });
+  if (!is_weight) return;
+  read_[slot] = arriving_[slot]->ended();
+  offloader_->count({.streamed = source->bytes()});
 }
 
-void OffloadFetches::before(int step, Frame& frame) {
-  const auto due = fetches_.find(step);
-  if (due == fetches_.end()) return;
-  for (const SlotId slot : due->second) {
-    // Else it stayed on the device, or this backward does not read it.
-    if (!frame.held(slot).isCapsule()) continue;
-    frame.fetch(slot, [&](const c10::IValue& away) {
-      auto [tensor, copy] = dynamic_cast<const HostTensor&>(*away.toCapsule()).fetch();
-      profiler::tracing::note_transfer(tensor, profiler::decisions::kFetched);
-      copies_[slot] = std::move(copy);
-      return std::move(tensor);
-    });
+void Transfers::await_on_host(SlotId weight) {
+  if (const auto read = read_.extract(weight)) read.mapped()->synchronize();
+}
+
+at::Tensor Transfers::send(int step, const at::Tensor& gradient) {
+  const KernelScope scope;
+  // Whatever else an opaque op has returned takes PyTorch's own copy, which waits.
+  if (!is_plain(gradient, executable_.planned) || !gradient.is_non_overlapping_and_dense() ||
+      gradient.is_conj() || gradient.is_neg() || gradient.storage().nbytes() != gradient.nbytes()) {
+    return gradient.cpu();
   }
+  at::Tensor twin = offloader_->host_twin(gradient);
+  sending_[step] = engine_->start(Direction::kStore, gradient.storage(), twin.mutable_data_ptr());
+  written_[step] = sending_[step]->ended();
+  return twin;
+}
+
+int Transfers::horizon_of_send(int step) const {
+  const auto own = std::ranges::lower_bound(program_.sends, step, {}, &GradientSend::step);
+  const auto last = static_cast<int>(program_.steps.size()) - 1;
+  if (own == program_.sends.end()) return step;
+  const auto next = std::find_if(own, program_.sends.end(), [&](const GradientSend& send) {
+    return send.step > own->release;
+  });
+  return std::min(next == program_.sends.end() ? last : next->step, last);
+}
+
+void Transfers::await_send(int step) {
+  if (const auto written = written_.extract(step)) written.mapped()->synchronize();
+  sending_.erase(step);
 }
 
 }  // namespace lowtide

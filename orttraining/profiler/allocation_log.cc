@@ -143,7 +143,8 @@ void AllocationLog::note_transfer(const TensorInBlock& tensor, std::string_view 
   const auto found = live_.find(tensor.block);
   if (found == live_.end()) return;
   found->second.has_role = true;
-  found->second.site.category = Category::kActivations;
+  found->second.site.category =
+      decision == decisions::kStreamed ? Category::kWeights : Category::kActivations;
   found->second.site.decision = decision;
   set_shape(found->second.site, tensor);
 }

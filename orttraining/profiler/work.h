@@ -20,7 +20,8 @@ inline constexpr std::string_view kKept = "kept";
 inline constexpr std::string_view kDropped = "dropped";  // To be recomputed.
 inline constexpr std::string_view kRecomputed = "recomputed";
 inline constexpr std::string_view kOffloaded = "offloaded";
-inline constexpr std::string_view kFetched = "fetched";  // Back from the host.
+inline constexpr std::string_view kFetched = "fetched";    // Back from the host.
+inline constexpr std::string_view kStreamed = "streamed";  // A copy of a weight on the host.
 inline constexpr std::string_view kFused = "fused";
 inline constexpr std::string_view kChunked = "chunked";
 }  // namespace decisions

@@ -139,7 +139,9 @@ std::vector<at::Tensor> LazyOutput::tables(NodeId node) const {
   std::vector<c10::IValue> given;
   for (const ValueId value : operands(executable_->graph.nodes[node])) {
     const auto source = std::ranges::find(sources_, value, &Source::value);
-    given.emplace_back(source == sources_.end() ? placeholder_ : source->tensor);
+    // A weight may be streamed.
+    const c10::Device device(executable_->graph.values[value].device);
+    given.emplace_back(source == sources_.end() ? placeholder_ : source->tensor.to(device));
   }
   return kernel(node).tables(given, symbols_);
 }

@@ -3,6 +3,7 @@
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/empty_strided.h>
 #include <ATen/ops/full.h>
 
 #include <algorithm>
@@ -157,7 +158,13 @@ std::vector<c10::IValue> invent_operands(const Executable& executable, const Nod
   for (const ValueId id : operands(node)) {
     const Value& value = graph.values[id];
     if (const auto input = real.find(value.root); input != real.end()) {
-      made.push_back(view_of_input(executable, id, input->second, sizes));
+      at::Tensor& tensor = input->second;
+      if (tensor.is_cpu() && value.device != "cpu") {  // It is streamed.
+        tensor = at::empty_strided(tensor.sizes(), tensor.strides(),
+                                   options_of(graph.values[value.root]))
+                     .copy_(tensor);
+      }
+      made.push_back(view_of_input(executable, id, tensor, sizes));
       continue;
     }
     at::Tensor& root = roots[value.root];

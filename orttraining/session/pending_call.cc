@@ -7,6 +7,7 @@
 #include "orttraining/executor/call.h"
 #include "orttraining/executor/exposure.h"
 #include "orttraining/executor/kernel_scope.h"
+#include "orttraining/offload/transfers.h"
 
 namespace lowtide {
 
@@ -23,6 +24,7 @@ std::optional<KeptInputs> KeptInputs::of(const Graph& graph,
   std::vector<c10::IValue> values = inputs;
   std::vector<at::Tensor> watched;
   std::vector<std::string> names;
+  Versions versions;
   for (int i = 0; std::cmp_less(i, inputs.size()); ++i) {
     if (!inputs[i].isTensor()) continue;
     const at::Tensor tensor = inputs[i].toTensor().tensor_data();
@@ -31,13 +33,16 @@ std::optional<KeptInputs> KeptInputs::of(const Graph& graph,
       values[i] = tensor.clone();
     } else if (std::ranges::count(graph.outputs, i, &Output::updates) > 0) {
       return {};
+    } else if (is_streamed(graph, i, inputs[i])) {
+      values[i] = tensor;
+      if (!tensor.is_inference()) versions.emplace_back(i, tensor._version());
     } else {
       values[i] = watched.emplace_back(tensor);
       names.push_back(storage_name(graph, graph.inputs[i].value));
     }
   }
   return KeptInputs(
-      std::move(values), Checksums(std::move(watched), [names](std::size_t i) {
+      std::move(values), std::move(versions), Checksums(std::move(watched), [names](std::size_t i) {
         return concat(
             "one of the variables needed for gradient computation has been modified by an "
             "inplace operation: ",
@@ -47,15 +52,25 @@ std::optional<KeptInputs> KeptInputs::of(const Graph& graph,
 
 bool KeptInputs::have_changed() const {
   try {
-    checksums_.verify();
+    verify();
   } catch (const Error&) {
     return true;
   }
   return false;
 }
 
-std::vector<c10::IValue> KeptInputs::take() {
+void KeptInputs::verify() const {
   checksums_.verify();
+  for (const auto& [input, version] : versions_) {
+    if (values_[input].toTensor()._version() == version) continue;
+    throw Error(
+        "one of the variables needed for gradient computation has been modified by an "
+        "inplace operation: a streamed weight, which recomputation reads");
+  }
+}
+
+std::vector<c10::IValue> KeptInputs::take() {
+  verify();
   return std::move(values_);
 }
 

@@ -28,10 +28,18 @@ class KeptInputs {
   [[nodiscard]] std::vector<c10::IValue> take();
 
  private:
-  KeptInputs(std::vector<c10::IValue> values, Checksums checksums)
-      : values_(std::move(values)), checksums_(std::move(checksums)) {}
+  // By input, for streamed weights: the host would take seconds to sum them.
+  using Versions = std::vector<std::pair<int, std::int64_t>>;
+
+  KeptInputs(std::vector<c10::IValue> values, Versions versions, Checksums checksums)
+      : values_(std::move(values)),
+        versions_(std::move(versions)),
+        checksums_(std::move(checksums)) {}
+
+  void verify() const;
 
   std::vector<c10::IValue> values_;
+  Versions versions_;
   Checksums checksums_;
 };
 

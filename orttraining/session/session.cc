@@ -11,7 +11,7 @@
 #include "orttraining/executor/autograd_glue.h"
 #include "orttraining/executor/call.h"
 #include "orttraining/memory/arena.h"
-#include "orttraining/offload/offloader.h"
+#include "orttraining/offload/transfers.h"
 #include "orttraining/session/lazy_output.h"
 #include "orttraining/session/op_timer.h"
 #include "orttraining/session/pending_call.h"
@@ -112,6 +112,7 @@ Session::Session(Graph graph, const PipelineOptions& options, std::shared_ptr<Bu
       usage_(is_segment ? segment_usage(planner_.captured()) : first_usage(planner_.captured())),
       has_declined_schedule_(options.recompute.plan.schedule &&
                              !planner_.whole()->optimized.is_saved),
+      saved_streamed_(options.recompute.plan.streamed),
       latest_{.request = planner_.plain_request(), .call = {.variant = planner_.whole()}} {}
 
 std::vector<at::Tensor> Session::forward(const std::vector<c10::IValue>& inputs, LazyOutputs* lazy,
@@ -183,11 +184,25 @@ std::vector<at::Tensor> Session::forward(const std::vector<c10::IValue>& inputs,
   return outputs;
 }
 
+Residency Session::choose_residency(const std::vector<c10::IValue>& inputs,
+                                    ResidencyProblem problem) {
+  const Request request = request_for(bind_inputs(planner_.captured(), inputs), inputs);
+  const std::scoped_lock lock(mutex_);
+  const auto timer = adding_time_to(planning_seconds_);
+  MeasuredCosts costs(runtime_, inputs, /*may_use_arena=*/true);
+  planner_.forget_measurements();     // An op may have found no room beside the weights.
+  policy_.limit_for(request, costs);  // A share of the unoptimized peak is known from here on.
+  problem.limit = budget_->own_limit();
+  problem.saved = saved_streamed_;
+  return lowtide::choose_residency(planner_, request, problem, costs);
+}
+
 bool Session::fits_in_eager(const std::vector<c10::IValue>& inputs) {
   const Request request = request_for(bind_inputs(planner_.captured(), inputs), inputs);
   const std::scoped_lock lock(mutex_);
   // Python's variables hold tensors for longer than a graph does.
-  return budget_->has_room_without_gradients(planner_.unoptimized(request).peak * 3 / 2);
+  return request.usage.streamed.empty() &&
+         budget_->has_room_without_gradients(planner_.unoptimized(request).peak * 3 / 2);
 }
 
 Bytes Session::unchunkable_bytes() const {
@@ -292,6 +307,13 @@ Request Session::request_for(const Bindings& given, const std::vector<c10::IValu
   const std::scoped_lock lock(mutex_);
   Request request = usage_.request(given, parameters_have_gradients(planner_.captured(), inputs));
   request.workspace = budget_->passing_workspace();
+  const Graph& graph = planner_.whole()->graph();
+  request.usage.is_capped = budget_->most_reserved().has_value();
+  for (std::size_t i = 0; request.usage.is_capped && i < inputs.size(); ++i) {
+    if (!is_streamed(graph, i, inputs[i])) continue;
+    request.usage.streamed.resize(inputs.size());
+    request.usage.streamed[i] = true;
+  }
   return request;
 }
 
@@ -346,6 +368,7 @@ std::shared_ptr<Call> Session::start(const CallRecord& record, const Bindings& g
                   .offloader = runtime_.offloader(),
                   .arena = lease_arena(record),
                   .stepping = record.request.usage.stepping,
+                  .most_reserved = budget_->most_reserved(),
                   .is_one_of_many = is_segment};
   const auto is_unbounded = [](const Symbol& s) { return s.data_dependent && !s.upper_bound; };
   if (!record.limit.goal.is_unlimited() &&

@@ -7,6 +7,7 @@
 #include <memory>
 #include <mutex>
 #include <string>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -14,6 +15,7 @@
 #include "recompute/segments/segment_menu.h"
 #include "recompute/step/budget_policy.h"
 #include "recompute/step/report.h"
+#include "recompute/step/residency.h"
 #include "recompute/step/usage_history.h"
 
 namespace lowtide {
@@ -62,6 +64,8 @@ class Session : public std::enable_shared_from_this<Session> {
                                           const std::string& place,
                                           const std::vector<c10::IValue>& inputs, LazyOutputs* lazy,
                                           std::shared_ptr<EagerReplay> replay, SegmentRun& run);
+  // For a call with these inputs. It fills in the problem's limit and saved weights.
+  Residency choose_residency(const std::vector<c10::IValue>& inputs, ResidencyProblem problem);
   // For a call without gradients: eager PyTorch would keep the budget too.
   bool fits_in_eager(const std::vector<c10::IValue>& inputs);
   // The scores of the heads that cannot be chunked in this graph, at the sizes of capture.
@@ -81,8 +85,8 @@ class Session : public std::enable_shared_from_this<Session> {
 
   // These are about the latest call.
   [[nodiscard]] StepReport report() const;
-  // Peak bytes and seconds, from the smallest feasible budget up.
-  [[nodiscard]] std::vector<std::pair<Bytes, double>> curve(int points);
+  // Peak bytes, seconds and the bytes of weights that are fetched, from the smallest budget up.
+  [[nodiscard]] std::vector<std::tuple<Bytes, double, Bytes>> curve(int points);
   [[nodiscard]] Plan plan() const;
   // The captured graph and the decisions. It has no weights.
   [[nodiscard]] SavedGraph saved() const;
@@ -143,6 +147,7 @@ class Session : public std::enable_shared_from_this<Session> {
   UsageHistory usage_;
   // The plan was saved for another graph, which may be this one as far as its head.
   bool has_declined_schedule_;
+  std::vector<std::string> saved_streamed_;  // See Plan::streamed.
   CallRecord latest_;
   Goal latest_goal_;              // Of the whole budget.
   std::shared_ptr<Arena> arena_;  // Null until a call can use it.

@@ -13,6 +13,8 @@ std::vector<std::string> Session::unchunked(const CallRecord& record) const {
 
 Request Session::as_used(const CallRecord& record) const {
   Request request = usage_.request(record.request.sizes, record.request.usage.accumulating);
+  request.usage.streamed = record.request.usage.streamed;
+  request.usage.is_capped = record.request.usage.is_capped;
   request.workspace = record.request.workspace;
   return request;
 }
@@ -22,6 +24,7 @@ StepReport Session::report() const {
   const auto& [request, limit, call, is_resized] = latest_;
   StepReport report = call.plan ? describe(call, request.sizes) : StepReport();
   const Request used = as_used(latest_);
+  report.streamed = streamed_weights(planner_.captured(), used.usage);
   report.unoptimized_peak = planner_.unoptimized(used).peak;
   if (budget_->kind() != MemoryBudget::Kind::kNone)
     report.budget = limit.goal.is_smallest() ? call.peak : latest_goal_.allowance();
@@ -33,13 +36,15 @@ StepReport Session::report() const {
   return report;
 }
 
-std::vector<std::pair<Bytes, double>> Session::curve(int points) {
+std::vector<std::tuple<Bytes, double, Bytes>> Session::curve(int points) {
   const std::scoped_lock lock(mutex_);
   // Each point must also serve as the budget of a first step.
   const Request used = as_used(latest_);
   Request request = planner_.plain_request(used.sizes);
   request.workspace = used.workspace;
   request.usage.stepping = used.usage.stepping;
+  request.usage.streamed = used.usage.streamed;
+  request.usage.is_capped = used.usage.is_capped;
   request.usage.between = used.usage.between;
   request.usage.copies = used.usage.copies;
   request.usage.beside = used.usage.beside;
@@ -49,9 +54,9 @@ std::vector<std::pair<Bytes, double>> Session::curve(int points) {
   }
   const std::vector<c10::IValue> no_inputs;
   MeasuredCosts costs(runtime_, no_inputs, budget_->kind() != MemoryBudget::Kind::kNone);
-  std::vector<std::pair<Bytes, double>> found;
+  std::vector<std::tuple<Bytes, double, Bytes>> found;
   for (const PlannedCall& call : planner_.curve(request, points, costs))
-    found.emplace_back(call.peak, call.seconds);
+    found.emplace_back(call.peak, call.seconds, streamed_bytes(call, request.sizes));
   return found;
 }
 
@@ -59,7 +64,9 @@ Plan Session::plan() const {
   const std::scoped_lock lock(mutex_);
   const PlannedCall& call = latest_.call;
   if (!call.plan) throw Error("there is no plan: none fitted the latest call");
-  return call.variant->optimized.plan_for(call.plan->schedule);
+  Plan plan = call.variant->optimized.plan_for(call.plan->schedule);
+  plan.streamed = streamed_weights(planner_.captured(), latest_.request.usage);
+  return plan;
 }
 
 SavedGraph Session::saved() const {
@@ -70,7 +77,8 @@ SavedGraph Session::saved() const {
       .records = call.variant->optimized.records, .sizes = sizes, .usage = as_used(latest_).usage};
   const CostTable costs = planner_.costs(*call.variant, sizes);
   set_costs(decisions, call.graph(), costs.seconds, costs.scratch);
-  if (call.plan) set_schedule(decisions, call.graph(), call.plan->schedule);
+  if (call.plan)
+    set_schedule(decisions, call.graph(), without_streaming(call.graph(), call.plan->schedule));
   return {planner_.captured(), std::move(decisions)};
 }
 

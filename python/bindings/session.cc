@@ -117,6 +117,8 @@ void bind_session(py::module_& module) {
       .def_property_readonly(
           "is_auto", [](const BudgetState& b) { return b.kind() == MemoryBudget::Kind::kAuto; })
       .def("set_free_memory", &BudgetState::set_free_memory)
+      .def("set_total", &BudgetState::set_total, py::arg("room"), py::arg("reserved"))
+      .def_property_readonly("held", [](BudgetState& b) { return b.open_calls().held(); })
       .def("set_workspaces", &BudgetState::set_workspaces)
       .def("is_pressed_by", &BudgetState::is_pressed_by)
       .def("rows_at_once", &BudgetState::rows_at_once)
@@ -169,6 +171,7 @@ void bind_session(py::module_& module) {
       .def_readonly("fused_kernels", &StepReport::fused_kernels)
       .def_readonly("unchunked", &StepReport::unchunked)
       .def_readonly("table", &StepReport::table)
+      .def_readonly("streamed", &StepReport::streamed)
       .def_property_readonly("recomputed", [](const StepReport& report) {
         py::list nodes;
         for (const auto& [path, op, origin] : report.recomputed) {
@@ -177,6 +180,11 @@ void bind_session(py::module_& module) {
         return nodes;
       });
 
+  py::class_<Residency>(module, "Residency")
+      .def_readonly("streamed", &Residency::streamed)
+      .def_readonly("missing", &Residency::missing)
+      .def_readonly("cause", &Residency::cause);
+
   // A thread that is planning holds the session's lock, and takes the GIL to look for Ctrl-C.
   const py::call_guard<py::gil_scoped_release> unlocked;
   py::class_<Session, std::shared_ptr<Session>>(module, "Session")
@@ -184,6 +192,14 @@ void bind_session(py::module_& module) {
            py::arg("budget"), py::arg("python_ops"), py::arg("placement"), py::arg("offloader"),
            py::arg("cache"), py::arg("segment"))
       .def("forward", &forward)
+      .def("choose_residency",
+           [](Session& session, const py::sequence& arguments, std::vector<bool> movable,
+              Bytes room, double state) {
+             const std::vector<IValue> inputs = inputs_from(arguments);
+             return running([&] {
+               return session.choose_residency(inputs, {std::move(movable), room, state});
+             });
+           })
       .def("fits_in_eager",
            [](Session& session, const py::sequence& arguments) {
              const std::vector<IValue> inputs = inputs_from(arguments);

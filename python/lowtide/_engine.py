@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -34,7 +34,8 @@ class Engine:
 
     def __init__(self, model: torch.nn.Module, options: Options, by_layer: bool) -> None:
         self.options, self._by_layer = options, by_layer
-        self._sessions = Sessions(options)
+        self._sessions = Sessions(model, options)
+        self.residency = self._sessions.residency
         # Held by the one call that may plan, capture or move weights.
         self._turn = threading.RLock()
         self._parts = Parts(model, self._call_part)
@@ -97,18 +98,35 @@ class Engine:
                 "a call ran in eager PyTorch, outside the budget",
                 f"`{path}` is called on its own, under hooks for saved tensors",
             )
-            with inside_call():
+            with self.in_eager((args, kwargs)), inside_call():
                 return part.forward(*args, **kwargs)
-        with self._turn if torch.is_grad_enabled() else contextlib.nullcontext():
+        with self._taking_turn((args, kwargs)):
             return self._call(part, path, args, kwargs)
 
     def _place(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        takes_turns = torch.is_grad_enabled() or self.options.placement is not None
         with (
-            self._turn if takes_turns else contextlib.nullcontext(),
+            self._taking_turn((args, kwargs)),
             self._sessions.placement.around(module, (args, kwargs)),
         ):
             return self._call(module, "", args, kwargs)
+
+    @contextlib.contextmanager
+    def in_eager(self, inputs: Any) -> Iterator[None]:
+        """For the model's own code, which PyTorch runs wherever the weights are."""
+        if self.residency is None:
+            yield
+            return
+        with self._taking_turn(inputs), self.residency.in_eager():
+            yield
+
+    @contextlib.contextmanager
+    def _taking_turn(self, inputs: Any) -> Iterator[None]:
+        moves_weights = self.options.placement is not None or self.residency is not None
+        with (
+            self._turn if torch.is_grad_enabled() or moves_weights else contextlib.nullcontext(),
+            self.residency.around(inputs) if self.residency else contextlib.nullcontext(),
+        ):
+            yield
 
     def _call(
         self, module: torch.nn.Module, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -126,6 +144,9 @@ class Engine:
                     sessions.note_fallback(
                         "a call ran in eager PyTorch, outside the budget", reason
                     )
+                with sessions.in_eager():
+                    return module.forward(*args, **kwargs)
+            if self.residency is not None and self.residency.is_in_eager:
                 return module.forward(*args, **kwargs)
             if not torch.is_grad_enabled():
                 if path not in self._inferences:
@@ -152,6 +173,7 @@ class Engine:
             ),
             capture_seconds=self._sessions.capture.clock.seconds,
             offloaded_bytes=host.offloaded,
+            streamed_bytes=host.streamed,
             pinned_requested_bytes=host.requested,
             pinned_allocated_bytes=host.allocated,
             pinned_reserved_bytes=host.reserved,
@@ -181,7 +203,7 @@ class Engine:
     def curve(self, points: int) -> list[CurvePoint]:
         if isinstance(points, bool) or not isinstance(points, int) or not 2 <= points <= 1000:
             raise ValueError(f"a curve has from 2 to 1000 points, not {points!r}")
-        return [CurvePoint(*point) for point in self._planned().curve(points)]
+        return [CurvePoint.of(*point) for point in self._planned().curve(points)]
 
     def _planned(self) -> C.Session | C.SegmentedCall:
         if (latest := self._latest.latest) is None:

@@ -34,12 +34,13 @@ class Inference:
 
     def call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         sessions = self._sessions
-        if (
-            not sessions.may_chunk
-            or is_generating(kwargs)
-            or self._surely_fits(module, args, kwargs)
+        # A graph fetches streamed weights ahead of their use, which eager PyTorch cannot.
+        streams = sessions.residency is not None and sessions.residency.streams
+        if is_generating(kwargs) or not (
+            streams or (sessions.may_chunk and not self._surely_fits(module, args, kwargs))
         ):
-            return module.forward(*args, **kwargs)
+            with sessions.in_eager():
+                return module.forward(*args, **kwargs)
         if not any(map(is_sharded, module.modules())):
             # Capture needs tensors that count their versions.
             with self._turn, torch.inference_mode(False), torch.no_grad():
@@ -57,12 +58,14 @@ class Inference:
                     sessions.native_calls += 1
                     return result
             if not is_refused:
-                return module.forward(*args, **kwargs)
+                with sessions.in_eager():
+                    return module.forward(*args, **kwargs)
         # Nothing is stashed, so the head is all that a graph would have to run.
         self._parts.watch()
         with (
             inside_call(but=self._parts.heads - {id(module)}),
             chunking_functions(sessions.row_chunker),
+            sessions.in_eager(),
         ):
             return module.forward(*args, **kwargs)
 

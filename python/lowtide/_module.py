@@ -32,6 +32,7 @@ from lowtide._runtime.cublas import prepare_workspaces
 from lowtide._runtime.optimizer import BackwardStepper
 from lowtide._segments.layers import is_sharded
 from lowtide._torch.modules import NeverRedirected
+from lowtide._total.wrapper import KeepsHomes
 
 _NO_DATA_PARALLEL = "DataParallel is not supported; use DistributedDataParallel"
 
@@ -68,6 +69,7 @@ class ORTModule(NeverRedirected, torch.nn.Module):  # type: ignore[override]
         debug_options: DebugOptions | None = None,
         *,
         memory_budget: BudgetSource | None = DEFAULT_BUDGET,
+        total_memory: BudgetSource | None = None,
         plan: PlanSource | None = None,
         memory_opt_level: int | None = None,
         exact: bool = False,
@@ -86,8 +88,14 @@ class ORTModule(NeverRedirected, torch.nn.Module):  # type: ignore[override]
             offload,
             fallback_policy,
             cache_dir,
+            total_memory,
         )
         placement = read_placement(layer_assignment, resource_limits)
+        if placement is not None and options.total is not None:
+            raise ValueError(
+                "total_memory cannot be given with layer_assignment or resource_limits: it keeps "
+                "all compute on one GPU"
+            )
         options = dataclasses.replace(options, placement=placement)
         _attach(self, _unwrapped(module), options)
         prepare_workspaces(self.parameters())
@@ -208,6 +216,18 @@ def _attach(wrapper: ORTModule, model: torch.nn.Module, options: Options) -> Non
         wrapper, "_lowtide_engine", Engine(model, options, wrapper._lowtide_by_layer)
     )
     object.__setattr__(wrapper, "_lowtide_forward", None)
+    if options.total is not None:
+        object.__setattr__(wrapper, "__class__", _keeping_homes(type(wrapper)))
+
+
+def _keeping_homes(made: type[ORTModule]) -> type[ORTModule]:
+    for known in type.__subclasses__(made):
+        if known.__bases__ == (KeepsHomes, made):
+            return known
+    names = {name: getattr(made, name) for name in ("__module__", "__qualname__", "__doc__")}
+    return types.new_class(
+        made.__name__, (KeepsHomes, made), {}, lambda ns: ns.update(names, __slots__=())
+    )
 
 
 def _rebuild(kind: type[ORTModule], model: torch.nn.Module, options: Options) -> ORTModule:

@@ -7,7 +7,7 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from lowtide._errors import (
     CaptureError,
@@ -20,7 +20,7 @@ from lowtide._native import C
 from lowtide._offload import OffloadSource, offload_limit
 from lowtide._placement_settings import PlacementSettings
 from lowtide._runtime.cache import CacheSource, cache_folder
-from lowtide._sizes import spelling_of
+from lowtide._sizes import read_size, spelling_of
 
 PlanSource = str | os.PathLike[str] | list[Any] | tuple[Any, ...] | dict[str, Any]
 _Named = TypeVar("_Named", bound=enum.Enum)
@@ -117,6 +117,7 @@ class Options:
     policy: FallbackPolicy
     retry: bool
     cache_dir: str | None
+    total: int | Literal["auto"] | None = None  # Bytes of the GPU, for all that the model takes.
     placement: PlacementSettings | None = None
 
     def allows_fallback(self, error: CaptureError) -> bool:
@@ -139,6 +140,7 @@ def resolve_options(
     offload: OffloadSource,
     fallback_policy: FallbackPolicy | str | None,
     cache_dir: CacheSource | None = None,
+    total_memory: BudgetSource | None = None,
 ) -> Options:
     """An argument that is given wins over its variable."""
     if not isinstance(debug_options, (DebugOptions, type(None))):
@@ -153,8 +155,10 @@ def resolve_options(
         or (parsed.is_ort_form and source != "")
     )
     is_default = memory_budget is None or memory_budget is DEFAULT_BUDGET
+    total = _total(total_memory)
     return Options(
-        budget=None if is_default and is_prescribed else _budget(memory_budget),
+        budget=None if is_default and is_prescribed and total is None else _budget(memory_budget),
+        total=total,
         debug=debug_options or DebugOptions(),
         plan=parsed,
         level=_level(memory_opt_level),
@@ -212,6 +216,19 @@ def _budget(given: BudgetSource | None) -> str:
             '"auto".'
         ) from None
     return text
+
+
+def _total(given: BudgetSource | None) -> int | Literal["auto"] | None:
+    if given is None:
+        return None
+    if spelling_of(given).lower() == "auto":
+        return "auto"
+    if (size := read_size(given)) is None:
+        raise UnreadableBudgetError(
+            f"total_memory={given!r} is not an amount of memory. Give a number of bytes (22e9), a "
+            'size ("22GiB") or "auto".'
+        )
+    return size
 
 
 def _level(given: int | None) -> int:

@@ -15,9 +15,25 @@ def format_bytes(count: int) -> str:
     return f"{count} B"
 
 
-class CurvePoint(NamedTuple):
+class _Pair(NamedTuple):
     peak_bytes: int  # A budget that gives this schedule.
     seconds: float
+
+
+class CurvePoint(_Pair):
+    """It unpacks as the pair."""
+
+    streamed_bytes = 0  # What that schedule fetches of weights.
+
+    @classmethod
+    def of(cls, peak_bytes: int, seconds: float, streamed_bytes: int = 0) -> CurvePoint:
+        point = cls(peak_bytes, seconds)
+        point.streamed_bytes = streamed_bytes
+        return point
+
+    def __repr__(self) -> str:
+        streamed = f", streamed_bytes={self.streamed_bytes}" if self.streamed_bytes else ""
+        return f"CurvePoint(peak_bytes={self.peak_bytes}, seconds={self.seconds}{streamed})"
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,6 +46,7 @@ class MemoryReport:
     predicted_seconds: float = 0
     recomputed_ops: int = 0
     recomputed_python_ops: int = 0
+    streamed_bytes: int = 0
     offloaded_bytes: int = 0
     pinned_requested_bytes: int = 0
     pinned_allocated_bytes: int = 0
@@ -47,6 +64,8 @@ class MemoryReport:
     fallbacks: list[str] = field(default_factory=list)
     # Each large region that cannot be chunked, with the op that prevents it and the reason.
     unchunked: list[str] = field(default_factory=list)
+    # The names of the weights whose home is the host.
+    streamed: list[str] = field(default_factory=list)
     # The module path, op and originating call of each recomputed node, in forward order.
     recomputed: list[tuple[str, str, str]] = field(default_factory=list)
     plan_table: list[C.PlanRow] = field(default_factory=list)
@@ -59,6 +78,7 @@ class MemoryReport:
             "unoptimized peak": format_bytes(self.unoptimized_peak_bytes),
             "predicted time": f"{seconds * 1e3:.1f} ms" if seconds else "unknown",
             "recomputed ops": f"{self.recomputed_ops} ({self.recomputed_python_ops} PythonOps)",
+            **self._streaming_rows(),
             **self._offload_rows(),
             "chunked regions": self.chunked_regions,
             "fused kernels": self.fused_kernels,
@@ -72,6 +92,14 @@ class MemoryReport:
         if self.plan_table:
             lines += ["", C.format_plan_table(self.plan_table).rstrip()]
         return "\n".join(lines)
+
+    def _streaming_rows(self) -> dict[str, str]:
+        fetched = format_bytes(self.streamed_bytes)
+        return (
+            {"streamed": f"{len(self.streamed)} weights, {fetched} fetched"}
+            if self.streamed
+            else {}
+        )
 
     def _offload_rows(self) -> dict[str, str]:
         if not self.offloaded_bytes and not self.pinned_reserved_bytes:
@@ -95,6 +123,7 @@ def report_of(planned: C.StepReport) -> MemoryReport:
         chunked_regions=planned.chunked_regions,
         fused_kernels=planned.fused_kernels,
         unchunked=planned.unchunked,
+        streamed=planned.streamed,
         recomputed=planned.recomputed,
         plan_table=planned.table,
     )

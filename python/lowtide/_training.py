@@ -53,6 +53,8 @@ class Training:
                 sessions.native_calls += 1
                 return result
         sessions.placement.check_segments(refusal)
+        if sessions.residency is not None:
+            sessions.residency.before_segments(refusal)
         sessions.graphs.release()
         # If the call itself is wrong, this raises eager's error, and the next call is captured.
         result = self.segmented.call(module, args, kwargs, refusal)

@@ -68,9 +68,16 @@ class WholeModel:
         self.sources.note(session, inputs)
         is_other, self.latest = session is not self.latest, session
         try:
-            outputs = sessions.run(session, session.forward, inputs, replay)
+            outputs = sessions.run(
+                session, functools.partial(self._forward, session), inputs, replay
+            )
         finally:
             sessions.pass_on_warnings(session)
         if is_other and sessions.log.shows(LogLevel.INFO):
             sessions.log.say(LogLevel.INFO, C.format_plan_table(session.report().table))
         return outputs
+
+    def _forward(self, session: C.Session, inputs: list[Any], replay: Replay) -> list[Any]:
+        forward = functools.partial(session.forward, inputs, replay)
+        residency = self._sessions.residency
+        return residency.run(session, inputs, self.path, forward) if residency else forward()

@@ -16,5 +16,6 @@ lowtide_library(lowtide_budget
     # Graphs.
     budget_error.cc
     budget_planner.cc
+    family.cc
     graph_problem.cc
   USES lowtide_recompute)

@@ -1,5 +1,6 @@
 #include "recompute/budget/budget_error.h"
 
+#include <algorithm>
 #include <iomanip>
 
 #include "core/strings.h"
@@ -35,7 +36,8 @@ BudgetError::BudgetError(Bytes budget, Bytes minimum, const std::string& cause)
     : Error(concat("a memory budget of ", size_text(budget),
                    " is too small: this step needs at least ", size_text(minimum), " (", minimum,
                    " bytes).", cause)),
-      minimum_bytes_(minimum) {}
+      minimum_bytes_(minimum),
+      cause_(std::make_shared<std::string>(cause)) {}
 
 std::string describe_peak(const Graph& graph, const Program& program, const Bindings& sizes,
                           const Usage& usage, const std::vector<Bytes>& scratch) {
@@ -53,8 +55,11 @@ std::string describe_peak(const Graph& graph, const Program& program, const Bind
       continue;
     }
     const Value& value = graph.values[id];
+    const auto input = std::ranges::find(graph.inputs, id, &Input::value);
     add_row(bytes[id],
-            concat(type_text(value, sizes), " from ", origin_text(graph, value.producer)));
+            concat(type_text(value, sizes), input != graph.inputs.end()
+                                                ? concat(", a copy of ", input->label)
+                                                : " from " + origin_text(graph, value.producer)));
   }
   if (rest > 0) {
     const std::size_t count = memory.live_at_peak.size() - kTensorsNamed;

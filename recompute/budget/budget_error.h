@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -17,8 +18,11 @@ class BudgetError : public Error {
   // The smallest budget that works.
   [[nodiscard]] Bytes minimum_bytes() const { return minimum_bytes_; }
 
+  [[nodiscard]] const std::string& cause() const { return *cause_; }
+
  private:
   Bytes minimum_bytes_;
+  std::shared_ptr<const std::string> cause_;  // An exception's copy must not throw.
 };
 
 // A `cause` that lists the largest tensors at the program's peak.

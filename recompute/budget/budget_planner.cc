@@ -1,20 +1,28 @@
 #include "recompute/budget/budget_planner.h"
 
 #include <algorithm>
+#include <array>
+#include <cmath>
 #include <optional>
 #include <utility>
 
 #include "core/schedule/program.h"
 #include "core/strings.h"
-#include "recompute/budget/frontier.h"
-#include "recompute/budget/graph_problem.h"
-#include "recompute/offload/transfer_planner.h"
+#include "recompute/budget/family.h"
 
 namespace lowtide {
 namespace {
 
-constexpr Bytes kDemandedOnly = TransferPlanner::kAnyPeak;
-constexpr Bytes kAllThatHelp = 0;
+using budget::Family;
+
+// The families, by what they offload as a multiple of what the link hides. Kernels wait in the
+// last.
+constexpr std::array kLoads{0.0, 1.0, 3.0};
+constexpr std::size_t kWaiting = kLoads.size() - 1;
+// The last layers' activations cannot be stored in time, so the choice is made among somewhat more.
+constexpr double kChoiceMargin = 1.1;
+// A family is searched only if it offloads this much more than the one before.
+constexpr double kLeastGrowth = 1.25;
 // After a layout that does not fit, the next schedule aims lower by half of the excess, since it
 // may well pack better, and by this share for each try so far.
 constexpr double kLayoutMargin = 0.003;
@@ -38,24 +46,15 @@ class BudgetPlanner::State {
         (!demands_.empty() && demands_.size() != graph.values.size()) ||
         usage_.seeded.size() != graph.outputs.size() ||
         usage_.held.size() != graph.outputs.size() ||
+        (!usage_.streamed.empty() && usage_.streamed.size() != graph.inputs.size()) ||
         (!usage_.stepping.inputs.empty() && usage_.stepping.inputs.size() != graph.inputs.size())) {
       throw Error("cannot plan: the costs, demands or usage are for another graph");
     }
   }
 
-  const BudgetPlan& fastest() {
-    if (!fastest_) fastest_ = with_transfers(least_recomputation(), kDemandedOnly);
-    return *fastest_;
-  }
-
   const BudgetPlan& smallest() {
-    if (smallest_) return *smallest_;
-    const budget::Solution& plain = frontier(kDemandedOnly).smallest();
-    BudgetPlan plan =
-        transfers_.has_choices()
-            ? *allocating(std::min(plain.peak, frontier(kAllThatHelp).smallest().peak))
-            : to_plan(plain, kDemandedOnly);
-    return smallest_.emplace(laid_out(std::move(plan), 0));
+    if (!smallest_) smallest_ = laid_out(*fastest_within(floor()), 0);
+    return *smallest_;
   }
 
   std::optional<BudgetPlan> fit(Bytes budget) {
@@ -72,10 +71,10 @@ class BudgetPlanner::State {
 
   BudgetPlan plan(Bytes budget) {
     if (std::optional<BudgetPlan> found = fit(budget)) return *std::move(found);
-    const BudgetPlan& floor = smallest();
+    const BudgetPlan& least = smallest();
     throw BudgetError(
-        budget, floor.peak,
-        describe_peak(graph_, lower(graph_, floor.schedule), sizes_, usage_, costs_.scratch));
+        budget, least.peak,
+        describe_peak(graph_, lower(graph_, least.schedule), sizes_, usage_, costs_.scratch));
   }
 
  private:
@@ -87,16 +86,59 @@ class BudgetPlanner::State {
     return plan;
   }
 
-  // The fastest that allocates at most `budget`. Each of the two families gives one answer for all
-  // budgets from that answer's peak up to this one. So taking the faster keeps both monotone.
+  // The fastest that allocates at most `budget`, unless that is below the floor.
   std::optional<BudgetPlan> allocating(Bytes budget) {
-    if (fastest().peak <= budget) return fastest();
-    std::optional<BudgetPlan> offloading = plan_offload(budget);
-    const budget::Solution* plain = frontier(kDemandedOnly).fit(budget);
-    if (plain != nullptr && (!offloading || plain->seconds <= offloading->seconds)) {
-      return to_plan(*plain, kDemandedOnly);
+    if (unchanged() && unchanged()->peak <= budget) return unchanged();
+    std::optional<BudgetPlan> best = fastest_within(budget);
+    for (std::size_t i = 0; best && i < kWaiting; ++i) {
+      if (family(i) != nullptr && family(i)->fit(budget)) return best;
     }
-    return offloading;
+    return best && floor() <= budget ? best : std::nullopt;
+  }
+
+  // Each family's time falls as the budget rises, and so does the best of them.
+  std::optional<BudgetPlan> fastest_within(Bytes budget) {
+    std::optional<BudgetPlan> best;
+    const auto offer = [&](std::optional<BudgetPlan> plan) {
+      if (plan && (!best || plan->seconds < best->seconds)) best = std::move(plan);
+    };
+    for (std::size_t i = 0; i < kLoads.size(); ++i) {
+      Family* candidates = family(i);
+      if (candidates == nullptr) continue;
+      offer(candidates->fit_by_timing(budget, false));
+      if (best && best->seconds <= candidates->fastest().seconds) continue;
+      std::optional<BudgetPlan> found = candidates->fit(budget);
+      offer(found ? std::move(found) : candidates->fit_by_timing(budget, true));
+    }
+    return best;
+  }
+
+  // The lowest peak at which copies are hidden, and then what waiting for them is worth.
+  Bytes floor() {
+    if (floor_) return *floor_;
+    Bytes peak = INT64_MAX;
+    std::vector<BudgetPlan> lower;
+    for (std::size_t i = 0; i < kLoads.size(); ++i) {
+      if (family(i) == nullptr) continue;
+      if (i != kWaiting) peak = std::min(peak, family(i)->smallest().peak);
+      std::ranges::move(family(i)->squeezed(), std::back_inserter(lower));
+    }
+    std::ranges::stable_sort(lower, std::greater<>(), &BudgetPlan::peak);
+    const double most = budget::kMaxSlowdown * family(0)->fastest().seconds;
+    const auto variable = [&](Bytes bytes) {
+      return static_cast<double>(std::max<Bytes>(bytes - family(0)->fixed_bytes(), 1));
+    };
+    double seconds = lower.back().peak < peak ? fastest_within(peak)->seconds : 0;
+    for (const BudgetPlan& plan : lower) {
+      if (plan.peak >= peak || plan.seconds > most ||
+          std::log(plan.seconds / seconds) >
+              budget::kMaxExchangeRate * std::log(variable(peak) / variable(plan.peak))) {
+        continue;
+      }
+      peak = plan.peak;
+      seconds = plan.seconds;
+    }
+    return floor_.emplace(peak);
   }
 
   const Program& captured() {
@@ -104,52 +146,61 @@ class BudgetPlanner::State {
     return *captured_;
   }
 
-  // Without transfers, and without its peak.
-  BudgetPlan least_recomputation() {
-    if (std::ranges::count(demands_, Demand::kRecompute) > 0) {
-      return runs_of(frontier(kDemandedOnly).fastest().sequence);
+  // The captured order, if nothing has to be recomputed or moved. It needs no search.
+  const std::optional<BudgetPlan>& unchanged() {
+    if (unchanged_ || std::ranges::count(usage_.streamed, true) > 0 ||
+        std::ranges::count(demands_, Demand::kRecompute) > 0 ||
+        transfers_.host_bytes(transfers_.demanded_homes()) > 0) {
+      return unchanged_;
     }
-    BudgetPlan plan{.schedule = captured_schedule(graph_)};
+    BudgetPlan plan{captured_schedule(graph_),
+                    simulate(graph_, captured(), sizes_, usage_, costs_.scratch).peak};
     const std::vector<bool> running = budget::running_nodes(
         graph_, captured(), select_backward(graph_, captured(), usage_.seeded));
     for (const NodeId n : plan.schedule.runs) plan.seconds += running[n] ? costs_.seconds[n] : 0;
-    return plan;
+    return unchanged_ = std::move(plan);
   }
 
-  std::optional<BudgetPlan> plan_offload(Bytes budget) {
-    if (!transfers_.has_choices()) return {};
-    budget::Frontier& family = frontier(kAllThatHelp);
-    const budget::Solution* solution = family.fit(budget);
-    if (solution == nullptr) return {};
-    return to_plan(*solution, solution == &family.fastest() ? budget : kAllThatHelp);
-  }
-
-  // The search sees transfers only in the peaks that it measures, and aims higher by what they
-  // save.
-  budget::Frontier& frontier(Bytes transfer_goal) {
-    std::optional<budget::Frontier>& known = transfer_goal == kDemandedOnly ? plain_ : offloading_;
-    if (known) return *known;
-    if (!problem_) problem_.emplace(graph_, captured(), sizes_, usage_, costs_, demands_);
-    const auto measure = [this, transfer_goal](const budget::Sequence& sequence) {
-      if (poll_) poll_();
-      const OffloadPlan placed = transfers_.place(problem_->schedule(sequence), transfer_goal);
-      return budget::Frontier::Measured{placed.peak, placed.seconds};
+  // What is best offloaded is what would best be kept, if the device had that much more memory.
+  Homes homes_for(double load) {
+    Family& plain = *family(0);
+    const Schedule order = without_transfers(plain.fastest());
+    const Bytes capacity = transfers_.capacity(order, load * kChoiceMargin);
+    const auto source = [&](Bytes bytes) {
+      std::optional<BudgetPlan> found = plain.fit(bytes);
+      return found ? *std::move(found) : plain.smallest();
     };
-    return known.emplace(problem_->problem(), measure, poll_);
+    const BudgetPlan first = source(capacity);
+    const Bytes working =
+        first.peak -
+        simulate(graph_, lower(graph_, first.schedule), sizes_, usage_, costs_.scratch).stashed;
+    return transfers_.choose_homes(without_transfers(source(capacity + working)), load);
   }
 
-  BudgetPlan runs_of(const budget::Sequence& sequence) {
-    const double seconds = frontier(kDemandedOnly).seconds_of(sequence);
-    return {.schedule = problem_->schedule(sequence), .seconds = seconds};
+  static Schedule without_transfers(BudgetPlan plan) {
+    plan.schedule.transfers.clear();
+    return std::move(plan.schedule);
   }
 
-  [[nodiscard]] BudgetPlan with_transfers(BudgetPlan runs, Bytes goal) const {
-    OffloadPlan placed = transfers_.place(std::move(runs.schedule), goal);
-    return {std::move(placed.schedule), placed.peak, runs.seconds + placed.seconds};
-  }
-
-  BudgetPlan to_plan(const budget::Solution& solution, Bytes transfer_goal) {
-    return with_transfers(runs_of(solution.sequence), transfer_goal);
+  // Null if it would be no different from an earlier one.
+  Family* family(std::size_t index) {
+    if (is_chosen_[index] || (index > 0 && !transfers_.has_choices()))
+      return families_[index].get();
+    Homes homes = index == 0 ? transfers_.demanded_homes() : homes_for(kLoads[index]);
+    bool is_new = true;
+    for (std::size_t i = 0; i < index; ++i) {
+      is_new = is_new &&
+               (family(i) == nullptr ||
+                static_cast<double>(transfers_.host_bytes(homes)) >
+                    kLeastGrowth * static_cast<double>(transfers_.host_bytes(family(i)->homes())));
+    }
+    if (is_new) {
+      families_[index] = std::make_unique<Family>(
+          budget::Step{graph_, captured(), sizes_, usage_, costs_, demands_, transfers_, poll_},
+          std::move(homes));
+    }
+    is_chosen_[index] = true;
+    return families_[index].get();
   }
 
   const Graph& graph_;
@@ -161,9 +212,10 @@ class BudgetPlanner::State {
   TransferPlanner transfers_;
   // Each is made when first needed.
   std::optional<Program> captured_;
-  std::optional<BudgetPlan> fastest_, smallest_;
-  std::optional<budget::GraphProblem> problem_;
-  std::optional<budget::Frontier> plain_, offloading_;
+  std::optional<BudgetPlan> unchanged_, smallest_;
+  std::optional<Bytes> floor_;
+  std::array<std::unique_ptr<Family>, kLoads.size()> families_;
+  std::array<bool, kLoads.size()> is_chosen_{};
 };
 
 BudgetPlanner::BudgetPlanner(const Graph& graph, Bindings sizes, Usage usage, CostTable costs,

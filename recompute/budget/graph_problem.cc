@@ -23,7 +23,7 @@ void sort_unique(std::vector<int>& ids) {
 class GraphProblem::Builder {
  public:
   Builder(GraphProblem& result, const Program& captured, const Bindings& sizes, const Usage& usage,
-          const CostTable& costs, const std::vector<Demand>& demands)
+          const CostTable& costs, const std::vector<Demand>& demands, const Homes& homes)
       : result_(result),
         problem_(result.problem_),
         graph_(result.graph_),
@@ -36,9 +36,15 @@ class GraphProblem::Builder {
         selection_(select_backward(graph_, captured, usage.seeded)),
         running_(running_nodes(graph_, captured, selection_)),
         weights_(graph_.values.size()),
+        is_away_(graph_.values.size()),
         task_of_(graph_.nodes.size(), kAbsent),
         buffer_of_(graph_.values.size(), kAbsent),
-        snapshot_of_(graph_.values.size(), kAbsent) {}
+        snapshot_of_(graph_.values.size(), kAbsent) {
+    for (std::size_t v = 0; v < homes.size(); ++v) is_away_[v] = homes[v] != Home::kDevice;
+    for (int i = 0; std::cmp_less(i, graph_.inputs.size()); ++i) {
+      is_away_[graph_.inputs[i].value] = usage.streams(i);
+    }
+  }
 
   void run() {
     for (const Input& input : graph_.inputs) {
@@ -132,12 +138,15 @@ class GraphProblem::Builder {
     task.scratch = costs_.scratch.empty() ? 0 : costs_.scratch[n];
     if (node.phase == Phase::kBackward) task.scratch += usage_.beside;
     task.repeatable = flow_.repeatable[n];
+    for (const auto* used : {&flow_.reads[n], &flow_.writes[n]}) {
+      for (const ValueId storage : *used) task.scratch += is_away_[storage] ? bytes_[storage] : 0;
+    }
     for (const ValueId storage : flow_.writes[n]) {
       if (graph_.root(storage) != storage) continue;
       const Demand demand = demands_.empty() ? Demand::kFree : demands_[storage];
       buffer_of_[storage] =
-          add_buffer({.bytes = bytes_[storage],
-                      .kept = is_kept(demand),
+          add_buffer({.bytes = is_away_[storage] ? 0 : bytes_[storage],
+                      .kept = is_kept(demand) || is_away_[storage],
                       .recomputed = demand == Demand::kRecompute && task.repeatable});
       task.writes.push_back(buffer_of_[storage]);
     }
@@ -150,7 +159,8 @@ class GraphProblem::Builder {
         }
       }
     }
-    if (node.op == ops::kGradient && usage_.stepping.covers(index_argument(node))) {
+    if (node.op == ops::kGradient && usage_.stepping.covers(index_argument(node)) &&
+        !usage_.streams(index_argument(node))) {
       for (const BufferId buffer : task.reads) {
         task.scratch += usage_.stepping.workspace_for(problem_.buffers[buffer].bytes);
       }
@@ -202,7 +212,7 @@ class GraphProblem::Builder {
   const std::vector<Bytes> bytes_;
   const BackwardSelection selection_;
   const std::vector<bool> running_;
-  std::vector<bool> weights_;                      // By value.
+  std::vector<bool> weights_, is_away_;            // By value.
   std::vector<TaskId> task_of_;                    // By node.
   std::vector<BufferId> buffer_of_, snapshot_of_;  // By value.
   TaskId last_ordered_ = kAbsent;
@@ -211,9 +221,9 @@ class GraphProblem::Builder {
 
 GraphProblem::GraphProblem(const Graph& graph, const Program& captured, const Bindings& sizes,
                            const Usage& usage, const CostTable& costs,
-                           const std::vector<Demand>& demands)
+                           const std::vector<Demand>& demands, const Homes& homes)
     : graph_(graph) {
-  Builder(*this, captured, sizes, usage, costs, demands).run();
+  Builder(*this, captured, sizes, usage, costs, demands, homes).run();
   writers_.resize(problem_.buffers.size(), kAbsent);
   for (TaskId t = 0; t < std::ssize(problem_.tasks); ++t) {
     for (const BufferId b : problem_.tasks[t].writes) writers_[b] = t;

@@ -8,18 +8,21 @@
 #include "core/schedule/simulate.h"
 #include "recompute/budget/problem.h"
 #include "recompute/cost/cost_table.h"
+#include "recompute/offload/gaps.h"
 #include "recompute/select/constraints.h"
 
 namespace lowtide::budget {
 
 // A graph's step as a problem, and the way back to schedules. Its peaks are those of simulate(),
-// but for transfers and three estimates: the snapshots of small outputs, what repeats spare for
-// unseeded ones, and how long a stepped weight's gradient waits.
+// but for three estimates: the snapshots of small outputs, what repeats spare for unseeded ones,
+// and how long a stepped weight's gradient waits. A storage whose home is the host counts only
+// while a task uses it, so the memory of copies that are under way is missing too.
 class GraphProblem {
  public:
   // `graph` must outlive this. `captured` is its captured schedule, lowered.
   GraphProblem(const Graph& graph, const Program& captured, const Bindings& sizes,
-               const Usage& usage, const CostTable& costs, const std::vector<Demand>& demands);
+               const Usage& usage, const CostTable& costs, const std::vector<Demand>& demands,
+               const Homes& homes = {});
 
   [[nodiscard]] const Problem& problem() const { return problem_; }
   [[nodiscard]] Schedule schedule(const Sequence& sequence) const;

@@ -1,248 +1,199 @@
 #include "recompute/offload/transfer_planner.h"
 
 #include <algorithm>
-#include <ranges>
-#include <tuple>
+#include <set>
 #include <utility>
+
+#include "recompute/offload/link_model.h"
 
 namespace lowtide {
 namespace {
 
-// Transfers are timed for this share of the link's rate, since ops run faster in a row than alone.
-constexpr double kHeadroom = 0.75;
-// Kernels are this much slower while a copy runs.
-constexpr double kInterference = 0.02;
-
-std::vector<Bytes> offloadable_bytes(const Graph& graph, const Bindings& sizes) {
-  const std::vector<bool> allowed = offloadable_storages(graph);
-  std::vector<Bytes> bytes(allowed.size());
-  for (std::size_t v = 0; v < bytes.size(); ++v) {
-    if (allowed[v]) bytes[v] = std::max<Bytes>(graph.values[v].bytes.evaluate_integer(sizes), 0);
-  }
-  return bytes;
-}
+// Weights and activations together may keep the link busy for this share of backward.
+constexpr double kMostOfLink = 0.9;
 
 }  // namespace
 
-// A storage that waits on the device from before run `idle` until run `needed`.
-struct TransferPlanner::Stay {
-  ValueId storage = kNone;
-  std::size_t idle = 0, needed = 0;
-};
-
 TransferPlanner::TransferPlanner(const Graph& graph, const Bindings& sizes, const Usage& usage,
                                  const CostTable& costs, const std::vector<Demand>& demands)
-    : graph_(graph), sizes_(sizes), usage_(usage), costs_(costs), demands_(demands) {
-  if (costs.link.capacity > 0) bytes_ = offloadable_bytes(graph, sizes);
-}
-
-bool TransferPlanner::is_demanded(ValueId storage) const {
-  return !demands_.empty() && demands_[storage] == Demand::kOffload;
+    : graph_(graph),
+      sizes_(sizes),
+      usage_(usage),
+      costs_(costs),
+      demands_(demands),
+      offloadable_(offloadable_storages(graph)) {
+  bytes_.reserve(graph.values.size());
+  for (const Value& value : graph.values) {
+    bytes_.push_back(std::max<Bytes>(value.bytes.evaluate_integer(sizes), 0));
+  }
 }
 
 Bytes TransferPlanner::host_bytes(ValueId storage) const {
   return (bytes_[storage] + kHostAlignment - 1) / kHostAlignment * kHostAlignment;
 }
 
+Bytes TransferPlanner::host_bytes(const Homes& homes) const {
+  Bytes total = 0;
+  for (ValueId v = 0; std::cmp_less(v, homes.size()); ++v) {
+    if (homes[v] != Home::kDevice) total += host_bytes(v);
+  }
+  return total;
+}
+
+bool TransferPlanner::is_choice(ValueId storage) const {
+  const Demand demand = demands_.empty() ? Demand::kFree : demands_[storage];
+  return offloadable_[storage] && demand != Demand::kRecompute && demand != Demand::kOffload &&
+         bytes_[storage] >= std::max<Bytes>(costs_.link.least_bytes, 1) &&
+         bytes_[storage] <= costs_.link.capacity;
+}
+
 bool TransferPlanner::has_choices() const {
-  return std::ranges::any_of(bytes_, [&](Bytes bytes) {
-    return bytes > 0 && costs_.link.least_bytes <= bytes && bytes <= costs_.link.capacity;
-  });
+  for (ValueId v = 0; std::cmp_less(v, bytes_.size()); ++v) {
+    if (is_choice(v)) return true;
+  }
+  return false;
+}
+
+Homes TransferPlanner::demanded_homes() const {
+  Homes homes(bytes_.size());
+  Bytes room = costs_.link.capacity;
+  for (ValueId v = 0; std::cmp_less(v, demands_.size()); ++v) {
+    if (demands_[v] != Demand::kOffload || !offloadable_[v] || bytes_[v] == 0 ||
+        host_bytes(v) > room)
+      continue;
+    room -= host_bytes(v);
+    homes[v] = Home::kBetweenPasses;
+  }
+  return homes;
+}
+
+Homes TransferPlanner::homes_of(const Schedule& schedule) const {
+  Homes homes(bytes_.size());
+  for (const Transfer& transfer : schedule.transfers) {
+    if (!graph_.is_input(transfer.storage)) homes[transfer.storage] = Home::kHost;
+  }
+  return homes;
 }
 
 bool TransferPlanner::fits_host(const Schedule& schedule) const {
-  if (bytes_.empty()) return schedule.transfers.empty();
-  Bytes total = 0;
-  for (const Transfer& transfer : schedule.transfers) total += host_bytes(transfer.storage);
-  return total <= costs_.link.capacity;
+  return host_bytes(homes_of(schedule)) <= costs_.link.capacity;
 }
 
-// By run, and one more for the end.
-std::vector<double> TransferPlanner::start_times(const Program& program,
-                                                 const std::vector<bool>& running) const {
-  std::vector<double> times = {0};
-  for (std::size_t s = 0; s < program.steps.size(); ++s) {
-    const NodeId n = program.steps[s].node;
-    if (graph_.is_view(n)) continue;
-    const bool runs = s < program.backward_begin || running[s];
-    times.push_back(times.back() + (runs ? costs_.seconds[n] : 0));
-  }
-  return times;
-}
-
-std::vector<TransferPlanner::Stay> TransferPlanner::stays(const Program& program,
-                                                          const std::vector<bool>& running) const {
-  std::vector<Stay> by_slot(program.slots.size());
-  std::size_t run = 0;
-  for (std::size_t s = 0; s < program.steps.size(); ++s) {
-    const Step& step = program.steps[s];
-    if (graph_.is_view(step.node)) continue;
-    for (const SlotId read : step.reads) {
-      const SlotId slot = program.slots[read].storage;
-      Stay& stay = by_slot[slot];
-      if (s < program.backward_begin) {
-        stay.idle = run + 1;
-      } else if (std::cmp_less(program.slots[slot].step, program.backward_begin)) {
-        if (stay.needed == 0) stay.needed = run;
-        const ValueId storage = program.slots[slot].value;
-        if (running[s] || is_demanded(storage)) stay.storage = storage;
-      }
-    }
-    ++run;
-    for (const SlotId slot : step.fills) {
-      if (slot != kNone) by_slot[slot].idle = run;
-    }
-  }
-  std::erase_if(by_slot, [&](const Stay& stay) {
-    return stay.storage == kNone || bytes_[stay.storage] == 0 ||
-           (bytes_[stay.storage] < costs_.link.least_bytes && !is_demanded(stay.storage));
-  });
-  return by_slot;
-}
-
-// The storages that stay longest go first. Each is stored after the one before it and fetched ahead
-// of it, so every absence lies within the earlier ones, and any leading part of the queue is a
-// plan.
-std::vector<Transfer> TransferPlanner::queue(const Schedule& schedule,
-                                             const Program& program) const {
-  const std::vector<bool> running = select_backward(graph_, program, usage_.seeded).runs;
-  const std::vector<double> times = start_times(program, running);
-  const std::size_t turn = schedule.backward_begin;
-  const double forward = times[turn];
-  const double backward = times.back() - forward;
-  std::vector<Stay> waiting = stays(program, running);
-  std::ranges::stable_sort(waiting, {}, [&](const Stay& stay) {
-    return (times[stay.idle] * backward) - (times[stay.needed] * forward);
-  });
-
-  Bytes room = costs_.link.capacity;
-  Bytes demanded = 0;
-  std::erase_if(waiting, [&](const Stay& stay) {
-    if (!is_demanded(stay.storage)) return false;
-    if (host_bytes(stay.storage) > room) return true;
-    room -= host_bytes(stay.storage);
-    demanded += bytes_[stay.storage];
-    return false;
-  });
-  // Where the demands are more than the link hides, kernels will wait, which stretches their time.
-  const auto pace = [&](double rate, double span) {
-    const double seconds_per_byte = 1 / (kHeadroom * rate);
-    return demanded == 0 ? seconds_per_byte
-                         : std::min(seconds_per_byte, span / static_cast<double>(2 * demanded));
-  };
-  const double store_pace = pace(costs_.link.store_rate, forward);
-  const double fetch_pace = pace(costs_.link.fetch_rate, backward);
-  const double hidden =
-      kHeadroom * std::min(costs_.link.store_rate * forward, costs_.link.fetch_rate * backward);
-  if (demanded > 0) {
-    const double spare = hidden - (2 * static_cast<double>(demanded));
-    room = static_cast<Bytes>(std::min(static_cast<double>(room), std::max(spare, 0.0)));
-  }
-
-  std::vector<Transfer> transfers;
-  std::size_t store = 0;
-  double stored = 0;              // When the latest store ends.
-  double fetched = times.back();  // When the latest fetch must begin.
-  for (const auto& [storage, idle, needed] : waiting) {
-    const auto bytes = static_cast<double>(bytes_[storage]);
-    const std::size_t begin = std::max(store, idle);
-    const double end = std::max(stored, times[begin]) + (bytes * store_pace);
-    const double start = std::min(fetched, times[needed]) - (bytes * fetch_pace);
-    if (!is_demanded(storage)) {
-      if (end > forward || start < forward || host_bytes(storage) > room) continue;
-      room -= host_bytes(storage);
-    }
-    const std::size_t release = std::ranges::lower_bound(times, end) - times.begin();
-    const std::size_t after = std::ranges::upper_bound(times, start) - times.begin();
-    transfers.push_back({storage, begin, std::clamp(release, begin, turn),
-                         std::clamp(after, turn + 1, needed + 1) - 1});
-    if (transfers.size() == kMaxTransfers) break;
-    store = begin;
-    stored = end;
-    fetched = start;
-  }
-  return transfers;
-}
-
-OffloadPlan TransferPlanner::place(Schedule schedule, Bytes budget) const {
+Gaps TransferPlanner::gaps_of(const Schedule& schedule, const Homes& homes) const {
   if (!lowerer_) {
     lowerer_.emplace(graph_);
     allocated_bytes_ = storage_bytes(graph_, sizes_);
   }
-  Program program = lowerer_->lower(schedule);
-  const bool asks = budget != kAnyPeak || std::ranges::count(demands_, Demand::kOffload) > 0;
-  const std::vector<Transfer> all =
-      bytes_.empty() || !asks ? std::vector<Transfer>() : queue(schedule, program);
-  schedule.transfers = all;
-  program.transfers = lower_transfers(graph_, schedule, program);
-  const TransferEffects effects(graph_, program, allocated_bytes_, usage_, costs_.scratch);
-  std::vector<bool> taken(all.size());
-  const auto peak_with = [&](std::size_t leading) {
-    for (std::size_t i = 0; i < all.size(); ++i)
-      taken[i] = i < leading || is_demanded(all[i].storage);
-    return effects.peak_with(taken);
-  };
-  std::size_t leading = 0;
-  if (budget != kAnyPeak && !all.empty()) {
-    const Bytes goal = std::max(budget, peak_with(all.size()));
-    const auto counts = std::views::iota(0, static_cast<int>(all.size()));
-    leading = std::ranges::partition_point(counts, [&](int k) { return peak_with(k) > goal; }) -
-              counts.begin();
-  }
-  const Bytes peak = peak_with(leading);
-  schedule.transfers.clear();
-  for (std::size_t i = 0; i < all.size(); ++i) {
-    if (taken[i]) schedule.transfers.push_back(all[i]);
-  }
-  const double added = seconds(schedule, program);
-  return {std::move(schedule), peak, added};
+  return {graph_, lowerer_->lower(schedule), usage_, costs_, allocated_bytes_, bytes_, homes};
 }
 
-double TransferPlanner::seconds(const Schedule& schedule, const Program& program) const {
-  if (schedule.transfers.empty() || bytes_.empty()) return 0;
-  const std::vector<bool> running = select_backward(graph_, program, usage_.seeded).runs;
-  const std::vector<double> times = start_times(program, running);
-  std::vector<std::size_t> needed(graph_.values.size(), schedule.runs.size());
-  for (const Stay& stay : stays(program, running)) needed[stay.storage] = stay.needed;
+TransferPlanner::Rates TransferPlanner::spare_rates(const Gaps& gaps, double load) const {
+  double weights = 0;  // Each is fetched once in backward, if the slack allows.
+  for (const Gap& gap : gaps.all) {
+    if (gap.kind == Gap::Kind::kWeight && gap.is_fetched && gaps.spans_turn(gap))
+      weights += static_cast<double>(gap.copied);
+  }
+  const Link& link = costs_.link;
+  const double backward = gaps.times.back() - gaps.times[gaps.turn];
+  const double left =
+      (load * kMostOfLink * link.fetch_rate) - (backward > 0 ? weights / backward : 0);
+  return {load * kLinkHeadroom * link.store_rate,
+          std::clamp(left, 0.0, load * kLinkHeadroom * link.fetch_rate)};
+}
 
-  struct Event {
-    std::size_t run;
-    bool is_fetch, waits;
-    std::size_t transfer;
-  };
-  std::vector<Event> events;
-  const std::size_t count = schedule.transfers.size();
-  for (std::size_t i = 0; i < count; ++i) {
-    const Transfer& stored = schedule.transfers[i];
-    events.push_back({stored.store, false, false, i});
-    events.push_back({stored.release, false, true, i});
-    const Transfer& fetched = schedule.transfers[count - 1 - i];
-    events.push_back({fetched.fetch, true, false, count - 1 - i});
-    events.push_back({needed[fetched.storage], true, true, count - 1 - i});
+Bytes TransferPlanner::capacity(const Schedule& schedule, double load) const {
+  const Gaps gaps = gaps_of(schedule, {});
+  const Rates rates = spare_rates(gaps, load);
+  const double forward = gaps.times[gaps.turn];
+  const double carried =
+      std::min(rates.store * forward, rates.fetch * (gaps.times.back() - forward));
+  return carried < static_cast<double>(costs_.link.capacity) ? static_cast<Bytes>(carried)
+                                                             : costs_.link.capacity;
+}
+
+// The storages that wait longest go first. Each is stored after the one before it and fetched ahead
+// of it, and is taken if both copies then still fit in their passes.
+Homes TransferPlanner::choose_homes(const Schedule& schedule, double load) const {
+  Homes homes = demanded_homes();
+  Homes possible = homes;
+  for (ValueId v = 0; std::cmp_less(v, possible.size()); ++v) {
+    if (is_choice(v)) possible[v] = Home::kBetweenPasses;
   }
-  std::ranges::stable_sort(events, {},
-                           [](const Event& e) { return std::tuple(e.run, e.is_fetch, e.waits); });
-  std::vector<double> ends(count);
-  double waited = 0;
-  double busy = 0;
-  double link_free = 0;
-  for (const auto& [run, is_fetch, waits, i] : events) {
-    const double now = times[run] + waited;
-    if (waits) {
-      waited += std::max(ends[i] - now, 0.0);
-      continue;
+  const Gaps gaps = gaps_of(schedule, possible);
+  const Rates rates = spare_rates(gaps, load);
+  if (rates.store <= 0 || rates.fetch <= 0) return homes;
+  const std::vector<double>& times = gaps.times;
+  const double forward = times[gaps.turn];
+  std::vector<Gap> waiting = gaps.all;
+  std::erase_if(waiting, [](const Gap& gap) {
+    return gap.kind != Gap::Kind::kActivation || !gap.is_fetched;
+  });
+  std::ranges::stable_sort(waiting, {}, [&](const Gap& gap) {
+    return (times[gap.idle] * (times.back() - forward)) - (times[gap.needed] * forward);
+  });
+
+  Bytes room = costs_.link.capacity - host_bytes(homes);
+  double stored = 0;              // When the latest store ends.
+  double fetched = times.back();  // When the latest fetch must begin.
+  for (const Gap& gap : waiting) {
+    const auto bytes = static_cast<double>(gap.copied);
+    const double end = std::max(stored, times[gap.idle]) + (bytes / rates.store);
+    const double start = std::min(fetched, times[gap.needed]) - (bytes / rates.fetch);
+    if (homes[gap.storage] == Home::kDevice) {
+      if (end > forward || start < forward || host_bytes(gap.storage) > room) continue;
+      room -= host_bytes(gap.storage);
+      homes[gap.storage] = Home::kHost;
     }
-    const double copy = static_cast<double>(bytes_[schedule.transfers[i].storage]) /
-                        (is_fetch ? costs_.link.fetch_rate : costs_.link.store_rate);
-    ends[i] = link_free = std::max(link_free, now) + copy;
-    busy += copy;
+    stored = end;
+    fetched = start;
   }
-  return waited + (kInterference * busy);
+  return homes;
+}
+
+std::vector<Timetable> TransferPlanner::ladder(const Schedule& schedule, const Homes& homes) const {
+  return Timetable::ladder(std::make_shared<Gaps>(gaps_of(schedule, homes)), costs_.link);
+}
+
+Schedule TransferPlanner::placed(Schedule schedule, const Homes& homes) const {
+  const std::vector<Timetable> rungs = ladder(schedule, homes);
+  schedule.transfers = Timetable::balanced(rungs).transfers();
+  return schedule;
+}
+
+double TransferPlanner::seconds(const Program& program) const {
+  BackwardSelection selection = select_backward(graph_, program, usage_.seeded);
+  std::fill_n(selection.runs.begin(), program.backward_begin, true);
+  const std::vector<int> last_read = last_reads(program, selection);
+  std::vector<double> times = {0};
+  for (std::size_t s = 0; s < program.steps.size(); ++s) {
+    const NodeId n = program.steps[s].node;
+    times.push_back(times.back() +
+                    (selection.runs[s] && !graph_.is_view(n) ? costs_.seconds[n] : 0));
+  }
+  std::vector<LinkTask> tasks;
+  const auto add = [&](bool is_fetch, SlotId slot, int start, int awaited) {
+    tasks.push_back({is_fetch, bytes_[program.slots[slot].value], static_cast<std::size_t>(start),
+                     static_cast<std::size_t>(awaited)});
+  };
+  std::set<SlotId> stored;
+  for (const auto& [slot, store, release, fetch, needed] : program.transfers) {
+    const bool is_weight = program.slots[slot].step == kNone;
+    if (!is_weight && stored.insert(slot).second) add(false, slot, store, release);
+    if (needed <= last_read[slot]) add(true, slot, fetch, needed);
+  }
+  for (const auto& [step, release] : program.sends) {
+    add(false, index_argument(graph_.nodes[program.steps[step].node]), step + 1, release);
+  }
+  return link_seconds(costs_.link, times, tasks);
 }
 
 Bytes largest_offloadable(const Graph& graph, const Bindings& sizes) {
-  const std::vector<Bytes> bytes = offloadable_bytes(graph, sizes);
-  return bytes.empty() ? 0 : std::ranges::max(bytes);
+  const std::vector<bool> allowed = offloadable_storages(graph);
+  Bytes largest = 0;
+  for (std::size_t v = 0; v < allowed.size(); ++v) {
+    if (allowed[v]) largest = std::max(largest, graph.values[v].bytes.evaluate_integer(sizes));
+  }
+  return largest;
 }
 
 }  // namespace lowtide

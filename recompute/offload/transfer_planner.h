@@ -4,59 +4,62 @@
 #include <vector>
 
 #include "core/schedule/program.h"
-#include "core/schedule/schedule.h"
-#include "core/schedule/simulate.h"
-#include "recompute/cost/cost_table.h"
+#include "recompute/offload/timetable.h"
 #include "recompute/select/constraints.h"
 
 namespace lowtide {
 
-struct OffloadPlan {
-  Schedule schedule;
-  Bytes peak = 0;      // As simulate() gives it.
-  double seconds = 0;  // What its transfers add to the step.
-};
-
-// Adds transfers to schedules; docs/offload.md has the method. Its arguments must outlive it.
+// Decides which activations have their home on the host, and times the transfers of those and of
+// streamed weights. docs/offload.md has the method. Its arguments must outlive it.
 class TransferPlanner {
  public:
-  // Pass this as the budget to get only the transfers that are demanded.
-  static constexpr Bytes kAnyPeak = INT64_MAX;
-
   // `demands` is by value, or empty. The link is that of `costs`.
   TransferPlanner(const Graph& graph, const Bindings& sizes, const Usage& usage,
                   const CostTable& costs, const std::vector<Demand>& demands);
 
-  // False if no schedule gets a transfer that is not demanded.
+  // False if no activation can be offloaded beyond those that are demanded.
   [[nodiscard]] bool has_choices() const;
+  // Those that a plan's rules ask for, as far as the host has room.
+  [[nodiscard]] Homes demanded_homes() const;
+  // Those that this schedule's transfers imply.
+  [[nodiscard]] Homes homes_of(const Schedule& schedule) const;
 
-  // `schedule` has no transfers. It gets the demanded ones, and then, of those that the link can
-  // hide, the fewest that reach `budget` or else the lowest peak.
-  [[nodiscard]] OffloadPlan place(Schedule schedule, Bytes budget) const;
+  // In these two, `load` is a multiple of what the link can carry unnoticed beside the weights.
+  // The bytes of activations that could be offloaded from a schedule, within the host's capacity.
+  [[nodiscard]] Bytes capacity(const Schedule& schedule, double load) const;
+  // The demanded homes, and of what the schedule stashes, as much as the link and the host take.
+  [[nodiscard]] Homes choose_homes(const Schedule& schedule, double load) const;
+  [[nodiscard]] Bytes host_bytes(const Homes& homes) const;
 
-  // What the transfers add to the step: waits, and the slowing of kernels beside a copy.
-  [[nodiscard]] double seconds(const Schedule& schedule, const Program& program) const;
-  // The host block of these transfers is within the link's capacity.
+  // See Timetable::ladder(). In these two, the schedule has no transfers.
+  [[nodiscard]] std::vector<Timetable> ladder(const Schedule& schedule, const Homes& homes) const;
+  // With the balanced timetable.
+  [[nodiscard]] Schedule placed(Schedule schedule, const Homes& homes) const;
+
+  // See link_seconds().
+  [[nodiscard]] double seconds(const Program& program) const;
+  // The activations of these transfers are within the link's capacity.
   [[nodiscard]] bool fits_host(const Schedule& schedule) const;
 
  private:
-  struct Stay;
+  // Bytes per second that are left for activations, to the host in forward and back in backward.
+  struct Rates {
+    double store = 0, fetch = 0;
+  };
 
-  [[nodiscard]] bool is_demanded(ValueId storage) const;
+  [[nodiscard]] Gaps gaps_of(const Schedule& schedule, const Homes& homes) const;
+  [[nodiscard]] Rates spare_rates(const Gaps& gaps, double load) const;
   [[nodiscard]] Bytes host_bytes(ValueId storage) const;
-  [[nodiscard]] std::vector<double> start_times(const Program& program,
-                                                const std::vector<bool>& running) const;
-  [[nodiscard]] std::vector<Stay> stays(const Program& program,
-                                        const std::vector<bool>& running) const;
-  [[nodiscard]] std::vector<Transfer> queue(const Schedule& schedule, const Program& program) const;
+  [[nodiscard]] bool is_choice(ValueId storage) const;
 
   const Graph& graph_;
   const Bindings& sizes_;
   const Usage& usage_;
   const CostTable& costs_;
   const std::vector<Demand>& demands_;
-  std::vector<Bytes> bytes_;  // By value; zero if it cannot be offloaded. Empty without a link.
-  // Made by the first place().
+  std::vector<Bytes> bytes_;       // By value, without rounding.
+  std::vector<bool> offloadable_;  // The same.
+  // Made when first needed.
   mutable std::optional<Lowerer> lowerer_;
   mutable std::vector<Bytes> allocated_bytes_;
 };

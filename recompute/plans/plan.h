@@ -15,7 +15,7 @@
 namespace lowtide {
 
 // Version 2 adds "segments". A plan without them is written as version 1.
-inline constexpr int kPlanVersion = 2;
+inline constexpr int kPlanVersion = 3;
 inline constexpr int kMaxLevel = 2;
 inline constexpr std::size_t kMaxPlanBytes = std::size_t{16} << 20;
 inline constexpr int kMaxPlanDepth = 64;
@@ -126,6 +126,7 @@ struct Plan {
   // Of a step that is not one graph. A segment that is named here follows its own plan alone.
   std::vector<SegmentPlan> segments;
   std::vector<std::int64_t> checkpoints;  // The groups of segments to checkpoint, by their numbers.
+  std::vector<std::string> streamed;  // The weights whose home is the host, under `total_memory`.
 
   std::string source = "<plan>";      // Where it was read from, for messages.
   std::vector<std::string> warnings;  // From reading it.

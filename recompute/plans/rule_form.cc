@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <initializer_list>
 #include <limits>
 #include <map>
 #include <nlohmann/json.hpp>
@@ -35,16 +34,15 @@ class RuleFormReader {
   explicit RuleFormReader(const PlanSource& source) : source_(source) {}
 
   [[nodiscard]] Plan plan(const JsonValue& root) const {
-    const bool has_segments = checked_version(root) >= 2;
-    const Members keys =
-        has_segments
-            ? members(root, "a plan",
-                      {"version", "layerwise", "rules", "schedule", "segments", "checkpoints",
-                       "description", "$schema"})
-            : members(root, "a plan",
-                      {"version", "layerwise", "rules", "schedule", "description", "$schema"});
+    const std::int64_t version = checked_version(root);
+    std::vector<std::string_view> known{"version", "layerwise", "rules", "schedule"};
+    if (version >= 2) known.insert(known.end(), {"segments", "checkpoints"});
+    if (version >= 3) known.emplace_back("streamed");
+    known.insert(known.end(), {"description", "$schema"});
+    const Members keys = members(root, "a plan", known);
     if (const JsonValue* value = find(keys, "$schema")) string(*value, "\"$schema\"");
     Plan plan = body(keys);
+    plan.streamed = names(keys, "streamed");
     if (const JsonValue* value = find(keys, "checkpoints")) {
       for (const JsonValue& item : list(*value, "\"checkpoints\"")) {
         plan.checkpoints.push_back(integer(item, "a group's number", 0));
@@ -107,7 +105,7 @@ class RuleFormReader {
   }
 
   Members members(const JsonValue& value, std::string_view what,
-                  std::initializer_list<std::string_view> known) const {
+                  const std::vector<std::string_view>& known) const {
     Members found;
     for (const JsonMember& member : expect<JsonValue::Object>(value, what, "an object")) {
       const std::string_view key = trim(member.key);
@@ -363,9 +361,14 @@ std::string rule_text(const Rule& rule) {
 }
 
 std::string write_rule_form(const Plan& plan) {
-  std::string text = concat(
-      "{\n  \"version\": ", plan.segments.empty() && plan.checkpoints.empty() ? 1 : kPlanVersion,
-      body_text(plan));
+  // The lowest version that has all its keys.
+  int version = plan.segments.empty() && plan.checkpoints.empty() ? 1 : 2;
+  if (!plan.streamed.empty()) version = 3;
+  std::string text = concat("{\n  \"version\": ", version, body_text(plan));
+  if (!plan.streamed.empty()) {
+    text += concat(",\n  \"streamed\": [\n    ", joined(plan.streamed, ",\n    ", json_string),
+                   "\n  ]");
+  }
   const auto segment_text = [](const SegmentPlan& segment) {
     return concat("{\n      \"name\": ", json_string(segment.name),
                   body_text(segment.plan, "\n    "), "\n    }");

@@ -51,6 +51,8 @@ PlannedCall BudgetPolicy::plan(const Request& request, Limit limit, bool is_usag
 Request BudgetPolicy::with_plain_usage(const Request& request) const {
   Request plain = planner_.plain_request(request.sizes);
   plain.usage.stepping = request.usage.stepping;
+  plain.usage.streamed = request.usage.streamed;
+  plain.usage.is_capped = request.usage.is_capped;
   plain.workspace = request.workspace;
   return plain;
 }

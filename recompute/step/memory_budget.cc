@@ -71,7 +71,30 @@ void BudgetState::note_unoptimized_peak(Bytes bytes) {
   largest_peak_ = std::max(largest_peak_, bytes);
 }
 
+Limit Limit::within(Bytes room) const {
+  room = std::max<Bytes>(room, 0);
+  return {goal.is_smallest() ? goal : Goal::fit(std::min(goal.allowance(), room)),
+          std::min(hard, room)};
+}
+
+void BudgetState::set_total(Bytes room, Bytes reserved) {
+  const std::scoped_lock lock(mutex_);
+  if (room < room_ || room > scaled(room_, 1 + (kRoomMargin * 4)))
+    room_ = scaled(room, 1 - kRoomMargin);
+  most_reserved_ = reserved;
+}
+
+std::optional<Bytes> BudgetState::most_reserved() const {
+  const std::scoped_lock lock(mutex_);
+  return most_reserved_;
+}
+
 Limit BudgetState::limit() const {
+  const std::scoped_lock lock(mutex_);
+  return most_reserved_ ? own_limit().within(room_) : own_limit();
+}
+
+Limit BudgetState::own_limit() const {
   const std::scoped_lock lock(mutex_);
   const auto capped = [&](Bytes bytes) { return Goal::fit(std::min(bytes, cap_)); };
   switch (budget_.kind) {

@@ -27,10 +27,17 @@ struct MemoryBudget {
 // of 1000. Gives nothing for any other text, or for a size below one byte.
 std::optional<MemoryBudget> parse_budget(std::string_view text);
 
+// Under a limit on all of a model's memory, a step leaves this share of its room unplanned, so that
+// a few more small tensors beside it call for no new plan.
+inline constexpr double kRoomMargin = 0.01;
+
 // What one call may use.
 struct Limit {
   Goal goal;                     // If no schedule fits it, the smallest is taken.
   Bytes hard = kUnlimitedBytes;  // Unless it exceeds this, which is an error.
+
+  // For a step that has only so much memory.
+  [[nodiscard]] Limit within(Bytes room) const;
   bool operator==(const Limit&) const = default;
 };
 
@@ -49,7 +56,13 @@ class BudgetState {
   void set_free_memory(Bytes bytes);
   // A share is one of the largest unoptimized peak so far, so short batches recompute less.
   void note_unoptimized_peak(Bytes bytes);
+  // Under a limit on all of a model's memory: what that leaves for a step now, and the most that
+  // the device's allocator may reserve. Small gains are ignored here too.
+  void set_total(Bytes room, Bytes reserved);
+  [[nodiscard]] std::optional<Bytes> most_reserved() const;  // Nothing without such a limit.
   [[nodiscard]] Limit limit() const;
+  // The same without what set_total() has said.
+  [[nodiscard]] Limit own_limit() const;
   // Holding so much for nothing costs less than avoiding it would.
   [[nodiscard]] bool is_negligible(Bytes bytes) const;
   // Lowers later limits to well below the plan that failed, until more memory comes free.
@@ -86,6 +99,8 @@ class BudgetState {
   Bytes lasting_ = 0, passing_ = 0;
   Bytes free_ = kUnlimitedBytes;
   Bytes cap_ = kUnlimitedBytes;
+  Bytes room_ = kUnlimitedBytes;
+  std::optional<Bytes> most_reserved_;
   Bytes free_at_failure_ = kUnlimitedBytes;
 };
 

@@ -71,6 +71,7 @@ Schedule Optimized::unfused(const Schedule& schedule) const {
   if (schedule.transfers.empty()) return result;
   const std::vector<bool> held = held_storages(Activations(plain), result);
   for (const auto& [storage, store, release, fetch] : schedule.transfers) {
+    if (graph.is_input(storage)) continue;
     const auto same = std::ranges::find(plain.values, graph.values[storage].name, &Value::name);
     const auto twin = static_cast<ValueId>(same - plain.values.begin());
     // A fused node may rebuild for itself what is stashed for a later one.
@@ -87,7 +88,9 @@ Graph simplified(Graph captured) {
   return captured;
 }
 
-Plan Optimized::plan_for(const Schedule& schedule) const {
+Plan Optimized::plan_for(const Schedule& planned) const {
+  // The transfers of weights are timed anew, for whichever are on the host then.
+  const Schedule schedule = without_streaming(graph, planned);
   // Where nodes run is for each wrapper to decide.
   std::vector<Record> changes = records;
   std::erase_if(changes, [](const Record& record) { return record.action == kAssignAction; });

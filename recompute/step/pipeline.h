@@ -46,7 +46,7 @@ struct Optimized {
   // The runs of plain nodes that a schedule of `graph` amounts to.
   [[nodiscard]] Schedule unfused(const Schedule& schedule) const;
   // A plan from which optimize() makes `graph` and that schedule of it again.
-  [[nodiscard]] Plan plan_for(const Schedule& schedule) const;
+  [[nodiscard]] Plan plan_for(const Schedule& planned) const;
 };
 
 // Without dead nodes, and with the ops marked that may overwrite an operand.

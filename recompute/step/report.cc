@@ -81,6 +81,26 @@ StepReport describe(const PlannedCall& call, const Bindings& sizes) {
   return report;
 }
 
+std::vector<std::string> streamed_weights(const Graph& graph, const Usage& usage) {
+  std::vector<std::string> labels;
+  for (int i = 0; std::cmp_less(i, graph.inputs.size()); ++i) {
+    if (usage.streams(i)) labels.push_back(graph.inputs[i].label);
+  }
+  return labels;
+}
+
+Bytes streamed_bytes(const PlannedCall& call, const Bindings& sizes) {
+  const Graph& graph = call.graph();
+  const Bindings all = complete_bindings(graph, sizes);
+  const Schedule& schedule = call.plan->schedule;
+  Bytes bytes = 0;
+  for (const Transfer& transfer : schedule.transfers) {
+    if (graph.is_input(transfer.storage) && !schedule.sends_gradient(transfer))
+      bytes += graph.values[transfer.storage].bytes.evaluate_integer(all);
+  }
+  return bytes;
+}
+
 Bytes peak_as_used(const StepPlanner& planner, const PlannedCall& call, const Request& actual) {
   const Variant& variant = *call.variant;
   const Bindings sizes = complete_bindings(call.graph(), actual.sizes);

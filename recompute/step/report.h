@@ -25,6 +25,7 @@ struct StepReport {
   int fused_kernels = 0;
   std::vector<RecomputedNode> recomputed;  // In forward order.
   std::vector<PlanRow> table;
+  std::vector<std::string> streamed;   // The labels of the weights whose home is the host.
   std::vector<std::string> unchunked;  // See StepPlanner::unchunked().
 
   // Adds the counts and lists of a later segment.
@@ -33,6 +34,10 @@ struct StepReport {
 
 // The counts and lists. The memory and the time are left to the caller.
 StepReport describe(const PlannedCall& call, const Bindings& sizes);
+
+// The labels of the weights that a call streams, and the bytes that it fetches of them.
+std::vector<std::string> streamed_weights(const Graph& graph, const Usage& usage);
+Bytes streamed_bytes(const PlannedCall& call, const Bindings& sizes);
 
 // The peak and the time of a call, for the sizes and the usage that it turned out to have.
 Bytes peak_as_used(const StepPlanner& planner, const PlannedCall& call, const Request& actual);

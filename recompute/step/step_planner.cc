@@ -37,6 +37,12 @@ double ratio(Bytes a, Bytes b) {
   return (static_cast<double>(a) + 1) / (static_cast<double>(b) + 1);
 }
 
+bool offloads(const PlannedCall& call) {
+  return std::ranges::any_of(call.plan->schedule.transfers, [&](const Transfer& transfer) {
+    return !call.graph().is_input(transfer.storage);
+  });
+}
+
 // What a search on another thread may ask of the device.
 class FrozenSource final : public CostSource {
  public:
@@ -72,7 +78,7 @@ class StepPlanner::Planning {
     const Bytes room = std::min(goal.allowance(), request.room) - request.workspace;
     const Bindings sizes = complete_bindings(whole.variant->graph(), request.sizes);
     if (origin_.keeping_peak <= room || chunkings().size() == 1 ||
-        whole.variant->largest_step(sizes) <= room) {
+        whole.variant->largest_step(sizes, request_.usage) <= room) {
       origin_.keeping_peak = planner(whole).keeping_peak();
     }
   }
@@ -142,8 +148,9 @@ class StepPlanner::Planning {
     double least = current.seconds;
     for (Member& member : variants_.members()) {
       const Bindings sizes = complete_bindings(member.variant->graph(), request_.sizes);
-      if (!member.costs || (member.variant != current.variant &&
-                            member.variant->largest_step(sizes) > goal_.allowance()))
+      if (!member.costs ||
+          (member.variant != current.variant &&
+           member.variant->largest_step(sizes, request_.usage) > goal_.allowance()))
         continue;
       members.push_back(&member);
       least = std::min(least, planner(member).least_seconds());
@@ -274,11 +281,13 @@ class StepPlanner::Planning {
                                                 const Filter& filter) {
     std::multimap<double, const PlanCache::Entry*> by_time;
     for (const PlanCache::Entry* entry : known) {
-      if (!filter(*entry)) continue;
+      if (!filter(*entry) || entry->key.usage.streamed != request_.usage.streamed) continue;
       Member& member = variants_.member(*entry->call.variant);
       const Bindings sizes = complete_bindings(member.variant->graph(), request_.sizes);
       if (member.variant != variants_.whole().variant || chunkings().size() > 1) {
-        if (goal_.is_fit() && member.variant->largest_step(sizes) > goal_.allowance()) continue;
+        if (goal_.is_fit() &&
+            member.variant->largest_step(sizes, request_.usage) > goal_.allowance())
+          continue;
       }
       // For the smallest goal the nearest sizes count, and not the time.
       by_time.emplace(goal_.is_smallest() ? std::abs(std::log(growth(entry->origin)))
@@ -336,9 +345,8 @@ PlannedCall StepPlanner::plan(const Request& request, Goal goal, CostSource& sou
   take_background_result();
   PlanCache::Entry* known =
       cache_.find({variants_.key_of(request.sizes), request.usage, request.built, goal});
-  const bool is_valid =
-      known != nullptr && known->is_current &&
-      (known->call.plan->schedule.transfers.empty() || source.link(0, false).capacity > 0);
+  const bool is_valid = known != nullptr && known->is_current &&
+                        (!offloads(known->call) || source.link(0, false).capacity > 0);
   if (!is_valid) {
     const auto done = [&](PlanCache::Entry entry) {
       must_measure_ = false;
@@ -466,8 +474,10 @@ MemoryForecast StepPlanner::unoptimized(const Request& request) const {
     scratch.push_back((same == kNone ? overhead : known[same]) + unmeasured);
   }
   if (!captured_program_) captured_program_ = lower(captured_, captured_schedule(captured_));
-  return simulate(captured_, *captured_program_, complete_bindings(captured_, request.sizes),
-                  request.usage, scratch);
+  Usage usage = request.usage;
+  usage.streamed.clear();
+  return simulate(captured_, *captured_program_, complete_bindings(captured_, request.sizes), usage,
+                  scratch);
 }
 
 }  // namespace lowtide

@@ -56,10 +56,13 @@ StoredPlan::StoredPlan(const DiskCache* cache, const Graph& graph, const Binding
   add(usage.beside);
   key_ += "\ncopies " + real_text(usage.copies);
   add(static_cast<int>(costs.has_arena));
+  add(static_cast<int>(usage.is_capped));
   key_ += "\nhost";  // Free memory varies, so only its order of magnitude counts.
   add(std::bit_width(static_cast<std::uint64_t>(costs.link.capacity)));
   key_ += "\nstepping " + real_text(usage.stepping.workspace);
   std::ranges::for_each(usage.stepping.inputs, add);
+  key_ += "\nstreamed";
+  std::ranges::for_each(usage.streamed, add);
   key_ += "\nscratch";
   std::ranges::for_each(costs.scratch, add);
   key_ += "\ndemands";

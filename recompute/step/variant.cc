@@ -62,15 +62,18 @@ Bytes Variant::built_bytes(const Bindings& sizes, const Usage& callers,
   return bytes;
 }
 
-Bytes Variant::largest_step(const Bindings& sizes) const {
+Bytes Variant::largest_step(const Bindings& sizes, const Usage& usage) const {
   const Dataflow flow(graph());
-  const std::vector<Bytes> bytes = storage_bytes(graph(), sizes);
+  std::vector<Bytes> bytes = storage_bytes(graph(), sizes);
+  for (int i = 0; std::cmp_less(i, graph().inputs.size()); ++i) {
+    if (!usage.streams(i)) bytes[graph().inputs[i].value] = 0;
+  }
   Bytes largest = 0;
   for (std::size_t n = 0; n < graph().nodes.size(); ++n) {
     const Node& node = graph().nodes[n];
     if (hands_over(node)) continue;
     Bytes step = node.scratch.evaluate_integer(sizes);
-    for (const ValueId root : flow.reads[n]) step += graph().is_input(root) ? 0 : bytes[root];
+    for (const ValueId root : flow.reads[n]) step += bytes[root];
     for (const ValueId root : flow.writes[n]) step += node.writes.empty() ? bytes[root] : 0;
     if (!reusable_operands(graph(), node).empty()) step -= bytes[flow.writes[n].front()];
     largest = std::max(largest, step);

@@ -32,7 +32,7 @@ struct Variant {
   [[nodiscard]] Bytes built_bytes(const Bindings& sizes, const Usage& callers,
                                   const std::vector<bool>& built) const;
   // The most that one node reads, writes and works in. No schedule takes much less.
-  [[nodiscard]] Bytes largest_step(const Bindings& sizes) const;
+  [[nodiscard]] Bytes largest_step(const Bindings& sizes, const Usage& usage = {}) const;
 
   std::vector<Record> chunks;
   Optimized optimized;

@@ -13,7 +13,7 @@ constexpr double kChunkingGain = 1.01;
 constexpr double kSmallerChunksGain = 1.003;
 
 Bytes largest_step_of(const Variant& variant, const Request& request) {
-  return variant.largest_step(complete_bindings(variant.graph(), request.sizes));
+  return variant.largest_step(complete_bindings(variant.graph(), request.sizes), request.usage);
 }
 
 std::optional<PlannedCall> fastest_variant(const Candidates& candidates, const Request& request,

@@ -1,5 +1,6 @@
 #include "recompute/step/variant_planner.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "recompute/offload/transfer_planner.h"
@@ -30,7 +31,13 @@ VariantPlanner::VariantPlanner(std::shared_ptr<const Variant> variant, const Req
 
 void VariantPlanner::connect_link() {
   if (has_link_) return;
-  costs_.link = source_.link(largest_offloadable(graph_, sizes_), variant_->asks_offload);
+  Bytes largest = largest_offloadable(graph_, sizes_);
+  for (int i = 0; std::cmp_less(i, graph_.inputs.size()); ++i) {
+    if (!usage_.streams(i)) continue;
+    largest =
+        std::max(largest, graph_.values[graph_.inputs[i].value].bytes.evaluate_integer(sizes_));
+  }
+  costs_.link = source_.link(largest, variant_->asks_offload);
   has_link_ = true;
 }
 
@@ -64,7 +71,7 @@ PlannedCall VariantPlanner::evaluate(std::shared_ptr<const LoweredPlan> plan) co
   call.held = memory.stashed;
   if (!schedule.transfers.empty()) {
     call.transfer_seconds =
-        TransferPlanner(graph_, sizes_, usage_, costs_, demands_).seconds(schedule, program);
+        TransferPlanner(graph_, sizes_, usage_, costs_, demands_).seconds(program);
   }
   call.seconds = seconds_of(*call.plan) + call.transfer_seconds;
   return call;
@@ -78,7 +85,7 @@ PlannedCall VariantPlanner::with_arena(PlannedCall call,
 }
 
 PlannedCall VariantPlanner::laid_out(PlannedCall call, Goal goal, Bytes enough) const {
-  if (!costs_.has_arena || call.peak - built_ < kSmallestArena) return call;
+  if (!costs_.has_arena || call.peak - built_ < smallest_arena(usage_)) return call;
   auto arena = plan_arena(graph_, call.plan->program, sizes_, usage_, costs_.scratch,
                           goal.less(built_).allowance(), std::max<Bytes>(enough - built_, 0));
   return with_arena(std::move(call), std::move(arena));
@@ -91,14 +98,19 @@ PlannedCall VariantPlanner::densest(const PlannedCall& call) const {
 std::optional<PlannedCall> VariantPlanner::preferred(Goal goal, bool is_dense) {
   if (goal.is_smallest()) return {};
   std::shared_ptr<const LoweredPlan> plan = variant_->preferred;
-  if (variant_->asks_offload) {
+  const bool streams = !usage_.streamed.empty();
+  // Where nothing is asked for, the search times the weights' transfers better.
+  if (streams && plan == variant_->keeping && !variant_->optimized.is_saved) return {};
+  if (variant_->asks_offload || streams) {
     connect_link();
     const TransferPlanner transfers(graph_, sizes_, usage_, costs_, demands_);
     // A rule names what to offload and a saved schedule says when, if the host has room for that.
-    if (Schedule runs = plan->schedule; runs.transfers.empty() || !transfers.fits_host(runs)) {
+    Schedule runs = plan->schedule;
+    const bool is_timed = !runs.transfers.empty() && transfers.fits_host(runs);
+    if (!is_timed || streams) {
+      const Homes homes = is_timed ? transfers.homes_of(runs) : transfers.demanded_homes();
       runs.transfers.clear();
-      plan = lowered_plan(graph_,
-                          transfers.place(std::move(runs), TransferPlanner::kAnyPeak).schedule);
+      plan = lowered_plan(graph_, transfers.placed(std::move(runs), homes));
     }
   }
   PlannedCall call = evaluate(std::move(plan));

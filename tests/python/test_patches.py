@@ -61,6 +61,7 @@ CODE = {
     "create_node": plain,
     "note_size": plain,
     "guard_identity": plain,
+    "create_guard": plain,
     "call_module": plain,
     "load_name": plain,
     "change_object": remember,

@@ -19,6 +19,7 @@ from lowtide._python_ops.invocation import Invocation
 from lowtide._python_ops.settings import Remembered, as_it_was
 from lowtide._python_ops.surroundings import Snapshot, Surroundings
 from lowtide._state import Precision, RandomState
+from lowtide._subclasses import rebuilt
 from lowtide._torch.dispatch import outside_transforms
 from lowtide._torch.dynamo import attribute_of
 
@@ -87,22 +88,30 @@ class EagerGraph:
 
     def run(self, inputs: Sequence[Any], wanted: Sequence[int], keep: Callable[..., Any]) -> Any:
         """`keep` of each of those results, by position. It runs no further than they need."""
-        values = dict(zip(self._inputs, self.boundary.nested(inputs), strict=True))
-        values |= self._constants
+        outlines = dict(zip(self._inputs, self.boundary.outlines, strict=True))
+        values = dict(self._constants)
+
+        def at_home(index: int) -> Any:
+            item = inputs[index]
+            return item.to(self.devices[index]) if isinstance(item, torch.Tensor) else item
+
+        def read(node: fx.Node) -> Any:  # Weights that are away come one op or layer at a time.
+            return rebuilt(outlines[node], at_home) if node in outlines else values[node]
+
         waiting = {self._returned[position] for position in wanted}
-        last_reader = {read: node for node in self._nodes for read in node.all_input_nodes}
+        last_reader = {used: node for node in self._nodes for used in node.all_input_nodes}
         kept = {}
         for node in self._nodes:
             if wanted and not waiting and len(wanted) < len(self._returned):
                 break
-            if node not in values:
-                values[node] = run_node(node, *fx.map_arg((node.args, node.kwargs), values.get))
+            if node not in values and node not in outlines:
+                values[node] = run_node(node, *fx.map_arg((node.args, node.kwargs), read))
             if node in waiting:
                 waiting.remove(node)
-                kept[node] = keep(values[node])
-            for read in (node, *node.all_input_nodes):
-                if last_reader.get(read, node) is node:
-                    del values[read]
+                kept[node] = keep(read(node))
+            for used in (node, *node.all_input_nodes):
+                if last_reader.get(used, node) is node:
+                    values.pop(used, None)
         return {position: kept[self._returned[position]] for position in wanted}
 
 
@@ -181,7 +190,7 @@ class Replay:
     def _working(self, inputs: list[Any]) -> list[Any]:
         updated = set(self.graph.updated)
         return [
-            item.to(device, copy=index in updated) if isinstance(item, torch.Tensor) else item
+            item.to(device, copy=True) if index in updated else item
             for index, (item, device) in enumerate(zip(inputs, self.graph.devices, strict=True))
         ]
 

@@ -153,6 +153,7 @@ def _plan(given: Any) -> PlanOutcome:
         measured_peak_bytes=optional("measured_peak_bytes"),
         unoptimized_peak_bytes=_field(given, "unoptimized_peak_bytes", int),
         predicted_seconds=_field(given, "predicted_seconds", float),
+        streamed_bytes=optional("streamed_bytes") or 0,
     )
 
 

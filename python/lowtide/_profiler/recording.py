@@ -140,6 +140,7 @@ class Recording:
             measured_peak_bytes=_step_memory(trace, self._called_at[snapshot.device]),
             unoptimized_peak_bytes=snapshot.report.unoptimized_peak_bytes,
             predicted_seconds=snapshot.report.predicted_seconds,
+            streamed_bytes=snapshot.report.streamed_bytes,
         )
         return dataclasses.replace(trace, plan=outcome)
 

@@ -78,6 +78,7 @@ class PlanOutcome:
     measured_peak_bytes: int | None  # None if the call's detail was dropped.
     unoptimized_peak_bytes: int
     predicted_seconds: float
+    streamed_bytes: int = 0  # What it fetched of weights.
 
 
 class Events(NamedTuple):

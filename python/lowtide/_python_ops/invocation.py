@@ -33,10 +33,20 @@ class Context(FunctionCtx):
         self.to_save = ()
 
 
+# Where a ctx holds a tensor: in an attribute, or at a position of a tuple or list that is one.
+HeldKey = tuple[str, int | None]
+_NOT_HELD = ("dirty_tensors", "non_differentiable")
+
+
 # These two are not methods, since a Function may give its ctx an attribute of any name.
-def held_tensors(context: Context) -> dict[int | str, torch.Tensor]:
-    """Saved tensors by position, and tensor attributes by name. Subclass weights are left out."""
-    held: dict[Any, Any] = {**dict(enumerate(context.to_save)), **vars(context)}
+def held_tensors(context: Context) -> dict[HeldKey, torch.Tensor]:
+    """Its saved tensors and those in its attributes. Subclass weights are left out."""
+    held: dict[HeldKey, Any] = {}
+    for name, item in vars(context).items():
+        if type(item) not in (tuple, list):
+            held[name, None] = item
+        elif name not in _NOT_HELD:
+            held |= {(name, position): part for position, part in enumerate(item)}
     weights = context._lowtide_weights
     return {
         key: item
@@ -46,11 +56,14 @@ def held_tensors(context: Context) -> dict[int | str, torch.Tensor]:
     }
 
 
-def replace_held(context: Context, key: int | str, tensor: torch.Tensor | None) -> None:
-    if isinstance(key, int):
-        context.to_save = (*context.to_save[:key], tensor, *context.to_save[key + 1 :])
-    else:
-        setattr(context, key, tensor)
+def replace_held(context: Context, key: HeldKey, tensor: torch.Tensor | None) -> None:
+    """A tuple or list is replaced by a new one, since copies of the ctx share it."""
+    name, position = key
+    value: Any = tensor
+    if position is not None:
+        items = getattr(context, name)
+        value = type(items)([*items[:position], tensor, *items[position + 1 :]])
+    setattr(context, name, value)
 
 
 @dataclass(frozen=True)

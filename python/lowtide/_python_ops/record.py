@@ -10,7 +10,7 @@ import torch
 
 from lowtide._errors import CaptureError, OpFailed
 from lowtide._profiler import measure_memory
-from lowtide._python_ops.invocation import Context, Invocation, as_tuple, held_tensors
+from lowtide._python_ops.invocation import Context, HeldKey, Invocation, as_tuple, held_tensors
 from lowtide._python_ops.sizes import features_of
 from lowtide._python_ops.surroundings import Snapshot, Surroundings
 from lowtide._python_ops.trial import copies_of, is_same, undone
@@ -43,7 +43,7 @@ class Record:
     non_differentiable: set[int]  # Among the tensor results.
     dirty: dict[int, int]  # From a tensor result to the operand that it is.
     written: list[int]  # Operands that change, declared or not.
-    lent: dict[int | str, int]  # From a key of held_tensors() to the carrier that it shows.
+    lent: dict[HeldKey, int]  # From a key of held_tensors() to the carrier that it shows.
     owned: list[TensorKind]  # The ctx's other tensors.
     owned_shapes: list[tuple[int, ...]]
     owned_features: list[int]
@@ -130,7 +130,7 @@ def record(
     changed = [
         i for i, pair in enumerate(zip(operands, first.operands, strict=True)) if not is_same(*pair)
     ]
-    lent: dict[int | str, int] = {}
+    lent: dict[HeldKey, int] = {}
     owned = []
     for key, saved in held_tensors(context).items():
         shown = [index for index, carrier in enumerate(carriers) if shows(saved, carrier)]

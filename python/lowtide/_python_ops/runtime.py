@@ -12,6 +12,7 @@ import torch
 from lowtide._errors import CaptureError, StaleGraph
 from lowtide._python_ops.invocation import (
     Context,
+    HeldKey,
     Invocation,
     as_tuple,
     call_backward,
@@ -34,7 +35,7 @@ class _Stash:
     the plan decides whether they are kept or rebuilt."""
 
     context: Context
-    loans: dict[int | str, tuple[_Layout, _Layout, bool]]  # Its layout, its carrier's, its flag.
+    loans: dict[HeldKey, tuple[_Layout, _Layout, bool]]  # Its layout, its carrier's, its flag.
     results: list[tuple[torch.Size, torch.dtype, torch.device] | None]
     operands: dict[int, tuple[torch.Size, torch.dtype]]  # By argument that gets a gradient.
 

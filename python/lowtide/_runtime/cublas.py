@@ -6,6 +6,7 @@ allocate one for each product instead.
 
 from __future__ import annotations
 
+import collections
 import threading
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -27,6 +28,12 @@ class _Prepared(threading.local):
 
 
 _prepared = _Prepared()
+_lasting: collections.Counter[torch.device] = collections.Counter()
+
+
+def lasting_bytes(device: torch.device) -> int:
+    """All that prepare_workspaces() has allocated there."""
+    return _lasting[device]
 
 
 def prepare_workspaces(tensors: Iterable[Any]) -> Workspaces:
@@ -54,7 +61,9 @@ def prepare_workspaces(tensors: Iterable[Any]) -> Workspaces:
         with measure_memory(device) as profile:
             _multiply(device)
     _prepared.passing[stream] = profile.peak_bytes >> 20 << 20  # Without the matrices.
-    return Workspaces(torch.cuda.memory_allocated(device) - before, _prepared.passing[stream])
+    lasting = torch.cuda.memory_allocated(device) - before
+    _lasting[device] += lasting
+    return Workspaces(lasting, _prepared.passing[stream])
 
 
 def _multiply(device: torch.device) -> None:

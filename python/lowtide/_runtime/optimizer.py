@@ -61,15 +61,23 @@ def _step_one(twin: optim.Optimizer, group: Group, weight: Tensor) -> None:
     twin.step()
 
 
-def _measure_workspace(optimizer: optim.Optimizer, group: Group, like: Tensor) -> float:
-    """What stepping one weight takes beside its state, as a multiple of the weight's size."""
+def probe_step(
+    optimizer: optim.Optimizer, group: Group, dtype: torch.dtype, device: torch.device
+) -> tuple[optim.Optimizer, Tensor]:
+    """A stand-in that has taken a step on a small weight of its own, and that weight."""
     twin = _stand_in(optimizer)
     twin.state = collections.defaultdict(dict)
-    weight = torch.ones(_PROBE_SHAPE, dtype=like.dtype, device=like.device, requires_grad=True)
+    weight = torch.ones(_PROBE_SHAPE, dtype=dtype, device=device, requires_grad=True)
     weight.grad = torch.ones_like(weight)
     if isinstance(twin, optim.Adagrad):  # It makes its state when it is constructed.
         twin.state = optim.Adagrad([{**group, "params": [weight], "param_names": ["probe"]}]).state
     _step_one(twin, group, weight)
+    return twin, weight
+
+
+def _measure_workspace(optimizer: optim.Optimizer, group: Group, like: Tensor) -> float:
+    """What stepping one weight takes beside its state, as a multiple of the weight's size."""
+    twin, weight = probe_step(optimizer, group, like.dtype, like.device)
     with measure_memory(like.device) as profile:
         _step_one(twin, group, weight)
     return profile.peak_bytes / weight.nbytes

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import weakref
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +10,6 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lowtide._capture.remote_weights import RemoteWeights
 from lowtide._errors import CaptureError, LowtideError
@@ -20,6 +18,7 @@ from lowtide._native import C
 from lowtide._options import LogLevel
 from lowtide._placement_settings import PlacementSettings
 from lowtide._runtime.free_memory import free_bytes
+from lowtide._runtime.moves import OptimizerState, move
 from lowtide._torch.pytree import tree_leaves
 
 
@@ -47,7 +46,7 @@ class Placement:
         self._limits: dict[str, int] = {}
         self.settled: dict[str, str] = {}  # A provider's name for each weight that has one.
         self._weights: dict[str, nn.Parameter] = {}  # During a call.
-        self._state = _OptimizerState() if settings else None
+        self._state = OptimizerState() if settings else None
 
     @contextlib.contextmanager
     def around(self, module: nn.Module, inputs: Any) -> Iterator[None]:
@@ -61,7 +60,7 @@ class Placement:
                 self._choose_home(self._settings, inputs)
             for buffer in module.buffers():
                 if buffer.device != self._home:
-                    _move(buffer, self._home)
+                    move(buffer, self._home)
             remote = RemoteWeights(self._remote_weights(), self._home)
             with remote.for_capture() if torch.is_grad_enabled() or not remote.ids else remote:
                 yield
@@ -92,7 +91,7 @@ class Placement:
         self._check_movable(list(moves))
         # What leaves a GPU makes room for what comes.
         for label in sorted(moves, key=lambda label: moves[label].type != "cpu"):
-            _move(self._weights[label], moves[label])
+            move(self._weights[label], moves[label])
             self._state.moved.add(id(self._weights[label]))
             self.settled[label] = wanted[label]
         self.settled |= wanted
@@ -149,36 +148,3 @@ class Placement:
                     f"{label} cannot move to another device, since it shares its memory with "
                     "another Parameter. Tie weights by using one Parameter in both places."
                 )
-
-
-def _move(tensor: torch.Tensor, device: torch.device) -> None:
-    """As Module.to does it: the tensor stays the object that ties and optimizers refer to."""
-    with torch.inference_mode(False):
-        data = tensor.data.to(device, copy=True)
-        gradient = tensor.grad if tensor.is_leaf else None
-        moved_gradient = None if gradient is None else gradient.detach().to(device)
-        tensor.data = data
-        tensor.grad = moved_gradient
-
-
-class _OptimizerState:
-    """Has the state that an optimizer holds for a weight follow it, before the next step."""
-
-    def __init__(self) -> None:
-        self.moved: set[int] = set()  # The ids of weights.
-        watcher = weakref.ref(self)
-
-        def before_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-            if (alive := watcher()) is not None and alive.moved:
-                alive._follow(optimizer)
-
-        weakref.finalize(self, register_optimizer_step_pre_hook(before_step).remove)
-
-    def _follow(self, optimizer: torch.optim.Optimizer) -> None:
-        for group in optimizer.param_groups:
-            counts_on_device = group.get("fused") or group.get("capturable")
-            for weight in group["params"]:
-                state = optimizer.state.get(weight, {}) if id(weight) in self.moved else {}
-                for key, value in state.items():
-                    if torch.is_tensor(value) and (key != "step" or counts_on_device):
-                        state[key] = value.to(weight.device)

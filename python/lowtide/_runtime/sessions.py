@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable
@@ -26,6 +27,7 @@ from lowtide._runtime.free_memory import FreeMemory
 from lowtide._runtime.kv_cache import UnusedCache
 from lowtide._runtime.optimizer import BackwardStepper
 from lowtide._runtime.placement import Placement
+from lowtide._total.residency import Residency
 
 _COST_OF_SEGMENTS = (
     "The step is then planned as segments, which takes somewhat more memory and host time than one "
@@ -35,18 +37,25 @@ _EAGER_BACKWARD = (
     "a backward pass ran in eager PyTorch, outside the budget: it is differentiated again or "
     "batched, or needs the gradient of an output that the graph leaves out"
 )
+_SHARE_OF_HOST = 0.5  # Of its free memory, for activations under offload="auto".
 
 
 class Sessions:
     """What all the graphs of one wrapper share."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, model: torch.nn.Module, options: Options) -> None:
         self.options = options
         self.log = Log(options.debug.log_level)
         self.budget = C.Budget(options.budget)
         self.asked = C.RecomputeOptions(options.plan, options.level)
         self.placement = Placement(options.placement, self.log)
-        self.offloader = C.Offloader(options.offload, host_share)
+        self.residency: Residency | None = None
+        if options.total is None:
+            self.offloader = C.Offloader(options.offload, host_share, _SHARE_OF_HOST)
+        else:
+            total = None if options.total == "auto" else options.total
+            self.residency = Residency(model, total, options.offload, self.budget, self.log)
+            self.offloader = self.residency.offloader
         self.stepper: BackwardStepper | None = None
         self.graphs = Graphs(self.log)
         self.caches = Caches(options.cache_dir)
@@ -74,6 +83,10 @@ class Sessions:
         self.unused_cache.begin_call(module, args, kwargs)
         if not self.has_read_free_memory:  # Capture asks the budget too.
             self.read_free_memory([*module.parameters()])
+
+    def in_eager(self) -> contextlib.AbstractContextManager[None]:
+        """For a call of the model that PyTorch runs."""
+        return self.residency.in_eager() if self.residency else contextlib.nullcontext()
 
     def region(self) -> Region:
         return Region(self.capture)
@@ -122,7 +135,8 @@ class Sessions:
     def read_free_memory(self, inputs: list[Any]) -> None:
         self.has_read_free_memory = True
         self.budget.set_workspaces(*prepare_workspaces(inputs))
-        if self._free_memory is not None:
+        is_limited = self.residency is not None and self.residency.home is not None
+        if self._free_memory is not None and not is_limited:
             self.budget.set_free_memory(self._free_memory.for_step(inputs))
 
     def run(

@@ -39,6 +39,11 @@ without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 _OLD_VMAP = torch._C.DispatchKeySet(torch._C._dispatch_key_parse("VmapMode"))
 
 
+def without_torch_function() -> Any:
+    """Neither a mode nor a subclass sees the calls inside."""
+    return torch._C.DisableTorchFunction()
+
+
 def has_modes() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 

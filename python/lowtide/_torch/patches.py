@@ -17,6 +17,7 @@ from unittest import mock
 import torch
 from torch._dynamo import guards, output_graph, pgo, side_effects, symbolic_convert, variables
 from torch._dynamo.variables import builder, functions, higher_order_ops, misc
+from torch._guards import Guard
 
 # It takes the function that it stands in for, and then that function's arguments.
 Replacement = Callable[..., Any]
@@ -49,6 +50,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {  # The owner, and the names of its mem
     "apply_autograd_function": (misc.AutogradFunctionVariable, "call_apply"),
     "note_size": (pgo, "update_automatic_dynamic"),
     "guard_identity": (guards.CheckFunctionManager, "id_ref"),
+    "create_guard": (Guard, "create"),
     "apply_function": (torch.autograd.Function, "apply"),
     "disable_pack_hooks": (torch.autograd.graph, "disable_saved_tensors_hooks"),
 }

@@ -79,6 +79,14 @@ CUresult cuMemFreeHost(void* address) {
   return result_of(cudaFreeHost(address));
 }
 
+CUresult cuMemHostRegister(void* address, std::size_t bytes, unsigned /*flags*/) {
+  return result_of(cudaHostRegister(address, bytes, 0));
+}
+
+CUresult cuMemHostUnregister(void* address) {
+  return result_of(cudaHostUnregister(address));
+}
+
 CUresult cuPointerGetAttribute(void* value, CUpointer_attribute attribute, CUdeviceptr address) {
   const auto lock = lock_device();
   if (attribute != CU_POINTER_ATTRIBUTE_DEVICE_POINTER) return CUDA_ERROR_NOT_SUPPORTED;

@@ -175,6 +175,8 @@ cudaError_t cudaFreeHost(void* address) {
 
 cudaError_t cudaHostRegister(void* address, std::size_t bytes, unsigned /*flags*/) {
   const auto lock = lock_device();
+  if (std::cmp_greater(bytes, settings().pinnable)) return fail(cudaErrorMemoryAllocation);
+  if (place_of(address) != Place::kPageable) return fail(cudaErrorHostMemoryAlreadyRegistered);
   register_host_memory(address, bytes);
   return cudaSuccess;
 }

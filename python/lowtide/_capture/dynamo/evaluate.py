@@ -12,7 +12,7 @@ from torch import fx
 
 from lowtide._capture.joint.symbols import SYMBOLIC
 from lowtide._capture.layers.site import LayerSite
-from lowtide._capture.remote_weights import weights_at_home
+from lowtide._capture.remote_weights import brought_home, weights_at_home
 from lowtide._state import Precision, preserved_randomness
 from lowtide._torch.autograd import set_grad_enabled
 from lowtide._torch.fake import unset_fake_temporarily
@@ -69,7 +69,7 @@ def evaluate(
     if any(values[node] is _LEFT_OUT for node in targets):
         values.clear()
         return evaluate(output_graph, wanted, precision)
-    return [values[item] if isinstance(item, fx.Node) else item for item in wanted]
+    return [brought_home(values[item]) if isinstance(item, fx.Node) else item for item in wanted]
 
 
 def _hint(size: Any) -> int | None:

@@ -23,7 +23,7 @@ from lowtide._capture.dynamo.messages import Messages
 from lowtide._capture.dynamo.varying_sizes import VaryingSizes
 from lowtide._capture.layers.calls import EqualLayers
 from lowtide._capture.markers import batch_norm, expect_branch
-from lowtide._capture.remote_weights import fake_at_home
+from lowtide._capture.remote_weights import fake_at_home, guard_anywhere
 from lowtide._capture.sources import forward_code, frames_of, refusal
 from lowtide._errors import CaptureError, SegmentEdge, VaryingLoop
 from lowtide._integrations.transformers import SUBSTITUTES
@@ -73,6 +73,7 @@ class Intercepts:
             "build_variable": layers.build,
             "wrap_value": self._wrap,
             "make_fake": self._make_fake,
+            "create_guard": guard_anywhere,
             "note_size": self._sizes.note_size,
             "create_node": fidelity.create_node,
             "change_object": self._change,

@@ -16,6 +16,7 @@ from typing import Any, cast
 
 import torch
 
+from lowtide._capture.remote_weights import may_move
 from lowtide._subclasses import is_wrapper
 from lowtide._torch.dispatch import dispatch_keys
 from lowtide._torch.dynamo import (
@@ -73,12 +74,11 @@ def _tensor(tensor: Any) -> tuple[Any, ...]:
     return (
         type(tensor),
         tensor.dtype,
-        tensor.device,
+        None if may_move(tensor) else (tensor.device, dispatch_keys(tensor)),
         tensor.shape,
         tensor.stride(),
         tensor.requires_grad,
         tensor.is_leaf,
-        dispatch_keys(tensor),
         [name for name in vars(tensor) if not name.startswith("_dynamo")],
         tensor.__tensor_flatten__() if is_wrapper(tensor) else None,
     )

@@ -36,6 +36,7 @@ function showPlan({ plan, curve }) {
     Budget: plan.budget_bytes,
     Predicted: plan.predicted_peak_bytes,
     Measured: plan.measured_peak_bytes,
+    "Weights fetched": plan.streamed_bytes || null,
   });
   if (curve.length) {
     drawCurve(byId("curve"), curve, plan);

@@ -12,6 +12,7 @@ from torch.autograd.function import once_differentiable
 
 from lowtide._python_ops.invocation import (
     Context,
+    HeldKey,
     as_tuple,
     call_backward,
     call_forward,
@@ -65,8 +66,8 @@ class _Shell:
     """One chunk's ctx without its tensors, which the whole call's holds where a plan sees them."""
 
     context: Context
-    arguments: dict[int | str, int]  # By key of held_tensors(): the argument that it is.
-    own: dict[int | str, tuple[int, torch.Size]]  # Its offset in the table for its key, its shape.
+    arguments: dict[HeldKey, int]  # By key of held_tensors(): the argument that it is.
+    own: dict[HeldKey, tuple[int, torch.Size]]  # Its offset in the table for its key, its shape.
 
 
 class InRowChunks(torch.autograd.Function):
@@ -75,7 +76,7 @@ class InRowChunks(torch.autograd.Function):
         chunks: RowChunks = ctx._forward_cls.chunks
         layout, count = chunks.layout, chunks.layout.count(arguments)
         results: list[Any] = []
-        tables: dict[int | str, list[torch.Tensor]] = {}
+        tables: dict[HeldKey, list[torch.Tensor]] = {}
         ctx.shells = []
         for start, size in chunks.ranges(count):
             given = layout.part(arguments, start, size)
@@ -155,7 +156,7 @@ def _added(
 
 
 def _emptied(
-    context: Context, given: list[Any], tables: dict[int | str, list[torch.Tensor]]
+    context: Context, given: list[Any], tables: dict[HeldKey, list[torch.Tensor]]
 ) -> _Shell:
     shell = _Shell(context, {}, {})
     for key, held in held_tensors(context).items():
@@ -172,7 +173,7 @@ def _emptied(
     return shell
 
 
-def _refilled(shell: _Shell, given: list[Any], tables: dict[int | str, torch.Tensor]) -> Context:
+def _refilled(shell: _Shell, given: list[Any], tables: dict[HeldKey, torch.Tensor]) -> Context:
     context = copy.copy(shell.context)
     for key, index in shell.arguments.items():
         item, is_needed = given[index], context.needs_input_grad[index]

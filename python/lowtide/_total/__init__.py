@@ -1,0 +1,1 @@
+"""`total_memory`: one limit for a model's weights, gradients, optimizer state and steps."""
