@@ -28,6 +28,7 @@ from lowtide._report import MemoryReport
 GIB = 1 << 30
 SMALL_CARD, LARGE_CARD, TINY_CARD, HOST = int(23.5 * GIB), 79 * GIB, 8 * GIB, 256 * GIB
 UNLIMITED_CARD = 4096 * GIB
+AUTO_SHARE = 0.97  # What total_memory="auto" takes of an empty card.
 TOKENS = 16_384
 LORA_SPEED, FULL_SPEED, CONTEXT_TIME, FITTING_TIME = 0.90, 0.85, 1.10, 1.005
 CONTEXTS = {LARGE_CARD: 500_000, SMALL_CARD: 150_000}
@@ -93,13 +94,9 @@ def card(nbytes: int) -> Iterator[None]:
     torch.cuda.reset_peak_memory_stats()
     with contextlib.ExitStack() as stack:
         if simulator.IS_ACTIVE:
-            stack.enter_context(simulator.changed(capacity=nbytes))
             stack.enter_context(mock.patch.object(_offload, "free_host_bytes", lambda: HOST))
-        else:
-            torch.cuda.set_per_process_memory_fraction(
-                min(nbytes / torch.cuda.mem_get_info()[1], 1)
-            )
-            stack.callback(torch.cuda.set_per_process_memory_fraction, 1.0)
+        torch.cuda.set_per_process_memory_fraction(min(nbytes / torch.cuda.mem_get_info()[1], 1))
+        stack.callback(torch.cuda.set_per_process_memory_fraction, 1.0)
         yield
 
 
@@ -113,7 +110,8 @@ def train(
     """The last step is timed. In a dry run the host's update is left out, as it would fill pages."""
     with card(card_bytes):
         model = make_model()
-        wrapper = ORTModule(model, total_memory="auto") if is_total else ORTModule(model.cuda())
+        total = int(card_bytes * AUTO_SHARE) if is_total else None
+        wrapper = ORTModule(model if is_total else model.cuda(), total_memory=total)
         trained = [weight for weight in wrapper.parameters() if weight.requires_grad]
         optimizer = torch.optim.AdamW(trained, fused=True)
         loss_of = make_loss()
@@ -254,10 +252,10 @@ TRIALS = {trial.__name__: trial for trial in (lora, full, flux, context, fits, u
 def main() -> int:
     parser = reporting.make_parser(__doc__)
     parser.set_defaults(full=True)
-    options = reporting.start(parser, tuple(TRIALS))
     verdicts = reporting.Verdicts()
-    for name in options.names:
-        TRIALS[name](verdicts)
+    with simulator.changed(capacity=UNLIMITED_CARD):  # PyTorch reads it once. Runs get a part.
+        for name in reporting.start(parser, tuple(TRIALS)).names:
+            TRIALS[name](verdicts)
     return verdicts.finish()
 
 

@@ -120,6 +120,8 @@ std::vector<at::Tensor> Call::resume(std::vector<c10::IValue> inputs, bool needs
 void Call::run_forward(std::vector<c10::IValue> inputs, bool runs_steps) {
   const Program& program = *program_;
   const auto turn = static_cast<int>(program.backward_begin);
+  std::optional<ReservedCap> cap;  // A call that is resumed runs inside backward.
+  if (state_.most_reserved) cap.emplace(executable_->planned, *state_.most_reserved);
   Frame frame(*executable_, program, state_);
   GraphPass graphs(state_.graphs.get(), frame);
   for (int s = 0; std::cmp_less(s, program.steps.size()); ++s) {

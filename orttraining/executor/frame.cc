@@ -12,6 +12,7 @@
 #include "orttraining/executor/kernel_scope.h"
 #include "orttraining/executor/stopwatch.h"
 #include "orttraining/executor/tensors.h"
+#include "orttraining/memory/reserved_cap.h"
 #include "orttraining/memory/workspace_meter.h"
 #include "orttraining/offload/offloader.h"
 #include "orttraining/profiler/phase.h"
@@ -323,6 +324,9 @@ void Frame::dispatch(const Step& step) {
 }
 
 void Frame::dispatch_and_measure(const Step& step) {
+  // Its workspace is only a guess so far, and passing the limit once is better than failing.
+  std::optional<ReservedCap> lifted;
+  if (state_.most_reserved && !may_run_again(step)) lifted.emplace(executable_.planned, INT64_MAX);
   const WorkspaceMeter meter(executable_.planned);
   const Stopwatch watch(executable_.planned);
   dispatch(step);

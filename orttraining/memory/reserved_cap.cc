@@ -65,7 +65,7 @@ ReservedCap::~ReservedCap() {
 Bytes ReservedCap::uncapped_bytes(c10::Device device) {
   const std::scoped_lock lock(cards().mutex);
   const Card& card = card_of(device);
-  return static_cast<Bytes>(card.own * card.bytes);
+  return card.own < 1 ? static_cast<Bytes>(card.own * card.bytes) : INT64_MAX;
 }
 
 }  // namespace lowtide

@@ -174,7 +174,9 @@ class BudgetPlanner::State {
     const Bytes working =
         first.peak -
         simulate(graph_, lower(graph_, first.schedule), sizes_, usage_, costs_.scratch).stashed;
-    return transfers_.choose_homes(without_transfers(source(capacity + working)), load);
+    const Schedule best = without_transfers(source(capacity + working));
+    return transfers_.more_homes(transfers_.more_homes(transfers_.demanded_homes(), best, load),
+                                 order, load);
   }
 
   static Schedule without_transfers(BudgetPlan plan) {

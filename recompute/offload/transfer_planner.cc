@@ -113,8 +113,7 @@ Bytes TransferPlanner::capacity(const Schedule& schedule, double load) const {
 
 // The storages that wait longest go first. Each is stored after the one before it and fetched ahead
 // of it, and is taken if both copies then still fit in their passes.
-Homes TransferPlanner::choose_homes(const Schedule& schedule, double load) const {
-  Homes homes = demanded_homes();
+Homes TransferPlanner::more_homes(Homes homes, const Schedule& schedule, double load) const {
   Homes possible = homes;
   for (ValueId v = 0; std::cmp_less(v, possible.size()); ++v) {
     if (is_choice(v)) possible[v] = Home::kBetweenPasses;
@@ -125,14 +124,14 @@ Homes TransferPlanner::choose_homes(const Schedule& schedule, double load) const
   const std::vector<double>& times = gaps.times;
   const double forward = times[gaps.turn];
   std::vector<Gap> waiting = gaps.all;
-  std::erase_if(waiting, [](const Gap& gap) {
-    return gap.kind != Gap::Kind::kActivation || !gap.is_fetched;
+  std::erase_if(waiting, [&](const Gap& gap) {
+    return gap.kind != Gap::Kind::kActivation || !gap.is_fetched || !gaps.spans_turn(gap);
   });
   std::ranges::stable_sort(waiting, {}, [&](const Gap& gap) {
     return (times[gap.idle] * (times.back() - forward)) - (times[gap.needed] * forward);
   });
 
-  Bytes room = costs_.link.capacity - host_bytes(homes);
+  Bytes room = capacity(schedule, load) - host_bytes(homes);
   double stored = 0;              // When the latest store ends.
   double fetched = times.back();  // When the latest fetch must begin.
   for (const Gap& gap : waiting) {

@@ -27,8 +27,8 @@ class TransferPlanner {
   // In these two, `load` is a multiple of what the link can carry unnoticed beside the weights.
   // The bytes of activations that could be offloaded from a schedule, within the host's capacity.
   [[nodiscard]] Bytes capacity(const Schedule& schedule, double load) const;
-  // The demanded homes, and of what the schedule stashes, as much as the link and the host take.
-  [[nodiscard]] Homes choose_homes(const Schedule& schedule, double load) const;
+  // `homes`, and of what the schedule stashes, as much more as the link and the host take.
+  [[nodiscard]] Homes more_homes(Homes homes, const Schedule& schedule, double load) const;
   [[nodiscard]] Bytes host_bytes(const Homes& homes) const;
 
   // See Timetable::ladder(). In these two, the schedule has no transfers.

@@ -1,9 +1,11 @@
 import contextlib
+import functools
 import gc
 import os
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 import simulator
 
@@ -12,6 +14,10 @@ os.environ["USE_HUB_KERNELS"] = "0"
 # The scripts that tests start import the same helpers as the tests do.
 _PATHS = [os.environ.get("PYTHONPATH"), os.path.dirname(simulator.__file__)]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _PATHS))
+_FOUR_BIT_OPS = (
+    *("quantize_4bit", "dequantize_4bit", "gemm_4bit"),
+    *("quantize_blockwise", "dequantize_blockwise"),
+)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -39,6 +45,23 @@ def simulate():
     """`simulate(name=value)` changes a setting of the simulated GPU until the test ends."""
     with contextlib.ExitStack() as changes:
         yield lambda **values: changes.enter_context(simulator.changed(**values))
+
+
+@pytest.fixture
+def four_bit_kernels():
+    """The simulated GPU cannot run the kernels of bitsandbytes, so there its CPU's give the values."""
+    pytest.importorskip("bitsandbytes")
+    library = torch.library.Library("bitsandbytes", "IMPL")
+
+    def on_the_cpu(op, *args, **kwargs):
+        args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.cpu, (args, kwargs))
+        return tree_map_only(torch.Tensor, torch.Tensor.cuda, op(*args, **kwargs))
+
+    for name in _FOUR_BIT_OPS if simulator.IS_ACTIVE else ():
+        op = getattr(torch.ops.bitsandbytes, name).default
+        library.impl(name, functools.partial(on_the_cpu, op), "CUDA", allow_override=True)
+    yield
+    library._destroy()
 
 
 @pytest.fixture

@@ -205,7 +205,7 @@ def test_each_versions_sample_follows_the_schema(name):
         ["BiasGelu+:1:-2"],
         [1],
         {},
-        {"version": 3},
+        {"version": 4},
         {"version": 1, "segments": []},
         {"version": 2, "segments": [{"rules": []}]},
         {"version": 2, "checkpoints": [-1]},

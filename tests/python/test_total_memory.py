@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import gc
 import json
+import weakref
 import logging
 import pickle
 from pathlib import Path
@@ -26,7 +28,7 @@ from streaming import (
     with_lora,
     within,
 )
-from twins import Net, mlp
+from twins import EVERYTHING, Net, mlp
 
 TESTS = Path(__file__).parents[1]
 cuda = pytest.mark.cuda
@@ -222,7 +224,7 @@ def test_moving_the_wrapper_moves_no_weight():
 
 @cuda
 def test_a_weight_that_changes_before_backward_is_an_error():
-    wrapper = ORTModule(wide(), total_memory=LIMIT, plan={"version": 1, "layerwise": 1})
+    wrapper = ORTModule(wide(), total_memory=LIMIT, plan=EVERYTHING)
     loss = wide_loss(wrapper, 0)
     for block in wrapper.blocks:
         block[0].weight.data.mul_(2)
@@ -324,6 +326,22 @@ def test_what_cannot_be_streamed_is_refused_by_name():
     model.blocks[1][0].weight = nn.Parameter(model.blocks[0][0].weight.data)
     with pytest.raises(LowtideError, match="shares its memory"):
         ORTModule(model, total_memory=LIMIT)(rows(0))
+
+
+@cuda
+def test_all_memory_goes_with_the_wrapper():
+    def allocated():
+        gc.collect()
+        return torch.cuda.memory_allocated()
+
+    train_wide(ORTModule(wide(1), total_memory="1GiB"))  # It leaves cuBLAS's workspaces.
+    before = allocated()
+    wrapper = ORTModule(wide(), total_memory=3 * LIMIT)
+    train_wide(wrapper)
+    storages = [weakref.ref(weight.untyped_storage()) for weight in wrapper.parameters()]
+    del wrapper
+    assert allocated() == before
+    assert not any(storage() is not None for storage in storages)
 
 
 def test_without_a_gpu_it_has_no_effect(caplog):

@@ -18,6 +18,7 @@ from lowtide._python_ops.runtime import PythonOp
 from lowtide._python_ops.sizes import Formula, features_of, fit
 from lowtide._python_ops.surroundings import Surroundings
 from lowtide._python_ops.trial import undone
+from lowtide._runtime.cublas import passing_bytes
 from lowtide._state import Precision
 from lowtide._torch.fake import FakeTensor, active_fake_mode, assume_true, detect_fake_mode
 
@@ -170,7 +171,15 @@ class _Emitter:
         results = [*map(self.recorder.new_root, made)]
         node = self.recorder.emit("lowtide.python_backward", arguments, results)
         # A guess, until a step has run: a backward is never tried out, as it may have effects.
-        node.scratch = 2 * (self._scratch + operand_bytes(made))
+        node.scratch = 2 * (self._scratch + operand_bytes(made)) + _unpacking_bytes(saved, made)
+
+
+def _unpacking_bytes(saved: Sequence[Any], made: Sequence[Any]) -> Any:
+    """A quantized weight that forward multiplies as it is, backward unpacks for a plain product."""
+    packed = [item for item in saved if item.dtype == torch.uint8 and item.dim() == 2]
+    if not packed or not made:
+        return 0
+    return 2 * made[0].dtype.itemsize * operand_bytes(packed) + passing_bytes(made[0].device)
 
 
 class _StandIn(torch.autograd.Function):

@@ -36,6 +36,12 @@ def lasting_bytes(device: torch.device) -> int:
     return _lasting[device]
 
 
+def passing_bytes(device: torch.device) -> int:
+    """What one product takes there, as far as prepare_workspaces() has found out."""
+    known = (size for stream, size in _prepared.passing.items() if stream.device == device)
+    return max(known, default=0)
+
+
 def prepare_workspaces(tensors: Iterable[Any]) -> Workspaces:
     """Allocates the lasting workspaces of a step now, on the first GPU that holds one of these.
 

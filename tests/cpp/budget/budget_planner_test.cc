@@ -158,7 +158,7 @@ TEST(BudgetPlanner, KeepsBudgetsAndDemandsOnRandomGraphs) {
   }
 }
 
-TEST(BudgetPlanner, KeepsItsPromisesWithOffloadAndSteppedWeights) {
+TEST(BudgetPlanner, KeepsItsPromisesWithOffloadAndWithSteppedOrStreamedWeights) {
   int helped = 0;
   for (int seed = 0; seed < 60; ++seed) {
     SCOPED_TRACE(seed);
@@ -166,6 +166,7 @@ TEST(BudgetPlanner, KeepsItsPromisesWithOffloadAndSteppedWeights) {
     const Graph graph = random_graph(4 + seed / 2, seed);
     Usage usage = random_usage(dice);
     if (dice.one_in(3)) usage.stepping = {.inputs = {false, true, false}, .workspace = 1.5};
+    if (seed % 3 == 1) usage.streamed = {false, true, dice.one_in(2)};
     std::vector<Demand> demands(graph.values.size());
     for (Demand& demand : demands) {
       if (seed % 4 == 0 && dice.one_in(6)) demand = Demand::kOffload;
@@ -175,7 +176,9 @@ TEST(BudgetPlanner, KeepsItsPromisesWithOffloadAndSteppedWeights) {
     costs.link = {.capacity = 512 << dice.below(5), .store_rate = rate, .fetch_rate = rate};
     const Bindings sizes = complete_bindings(graph);
     BudgetPlanner planner(graph, sizes, usage, costs, demands);
-    BudgetPlanner without(graph, sizes, usage, costs_of(graph));
+    CostTable without_host = costs;
+    without_host.link.capacity = 0;
+    BudgetPlanner without(graph, sizes, usage, without_host);
     BudgetPlan previous = planner.smallest();
     ASSERT_THROW(planner.plan(previous.peak - 1), BudgetError);
     for (Bytes budget = previous.peak; budget < planner.plan(kUnlimited).peak + 90; budget += 90) {
@@ -184,7 +187,11 @@ TEST(BudgetPlanner, KeepsItsPromisesWithOffloadAndSteppedWeights) {
       ASSERT_LE(plan.peak, budget);
       ASSERT_GE(plan.peak, previous.peak);
       ASSERT_LE(plan.seconds, previous.seconds);
-      ASSERT_LE(std::ssize(plan.schedule.transfers) * kHostAlignment, costs.link.capacity);
+      std::set<ValueId> offloaded;
+      for (const Transfer& transfer : without_streaming(graph, plan.schedule).transfers) {
+        offloaded.insert(transfer.storage);
+      }
+      ASSERT_LE(std::ssize(offloaded) * kHostAlignment, costs.link.capacity);
       if (seed % 4 != 0 && budget >= without.smallest().peak) {
         ASSERT_LE(plan.seconds, without.plan(budget).seconds);
         helped += static_cast<int>(plan.seconds < without.plan(budget).seconds);

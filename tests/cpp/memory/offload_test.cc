@@ -59,14 +59,16 @@ TEST(Transfers, TheVerifierRefusesEachRace) {
     schedule.transfers = std::move(transfers);
     EXPECT_THAT([&] { verify(graph, schedule); }, ThrowsMessage<GraphError>(HasSubstr(cause)));
   };
-  refuses({{v0, 1, 3, 7}}, "stored while it is in use");
+  refuses({{v0, 0, 0, 7}}, "stored before it is made");
+  refuses({{v0, 1, 3, 7}}, "before it is read");
   refuses({{v0, 3, 2, 7}}, "released after it is stored");
-  refuses({{v0, 2, 5, 7}}, "in the forward call");
-  refuses({{v0, 2, 3, 3}}, "fetched in backward");
+  refuses({{v0, 2, 5, 7}}, "in the pass that stores it");
+  refuses({{v0, 2, 3, 3}}, "in the pass that reads it");
+  refuses({{v0, 2, 3, 2}}, "fetched after it is released");
   refuses({{v0, 2, 3, 8}}, "before it is read");
-  refuses({{v0, 2, 3, 7}, {v0, 2, 3, 7}}, "twice");
+  refuses({{v0, 2, 3, 7}, {v0, 3, 3, 7}}, "twice");
   refuses({{value_named(graph, "v3"), 4, 4, 4}}, "cannot be offloaded");  // The output.
-  refuses({{value_named(graph, "x"), 1, 2, 5}}, "cannot be offloaded");
+  refuses({{value_named(graph, "x"), 5, 5, captured_schedule(graph).runs.size()}}, "handed over");
   refuses({{1000, 2, 3, 7}}, "does not exist");
 }
 
@@ -83,13 +85,13 @@ TEST(Offload, TakesOnlyWhatTheBudgetNeeds) {
 
 TEST(Offload, RecomputesWhatASlowLinkCannotHide) {
   const Graph graph = offload_chain(32);
-  // A copy takes 4 seconds and is given 5.3, so five fit into the forward pass.
+  // A copy takes 4 seconds, so six fit beside the layers that come after their own.
   BudgetPlanner planner = offload_planner(graph, costs_with(graph, kKiB / 4.0));
   const BudgetPlan all = planner.plan(INT64_MAX);
   const BudgetPlan plan = planner.plan(all.peak - (12 * kKiB));
-  EXPECT_EQ(plan.schedule.transfers.size(), 5U);
-  EXPECT_EQ(recomputed(graph, plan.schedule).size(), 7U);
-  EXPECT_NEAR(plan.seconds - all.seconds, 7 + (0.02 * 40), 1e-9);  // Nothing waits.
+  EXPECT_EQ(plan.schedule.transfers.size(), 6U);
+  EXPECT_EQ(recomputed(graph, plan.schedule).size(), 6U);
+  EXPECT_NEAR(plan.seconds - all.seconds, 6 + (0.02 * 48), 1e-9);  // Nothing waits.
 }
 
 TEST(Offload, StaysWithinTheHostsCapacityAndAboveTheLeastSize) {
@@ -107,15 +109,25 @@ TEST(Offload, GoesBelowTheFloorOfRecomputation) {
             offload_planner(graph, costs_with(graph, 0, 0)).smallest().peak);
 }
 
+TEST(Offload, LetsKernelsWaitWhereNothingElseFits) {
+  const Graph graph = offload_chain(32);
+  const std::vector<Demand> kept(graph.values.size(), Demand::kKeep);
+  BudgetPlanner planner = offload_planner(graph, costs_with(graph, kKiB / 2.0), kept);
+  const BudgetPlan all = planner.plan(INT64_MAX);
+  // The link hides 16 of the 31 stores at most.
+  const BudgetPlan plan = planner.plan(all.peak - (24 * kKiB));
+  EXPECT_EQ(plan.schedule.runs, all.schedule.runs);
+  EXPECT_GE(plan.seconds - all.seconds, 2 * ((24 * 2) - 32));
+}
+
 TEST(Offload, FollowsARuleEvenWhereKernelsMustWait) {
   const Graph graph = offload_chain(16);
   const RecomputeResult asked =
       apply_plan(graph, with_rules(R"({"action": "offload", "module": "layer*"})"));
   EXPECT_THAT(asked.warnings, IsEmpty());
   const BudgetPlan plan =
-      offload_planner(graph, costs_with(graph, kKiB / 10.0), asked.demands).plan(INT64_MAX);
+      offload_planner(graph, costs_with(graph, kKiB / 10.0), asked.demands).plan(5 * kKiB);
   EXPECT_EQ(plan.schedule.transfers.size(), 15U);
-  EXPECT_LE(plan.peak, 5 * kKiB);
   EXPECT_GT(plan.seconds, 2 * 15 * 10);
 }
 

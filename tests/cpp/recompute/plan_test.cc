@@ -118,8 +118,8 @@ TEST(RuleForm, BothFormsAreWrittenAsTheyWereRead) {
 
 TEST(RuleForm, FaultsPointAtTheKeyOrValue) {
   EXPECT_THAT(fault("{}"), HasSubstr(R"(p:1:1: the key "version" is missing)"));
-  EXPECT_THAT(fault(R"({"offload": 1, "version": 3})"),
-              HasSubstr("p:1:27: the plan has version 3"));
+  EXPECT_THAT(fault(R"({"offload": 1, "version": 4})"),
+              HasSubstr("p:1:27: the plan has version 4"));
   EXPECT_THAT(fault(R"({"version": "1"})"), HasSubstr("must be an integer, not a string"));
   EXPECT_THAT(fault(R"({"version": 1, "rule": []})"), HasSubstr(R"(p:1:16: unknown key "rule")"));
   EXPECT_THAT(fault(R"({"version": 1, "version": 1})"), HasSubstr("appears twice"));

@@ -3,6 +3,7 @@
 import copy
 import sys
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -11,8 +12,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
+import streaming
 from heads import language_model, logits_bytes, tokens
-from lowtide import BudgetError, ORTModule, profile_memory
+from lowtide import BudgetError, LowtideError, ORTModule, profile_memory
 from twins import Net, assert_same, mlp
 
 
@@ -208,7 +210,30 @@ def a_refused_rank_finishes_its_collectives():
         wrapped(*tokens())[0].backward()
 
 
+def frozen_weights_are_streamed():
+    """Each rank starts with other weights, so DDP's first broadcast has to reach all of them."""
+
+    def trained(total_memory):
+        model = streaming.with_lora(streaming.llama())
+        with torch.no_grad():
+            for weight in model.parameters():
+                weight.mul_(1 + dist.get_rank())
+        wrapped = ORTModule(model, total_memory=total_memory).cuda()
+        parallel = DistributedDataParallel(wrapped, device_ids=[0])
+        streaming.train(parallel, lambda m, seed: streaming.language_loss(m, seed + dist.get_rank()))
+        return wrapped
+
+    expected = streaming.state_of(trained(None))
+    with streaming.within(streaming.LIMIT):
+        wrapped = trained(streaming.LIMIT)
+    streaming.assert_streamed(wrapped)
+    torch.testing.assert_close(streaming.state_of(wrapped), expected, rtol=0, atol=2e-5)
+    with pytest.raises(LowtideError, match="Only frozen weights can be streamed"):
+        DistributedDataParallel(ORTModule(streaming.llama(), total_memory=streaming.LIMIT))
+
+
 SCENARIOS = {
+    "streamed": [frozen_weights_are_streamed],
     "ddp": [
         ranks_plan_differently,
         unused_and_tied_weights,

@@ -9,7 +9,7 @@ import pytest
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("group", ["ddp", "fsdp"])
+@pytest.mark.parametrize("group", ["ddp", "fsdp", pytest.param("streamed", marks=pytest.mark.cuda)])
 def test_two_ranks(group):
     here = Path(__file__).parent
     paths = [str(here.parent), *filter(None, [os.environ.get("PYTHONPATH")])]

@@ -85,7 +85,7 @@ def test_38_lightning(tmp_path, device):
     assert_trains_alike(Regression(), train, 4)
 
 
-@pytest.mark.real_gpu("cannot run the kernels of bitsandbytes")
+@pytest.mark.usefixtures("four_bit_kernels")
 def test_qlora_in_four_bits(tmp_path, device):
     peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
     pytest.importorskip("bitsandbytes")
