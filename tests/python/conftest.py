@@ -65,6 +65,15 @@ def four_bit_kernels():
 
 
 @pytest.fixture
+def trl_kernels(monkeypatch):
+    """Triton's kernels have no values on the simulated GPU, so there TRL takes its plain ones."""
+    head = pytest.importorskip("trl.kernels.chunked_logprob")
+    if simulator.IS_ACTIVE:
+        monkeypatch.setattr(head, "_TRITON_AVAILABLE", False)
+        monkeypatch.setattr("trl.trainer.utils.is_triton_available", lambda: False)
+
+
+@pytest.fixture
 def card():
     """`card(bytes)` leaves PyTorch's allocator that much beyond what it has reserved now."""
 

@@ -18,9 +18,9 @@ VOCABULARY = 1024
 def llama(layers=6, **settings):
     """150 MiB of weights, on the CPU."""
     torch.manual_seed(0)
-    sizes = {"hidden_size": 768, "intermediate_size": 2048, "num_attention_heads": 12}
+    sizes = {"hidden_size": 768, "intermediate_size": 2048, "vocab_size": VOCABULARY}
     config = transformers.LlamaConfig(
-        num_hidden_layers=layers, num_key_value_heads=4, vocab_size=VOCABULARY, **sizes | settings
+        num_hidden_layers=layers, num_attention_heads=12, num_key_value_heads=4, **sizes | settings
     )
     return transformers.LlamaForCausalLM(config).train()
 

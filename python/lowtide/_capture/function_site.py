@@ -159,9 +159,8 @@ class _Emitter:
         node.results += [
             None if i in record.dirty else recorder.new_root(r) for i, r in enumerate(results)
         ]
-        node.scratch = self._scratch = (
-            operand_bytes(operands) * math.ceil(record.workspace * 16) // 16
-        )
+        self._scratch = operand_bytes(operands) * math.ceil(record.workspace * 16) // 16
+        node.scratch = self._scratch + record.library_workspace
         allowed = verdict(self._site.name)
         node.random = True  # Whatever it drew at capture, it may draw next time.
         node.effect = not (record.repeats if allowed is None else allowed)
@@ -171,7 +170,9 @@ class _Emitter:
         results = [*map(self.recorder.new_root, made)]
         node = self.recorder.emit("lowtide.python_backward", arguments, results)
         # A guess, until a step has run: a backward is never tried out, as it may have effects.
-        node.scratch = 2 * (self._scratch + operand_bytes(made)) + _unpacking_bytes(saved, made)
+        node.scratch = 2 * (self._scratch + operand_bytes(made)) + max(
+            _unpacking_bytes(saved, made), self._site.record.library_workspace
+        )
 
 
 def _unpacking_bytes(saved: Sequence[Any], made: Sequence[Any]) -> Any:

@@ -14,6 +14,7 @@ from lowtide._python_ops.invocation import Context, HeldKey, Invocation, as_tupl
 from lowtide._python_ops.sizes import features_of
 from lowtide._python_ops.surroundings import Snapshot, Surroundings
 from lowtide._python_ops.trial import copies_of, is_same, undone
+from lowtide._runtime.cublas import passing_bytes
 from lowtide._state import host_random_state, preserved_randomness
 from lowtide._torch.dispatch import is_alias_of
 
@@ -48,6 +49,7 @@ class Record:
     owned_shapes: list[tuple[int, ...]]
     owned_features: list[int]
     workspace: float  # What forward allocates and frees again, per byte of its operands.
+    library_workspace: int  # The same for cuBLAS, whose share does not grow with the sizes.
     has_effects: bool  # It changes a buffer, prints, or draws from a generator outside PyTorch.
     written_names: set[str]  # In its surroundings.
     left_behind: Snapshot | None  # Its surroundings after a run, if that changes them.
@@ -99,6 +101,7 @@ class _Run:
     result: Any
     changed_state: bool
     workspace: int
+    library_workspace: int
     written_names: set[str]
     left_behind: Snapshot | None
     counted_writes: list[int]  # Operands whose version has changed, even if their values have not.
@@ -151,6 +154,7 @@ def record(
         owned_shapes=[tuple(tensor.shape) for tensor in owned],
         owned_features=features_of(operands),
         workspace=first.workspace / max(operand_bytes(operands), 1),
+        library_workspace=first.library_workspace,
         has_effects=first.changed_state,
         written_names=first.written_names,
         left_behind=first.left_behind,
@@ -194,7 +198,10 @@ def _run(invocation: Invocation, operands: list[Any], buffers: Sequence[torch.Te
     writes = [i for i, item in enumerate(copies) if getattr(item, "_version", None) != versions[i]]
     workspace = profile.peak_bytes - profile.net_bytes
     names = {name for _, name, _ in places}
-    return _Run(copies, context, result, changed_state, workspace, names, left_behind, writes)
+    devices = {item.device for item in copies if isinstance(item, torch.Tensor)}
+    library = max((size for size in map(passing_bytes, devices) if size <= workspace), default=0)
+    workspaces = workspace - library, library
+    return _Run(copies, context, result, changed_state, *workspaces, names, left_behind, writes)
 
 
 def _position(tensor: torch.Tensor, items: Sequence[Any]) -> int:

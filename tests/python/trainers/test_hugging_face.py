@@ -131,7 +131,7 @@ def sentences(start, stop):
     ]
 
 
-@pytest.mark.real_gpu("has no values for the Triton kernels of TRL's head")
+@pytest.mark.usefixtures("trl_kernels")
 def test_trl_supervised_fine_tuning(tmp_path, device):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
 
@@ -145,7 +145,7 @@ def test_trl_supervised_fine_tuning(tmp_path, device):
     compare(tiny_models.build("llama"), train, 8, device)
 
 
-@pytest.mark.real_gpu("has no values for the Triton kernels of TRL's head")
+@pytest.mark.usefixtures("trl_kernels")
 def test_trl_preference_tuning(tmp_path, device):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
     model = tiny_models.build("llama")

@@ -4,9 +4,10 @@ import pytest
 import torch
 import transformers
 
+import tiny_models
 from lowtide import ORTModule
-from test_hugging_face import sentences, tokenizer
-from streaming import LIMIT, MIB, VOCABULARY, assert_streamed, llama, state_of, with_lora, within
+from test_hugging_face import SETTINGS, sentences, tokenizer
+from streaming import LIMIT, assert_like_resident, VOCABULARY, assert_streamed, llama, state_of, with_lora, within
 
 pytestmark = [pytest.mark.slow, pytest.mark.cuda]
 
@@ -69,33 +70,39 @@ def test_qlora(tmp_path):
     assert_resumes_like_resident(loaded, tmp_path, plan={"version": 3, "streamed": packed})
 
 
-@pytest.mark.simulated
-@pytest.mark.parametrize("name", ["sft", "dpo", "grpo"])
-def test_trl_keeps_the_limit(name, tmp_path, simulate):
-    """A dry run, since the simulator has no values for the Triton kernels of TRL's head."""
+def supervised(trl, model, settings, **given):
+    return trl.SFTTrainer(model, trl.SFTConfig(**settings), **given)
+
+
+def preference(trl, model, settings, **given):
+    return trl.DPOTrainer(model, None, trl.DPOConfig(**settings), **given)
+
+
+def group_relative(trl, model, settings, **given):
+    def reward(completions, **_):
+        return [float(sum(map(ord, text)) % 7) for text in completions]
+
+    config = trl.GRPOConfig(num_generations=2, max_completion_length=3, **settings)
+    return trl.GRPOTrainer(model, reward, config, **given)
+
+
+@pytest.mark.usefixtures("trl_kernels")
+@pytest.mark.parametrize(
+    ("make", "columns"),
+    [
+        (supervised, ["text"]),
+        (preference, ["prompt", "chosen", "rejected"]),
+        (group_relative, ["prompt"]),
+    ],
+)
+def test_trl(make, columns, tmp_path):
     trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
-    simulate(is_dry=True)
-    texts, settings = sentences(0, 12), {"output_dir": tmp_path, "max_steps": 2, "report_to": []}
-    settings |= {"per_device_train_batch_size": 2, "save_strategy": "no", "disable_tqdm": True}
-    make, columns = {
-        "sft": (lambda m, **k: trl.SFTTrainer(m, trl.SFTConfig(**settings), **k), ["text"]),
-        "dpo": (
-            lambda m, **k: trl.DPOTrainer(m, None, trl.DPOConfig(**settings), **k),
-            ["prompt", "chosen", "rejected"],
-        ),
-        "grpo": (
-            lambda m, **k: trl.GRPOTrainer(
-                m,
-                lambda completions, **_: [float(len(text)) for text in completions],
-                trl.GRPOConfig(num_generations=2, max_completion_length=3, **settings),
-                **k,
-            ),
-            ["prompt"],
-        ),
-    }[name]
-    data = datasets.Dataset.from_dict(dict.fromkeys(columns, texts))
-    limit = LIMIT + 256 * MIB  # Triton tunes each kernel in a buffer of that size.
-    with within(limit):
-        wrapper = ORTModule(with_lora(llama(layers=16)), total_memory=limit)
-        make(wrapper, train_dataset=data, processing_class=tokenizer()).train()
-    assert_streamed(wrapper)
+    texts = {name: sentences(4 * i, 4 * i + 6) for i, name in enumerate(columns)}
+    settings = SETTINGS | {"output_dir": tmp_path, "gradient_accumulation_steps": 1}
+
+    def run(model):
+        data = datasets.Dataset.from_dict(texts)
+        make(trl, model, settings, train_dataset=data, processing_class=tokenizer()).train()
+
+    model = with_lora(llama(vocab_size=tiny_models.VOCABULARY))
+    assert_like_resident(model, run, tolerance=1e-4)
