@@ -28,6 +28,7 @@ RecordAction find_action(const std::string& name) {
       {kPadProductAction, pad_product},
       {kChunkAction, chunk_regions},
       {kChunkQueriesAction, chunk_regions},
+      {kChunkHeadsAction, chunk_regions},
       {kFuseInChunks, fuse_in_chunks},
   };
   const auto found = actions.find(name);

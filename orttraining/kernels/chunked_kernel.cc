@@ -5,12 +5,14 @@
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/empty_permuted.h>
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
 #include <atomic>
 #include <utility>
 
+#include "core/actions/node_builder.h"
 #include "core/ir/simplify.h"
 #include "orttraining/executor/subprogram.h"
 #include "orttraining/executor/tensors.h"
@@ -33,10 +35,6 @@ at::DimVector with_tail(at::DimVector lead, const at::Tensor& tensor, std::size_
   const at::IntArrayRef sizes = tensor.sizes().slice(tensor.dim() - tail);
   lead.append(sizes.begin(), sizes.end());
   return lead;
-}
-
-bool is_block(const Value& value, int axis) {
-  return axis != kNone && product(std::span(value.shape).first(axis)) != 1;
 }
 
 // All but the last `tail` dimensions of the table run over its rows.
@@ -102,23 +100,44 @@ void add_product(at::Tensor& total, const at::Tensor& left, const at::Tensor& ri
 
 }  // namespace
 
+ChunkedKernel::Layout::Layout(const ChunkedNode& loop, const Graph& body, ValueId id)
+    : axis(loop.row_axis(body.values[id])), rank(body.values[id].shape.size()) {
+  if (axis == kNone) return;
+  const Value& value = body.values[id];
+  entries = loop.entries_per_row(value.shape[axis]);
+  const bool is_packed = is_contiguous(value);
+  is_block = entries > 1 || !is_packed || product(std::span(value.shape).first(axis)) != 1;
+  if (is_packed) return;
+  // With a single row, two dimensions would have the same stride.
+  const std::vector<std::size_t> outwards =
+      memory_order(value, complete_bindings(body, {{loop.symbol, 2}}));
+  order.assign(outwards.rbegin(), outwards.rend());
+}
+
+at::Tensor ChunkedKernel::Layout::block_of(const at::Tensor& whole, const Rows& rows) const {
+  return whole.narrow(axis, rows.begin * entries, rows.count * entries);
+}
+
+at::Tensor ChunkedKernel::Layout::empty(at::IntArrayRef sizes,
+                                        const at::TensorOptions& options) const {
+  if (order.size() != sizes.size()) return at::empty(sizes, options);
+  return at::empty_permuted(sizes, order, options);
+}
+
 ChunkedKernel::ChunkedKernel(const Node& node, const std::shared_ptr<const DiskCache>& cache)
     : loop_(ChunkedNode::of(node)) {
   Graph body = node.body->graph;
-  for (const Input& input : body.inputs) {
-    operand_axes_.push_back(loop_.row_axis(body.values[input.value]));
-    operand_ranks_.push_back(body.values[input.value].shape.size());
-    are_blocks_.push_back(is_block(body.values[input.value], operand_axes_.back()));
-  }
+  for (const Input& input : body.inputs) layouts_.emplace_back(loop_, body, input.value);
   // A weight's gradient is added to in place: no chunk makes a matrix of that size.
   std::vector<Output> outputs;
   for (std::size_t i = 0; i < body.outputs.size(); ++i) {
     Value value = body.values[body.outputs[i].value];
     const at::ScalarType summed = summing_type(options_of(value).dtype().toScalarType());
     value.dtype = loop_.results[i].dtype;
-    Piece piece{.axis = loop_.row_axis(value), .options = options_of(value), .summed = summed};
-    piece.is_block = is_block(value, piece.axis);
-    piece.product = piece.axis == kNone && value.producer != kNone &&
+    Piece piece{.layout = {loop_, body, body.outputs[i].value},
+                .options = options_of(value),
+                .summed = summed};
+    piece.product = piece.layout.axis == kNone && value.producer != kNone &&
                     body.nodes[value.producer].op == "aten.mm.default";
     if (piece.product) {
       for (const ValueId factor : operands(body.nodes[value.producer])) outputs.push_back({factor});
@@ -144,12 +163,12 @@ std::vector<at::Tensor> ChunkedKernel::tables(std::span<const c10::IValue> opera
   std::vector<at::Tensor> tables;
   for (std::size_t i = 0; i < operands.size(); ++i) {
     const at::Tensor& operand = operands[i].toTensor();
-    const int axis = operand_axes_[i];
-    if (axis == kNone || are_blocks_[i]) {
+    const int axis = layouts_[i].axis;
+    if (axis == kNone || layouts_[i].is_block) {
       tables.push_back(operand);
       continue;
     }
-    const at::DimVector flat = with_tail({rows}, operand, operand_ranks_[i] - axis - 1);
+    const at::DimVector flat = with_tail({rows}, operand, layouts_[i].rank - axis - 1);
     const bool stays = operand.numel() > rows * kWidestCopied &&
                        !at::detail::computeStride(operand.sizes(), operand.strides(), flat);
     tables.push_back(stays ? operand : operand.reshape(flat));
@@ -164,18 +183,20 @@ std::vector<c10::IValue> ChunkedKernel::run_chunk(const std::vector<at::Tensor>&
   std::vector<c10::IValue> operands;
   operands.reserve(tables.size());
   for (std::size_t i = 0; i < tables.size(); ++i) {
-    if (operand_axes_[i] == kNone) {
+    if (layouts_[i].axis == kNone) {
       operands.emplace_back(tables[i]);
       continue;
     }
-    if (are_blocks_[i]) {
-      operands.emplace_back(
-          tables[i].narrow(operand_axes_[i], rows.begin, rows.count).contiguous());
+    if (layouts_[i].is_block) {
+      const at::Tensor block = layouts_[i].block_of(tables[i], rows);
+      operands.emplace_back(layouts_[i].order.empty()
+                                ? block.contiguous()
+                                : layouts_[i].empty(block.sizes(), block.options()).copy_(block));
       continue;
     }
-    const auto tail = static_cast<std::int64_t>(operand_ranks_[i]) - operand_axes_[i] - 1;
+    const auto tail = static_cast<std::int64_t>(layouts_[i].rank) - layouts_[i].axis - 1;
     const at::Tensor chunk = i == 0 && first.defined() ? first : rows_of(tables[i], tail, rows);
-    at::DimVector lead(operand_axes_[i], 1);
+    at::DimVector lead(layouts_[i].axis, 1);
     lead.push_back(rows.count);
     operands.emplace_back(chunk.view(with_tail(std::move(lead), chunk, chunk.dim() - 1)));
   }
@@ -186,8 +207,8 @@ at::Tensor ChunkedKernel::empty_total(std::size_t i, const Bindings& symbols,
                                       bool skips_rows) const {
   const Piece& piece = pieces_[i];
   const at::DimVector sizes = evaluate_sizes(loop_.results[i].shape, symbols);
-  if (piece.axis == kNone) return at::zeros(sizes, piece.options.dtype(piece.summed));
-  return skips_rows ? at::zeros(sizes, piece.options) : at::empty(sizes, piece.options);
+  if (piece.layout.axis == kNone) return at::zeros(sizes, piece.options.dtype(piece.summed));
+  return skips_rows ? at::zeros(sizes, piece.options) : piece.layout.empty(sizes, piece.options);
 }
 
 // A GPU's allocator gives each request the smallest hole that fits. If the first chunk came first,
@@ -198,7 +219,7 @@ std::vector<at::Tensor> ChunkedKernel::first_totals(const Bindings& symbols,
   for (const bool wants_results : {true, false}) {
     for (std::size_t i = 0; i < pieces_.size(); ++i) {
       const Piece& piece = pieces_[i];
-      const bool is_result = piece.axis != kNone || piece.options.dtype() == piece.summed;
+      const bool is_result = piece.layout.axis != kNone || piece.options.dtype() == piece.summed;
       if (piece.options.device().is_cuda() && is_result == wants_results) {
         totals[i] = empty_total(i, symbols, skips_rows);
       }
@@ -216,14 +237,14 @@ void ChunkedKernel::add(std::vector<c10::IValue> pieces, const Rows& rows, const
     at::Tensor& total = totals[i];
     if (pieces_[i].product) {
       add_product(total, piece, std::move(*next++).toTensor());
-    } else if (pieces_[i].axis == kNone) {
+    } else if (pieces_[i].layout.axis == kNone) {
       total = total.defined() ? total.add_(piece) : piece.to(summing_type(piece.scalar_type()));
-    } else if (pieces_[i].is_block) {
+    } else if (pieces_[i].layout.is_block) {
       if (!total.defined()) total = empty_total(i, symbols, false);
-      total.narrow(pieces_[i].axis, rows.begin, rows.count).copy_(piece);
+      pieces_[i].layout.block_of(total, rows).copy_(piece);
     } else {
       if (!total.defined()) total = empty_total(i, symbols, rows.index.defined());
-      const std::size_t tail = piece.dim() - pieces_[i].axis - 1;
+      const std::size_t tail = piece.dim() - pieces_[i].layout.axis - 1;
       const at::Tensor table =
           total.view(with_tail({loop_.rows.evaluate_integer(symbols)}, piece, tail));
       const at::Tensor chunk = piece.reshape(with_tail({rows.count}, piece, tail));

@@ -50,9 +50,23 @@ class ChunkedKernel final : public Kernel {
   void finish(const Bindings& symbols, std::vector<at::Tensor>& totals) const;
 
  private:
-  struct Piece {
-    int axis = kNone;  // Of its rows. kNone for a sum.
+  // Where one of the body's inputs or outputs has the rows.
+  struct Layout {
+    int axis = kNone;  // kNone for a whole operand, and for a sum.
+    std::size_t rank = 0;
+    // The rows are that dimension alone, and cannot be flattened with those before it.
     bool is_block = false;
+    std::int64_t entries = 1;  // Of a block's dimension, for each row.
+    // A block's dimensions in memory, from the outermost. Empty if they are in their own order.
+    std::vector<std::int64_t> order;
+
+    Layout(const ChunkedNode& loop, const Graph& body, ValueId id);
+    [[nodiscard]] at::Tensor block_of(const at::Tensor& whole, const Rows& rows) const;
+    [[nodiscard]] at::Tensor empty(at::IntArrayRef sizes, const at::TensorOptions& options) const;
+  };
+
+  struct Piece {
+    Layout layout;
     bool product = false;  // The body gives the two factors of this sum's term.
     at::TensorOptions options;
     at::ScalarType summed = at::kFloat;  // The type in which its terms add up, if it has no axis.
@@ -64,10 +78,8 @@ class ChunkedKernel final : public Kernel {
                                                      bool skips_rows) const;
 
   ChunkedNode loop_;
-  std::vector<int> operand_axes_;
-  std::vector<std::size_t> operand_ranks_;
-  std::vector<bool> are_blocks_;  // By operand: dimensions that are not rows come before its rows.
-  std::vector<Piece> pieces_;     // By result.
+  std::vector<Layout> layouts_;  // By operand.
+  std::vector<Piece> pieces_;    // By result.
   std::unique_ptr<Subprogram> body_;
 };
 

@@ -1,9 +1,11 @@
 #include "recompute/chunking/chunk_sizes.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "core/actions/chunk/chunk.h"
+#include "core/actions/chunk/head_groups.h"
 #include "core/actions/chunk/query_region.h"
 #include "core/error.h"
 #include "recompute/chunking/score_regions.h"
@@ -17,6 +19,8 @@ constexpr std::int64_t kFewestChunks = 4;
 constexpr std::int64_t kSizeRatio = 4;
 // With fewer rows per unit of width, an MLP's weight gradients outweigh what chunks would save.
 constexpr std::int64_t kLongContext = 4;
+// A group of heads takes about this fraction of what the kernel would take for all of them.
+constexpr std::int64_t kHeadGroups = 8;
 constexpr std::size_t kRefusalsNamed = 3;
 
 struct Extent {
@@ -42,6 +46,12 @@ Extent extent_of(const Graph& graph, const WideRegion& region, const Bindings& s
   const Value& weight = graph.values[operands(seed).back()];
   const std::int64_t rows = graph.values[seed.results[0]].shape[0].evaluate_integer(sizes);
   const std::int64_t narrow = weight.shape[0].evaluate_integer(sizes);
+  if (region.kind == WideRegion::Kind::kStretch) {
+    // A chunk has several of its widest tensors at once, and whole ones are all that is left.
+    const std::int64_t width = region.context.width.evaluate_integer(sizes);
+    const Bytes anyway = width * element_bytes(weight.dtype) * (rows + (kSizeRatio * width));
+    return {rows, anyway / kSizeRatio};
+  }
   const auto gives_weights_gradient = [&](NodeId n) {
     const Node& node = graph.nodes[n];
     return node.phase == Phase::kBackward && node.op == "aten.mm.default" &&
@@ -68,6 +78,40 @@ std::vector<std::int64_t> chunk_sizes(const Graph& graph, const WideRegion& regi
     found.push_back(found.back() / kSizeRatio);
   }
   return found;
+}
+
+bool is_due(const WideRegion& region, WideRegion::Kind kind, const Bindings& sizes) {
+  return region.kind == kind && region.context.is_long(sizes);
+}
+
+// `records`, with the smallest chunks of each stretch in place of the regions that it holds.
+std::vector<Record> with_stretches(std::vector<Record> records, const Graph& graph,
+                                   const std::vector<WideRegion>& regions, const Bindings& sizes) {
+  std::vector<Record> added;
+  std::set<std::string> held;
+  for (const WideRegion& region : regions) {
+    if (!is_due(region, WideRegion::Kind::kStretch, sizes)) continue;
+    const std::vector<std::int64_t> options = chunk_sizes(graph, region, sizes);
+    if (options.empty()) continue;
+    added.push_back(chunk_record(graph, region.nodes, options.back(), /*early=*/false));
+    held.insert(added.back().nodes.begin(), added.back().nodes.end());
+  }
+  std::erase_if(records, [&](const Record& record) { return held.contains(record.nodes.front()); });
+  std::ranges::move(added, std::back_inserter(records));
+  std::ranges::stable_sort(records, {}, &Record::action);
+  return records;
+}
+
+std::vector<Record> with_head_groups(std::vector<Record> records, const Graph& graph,
+                                     const std::vector<WideRegion>& regions,
+                                     const Bindings& sizes) {
+  for (const WideRegion& region : regions) {
+    if (!is_due(region, WideRegion::Kind::kKernel, sizes)) continue;
+    const NodeId kernel = region.nodes.front();
+    const std::int64_t heads = (HeadGroups(graph, kernel).count + kHeadGroups - 1) / kHeadGroups;
+    records.push_back(chunk_heads_record(graph, kernel, heads));
+  }
+  return records;
 }
 
 }  // namespace
@@ -99,6 +143,11 @@ std::vector<std::vector<Record>> chunkings(const Graph& graph,
     }
     if (count > 0) earlier = found.back();
   }
+  // Attention takes nearly all of a long context's time, so larger chunks would gain nothing here.
+  for (const auto extend : {with_stretches, with_head_groups}) {
+    std::vector<Record> records = extend(earlier, graph, regions, sizes);
+    if (records != earlier) earlier = found.emplace_back(std::move(records));
+  }
   return found;
 }
 
@@ -114,9 +163,15 @@ std::vector<std::string> unchunked_regions(const Graph& graph,
                                            const std::vector<WideRegion>& regions,
                                            const Bindings& sizes, Bytes least) {
   std::vector<std::pair<Bytes, const WideRegion*>> refused;
+  std::set<NodeId> in_stretches;
   for (const WideRegion& region : regions) {
+    if (is_due(region, WideRegion::Kind::kStretch, sizes))
+      in_stretches.insert(region.nodes.begin(), region.nodes.end());
+  }
+  for (const WideRegion& region : regions) {
+    if (region.refusal.empty() || in_stretches.contains(region.nodes.front())) continue;
     const Bytes bytes = widest(graph, region, sizes);
-    if (!region.refusal.empty() && bytes >= least) refused.emplace_back(bytes, &region);
+    if (bytes >= least) refused.emplace_back(bytes, &region);
   }
   std::ranges::stable_sort(refused, std::greater<>(), &std::pair<Bytes, const WideRegion*>::first);
   refused.resize(std::min(refused.size(), kRefusalsNamed));

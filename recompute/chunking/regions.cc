@@ -5,6 +5,8 @@
 
 #include "core/actions/chunk/chunk_ops.h"
 #include "core/actions/chunk/chunk_region.h"
+#include "recompute/chunking/kernel_regions.h"
+#include "recompute/chunking/row_stretches.h"
 #include "recompute/chunking/score_regions.h"
 #include "recompute/cost/roofline.h"
 
@@ -13,10 +15,8 @@ namespace {
 
 // A product starts a region if it makes rows more than this many times as wide.
 constexpr double kWidening = 2;
-
-bool is_product(const Node& node) {
-  return node.op == "aten.mm.default" || node.op == "aten.addmm.default";
-}
+// A long context has more positions than the first, and at least the second for each unit of width.
+constexpr std::int64_t kLongestOrdinary = 4096, kLengthPerWidth = 4;
 
 // Grows a region from one product.
 class Growth {
@@ -95,7 +95,7 @@ class Growth {
         region_.wide.push_back(root);
         waiting_.insert(flow_.readers[root].begin(), flow_.readers[root].end());
         if (flow_.returned[root]) await_tangents(root);
-      } else if (is_product(node) && node.phase == Phase::kForward) {
+      } else if (is_matrix_product(node) && node.phase == Phase::kForward) {
         region_.kind = WideRegion::Kind::kMlp;
       }
       if (node.op == kNllLoss) break;
@@ -113,12 +113,23 @@ class Growth {
 };
 
 bool widens(const Graph& graph, const Node& node, const Bindings& sizes) {
-  if (node.phase != Phase::kForward || !is_product(node)) return false;
+  if (node.phase != Phase::kForward || !is_matrix_product(node)) return false;
   const std::vector<Expr>& weight = graph.values[operands(node).back()].shape;
   return as_double(weight[1].evaluate(sizes)) > kWidening * as_double(weight[0].evaluate(sizes));
 }
 
 }  // namespace
+
+bool Context::is_long(const Bindings& sizes) const {
+  const std::int64_t positions = length.evaluate_integer(sizes);
+  return positions > kLongestOrdinary &&
+         positions >= kLengthPerWidth * width.evaluate_integer(sizes);
+}
+
+bool Context::may_be_long() const {
+  const std::optional<std::int64_t> positions = length.as_integer();
+  return !positions || Context{*positions, width.as_integer().value_or(0)}.is_long({});
+}
 
 std::vector<WideRegion> find_wide_regions(const Graph& graph, const std::set<std::string>& kept) {
   const Dataflow flow(graph);
@@ -156,6 +167,9 @@ std::vector<WideRegion> find_wide_regions(const Graph& graph, const std::set<std
   const auto last = std::find_if(regions.rbegin(), regions.rend(),
                                  [](const WideRegion& region) { return region.refusal.empty(); });
   for (auto at = regions.rbegin(); at != regions.rend(); ++at) at->early &= at == last;
+
+  std::ranges::move(find_row_stretches(graph, flow, regions, kept), std::back_inserter(regions));
+  std::ranges::move(find_kernel_regions(graph, regions), std::back_inserter(regions));
   return regions;
 }
 

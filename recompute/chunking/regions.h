@@ -8,11 +8,21 @@
 
 namespace lowtide {
 
+// The positions of one sequence, and the model's features at each.
+struct Context {
+  Expr length, width;
+
+  // Only then do a layer's activations outweigh its weights, whatever the batch.
+  [[nodiscard]] bool is_long(const Bindings& sizes) const;
+  [[nodiscard]] bool may_be_long() const;
+};
+
 // A matrix product that widens its rows, and every node of both passes that touches a tensor which
 // is that wide, as far as such tensors lead.
 struct WideRegion {
-  // In the order in which they are chunked. In an MLP, a product narrows the rows again.
-  enum class Kind : std::uint8_t { kHead, kScores, kMlp };
+  // In the order in which they are chunked. In an MLP, a product narrows the rows again. The last
+  // two are for long contexts, need not widen anything, and are listed only if they can be chunked.
+  enum class Kind : std::uint8_t { kHead, kScores, kMlp, kStretch, kKernel };
 
   Kind kind = Kind::kHead;
   std::vector<NodeId> nodes;  // The product first.
@@ -21,6 +31,7 @@ struct WideRegion {
   bool is_kept = false;       // That reason is the user's plan.
   bool early = false;         // Its backward should run in the forward pass.
   bool skips = false;         // Neither pass needs the rows that its loss ignores.
+  Context context;            // Of the last two kinds.
 };
 
 // `kept` names storages that a plan says to keep.

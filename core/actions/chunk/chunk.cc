@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/actions/chunk/chunk_rewrite.h"
+#include "core/actions/chunk/head_groups.h"
 #include "core/actions/chunk/query_blocks.h"
 
 namespace lowtide {
@@ -38,6 +39,12 @@ Record chunk_queries_record(const Graph& graph, NodeId seed, std::int64_t querie
           .parameters = {{"rows", std::to_string(queries)}}};
 }
 
+Record chunk_heads_record(const Graph& graph, NodeId kernel, std::int64_t heads) {
+  return {.action = std::string(kChunkHeadsAction),
+          .nodes = {node_name(graph, kernel)},
+          .parameters = {{"rows", std::to_string(heads)}}};
+}
+
 void chunk_regions(Graph& graph, std::span<const Record> records,
                    std::vector<SkippedRecord>& skipped) {
   const Graph before = graph;
@@ -61,6 +68,10 @@ void chunk_regions(Graph& graph, std::span<const Record> records,
         const QueryRegion region(before, flow, nodes.front());
         take(region.nodes());
         rewrite_in_query_blocks(before, region, rows, graph, editor);
+      } else if (record.action == kChunkHeadsAction) {
+        const HeadGroups groups(before, nodes.front());
+        take({nodes.front()});
+        rewrite_in_head_groups(before, groups, rows, graph, editor);
       } else {
         const ChunkRegion region(before, flow, nodes);
         const bool early = parameter(record, "backward") == "early";

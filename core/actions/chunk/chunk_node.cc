@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 #include <set>
 #include <utility>
 
@@ -87,8 +88,16 @@ std::vector<Argument> ChunkedNode::arguments(const std::vector<ValueId>& operand
 }
 
 int ChunkedNode::row_axis(const Value& value) const {
-  const auto found = std::ranges::find(value.shape, Expr::symbol(symbol));
+  const auto found = std::ranges::find_if(
+      value.shape, [&](const Expr& size) { return entries_per_row(size) > 0; });
   return found == value.shape.end() ? kNone : static_cast<int>(found - value.shape.begin());
+}
+
+std::int64_t ChunkedNode::entries_per_row(const Expr& size) const {
+  if (size.as_integer()) return 0;
+  if (const std::string* name = size.as_symbol()) return *name == symbol ? 1 : 0;
+  const std::int64_t entries = size.substitute({{symbol, 1}}).as_integer().value_or(0);
+  return entries > 0 && size == Expr::symbol(symbol) * entries ? entries : 0;
 }
 
 Expr ChunkedNode::workspace(const Graph& body) const {
@@ -187,6 +196,22 @@ std::vector<LazyOutputSpec> lazy_outputs(const Graph& graph) {
     }
   }
   return specs;
+}
+
+std::vector<std::size_t> memory_order(const Value& value, const Bindings& sizes) {
+  std::vector<std::size_t> order(value.shape.size());
+  std::iota(order.rbegin(), order.rend(), 0);
+  std::ranges::stable_sort(order, {},
+                           [&](std::size_t d) { return value.strides[d].evaluate_integer(sizes); });
+  return order;
+}
+
+std::vector<Expr> strides_in_order(const std::vector<Expr>& shape,
+                                   const std::vector<std::size_t>& order) {
+  std::vector<Expr> strides(shape.size());
+  Expr stride = 1;
+  for (const std::size_t d : order) strides[d] = std::exchange(stride, stride * shape[d]);
+  return strides;
 }
 
 std::string summing_dtype(const std::string& dtype) {

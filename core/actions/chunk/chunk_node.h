@@ -13,8 +13,8 @@ namespace lowtide {
 //
 // An input or output of the body that has `symbol` among its sizes holds one chunk of the rows of
 // its operand or result. If the sizes before it are all 1, the rows are those dimensions flattened,
-// and else they are that dimension alone. Any other input is the whole operand; any other output is
-// summed.
+// and else they are that dimension alone. A size that is a multiple of `symbol` has so many entries
+// of that dimension for each row. Any other input is the whole operand; any other output is summed.
 struct ChunkedNode {
   enum class Mode : std::uint8_t {
     kRun,
@@ -45,6 +45,8 @@ struct ChunkedNode {
                                                 const Graph& body) const;
   // The dimension of one of the body's values that runs over the chunk's rows, or kNone.
   [[nodiscard]] int row_axis(const Value& value) const;
+  // How many entries of such a dimension belong to one row. Zero for any other size.
+  [[nodiscard]] std::int64_t entries_per_row(const Expr& size) const;
   // Until it is measured: the body's rows at its peak, and the sums that are wider than their
   // results.
   [[nodiscard]] Expr workspace(const Graph& body) const;
@@ -79,6 +81,12 @@ Usage chunked_usage(const Graph& graph, const std::vector<LazyOutputSpec>& lazy,
 
 // The index of the last output that is this value, or kNone.
 int output_index(const Graph& graph, ValueId value);
+
+// A value's dimensions from the innermost in memory to the outermost.
+std::vector<std::size_t> memory_order(const Value& value, const Bindings& sizes);
+// The strides of a tensor without gaps whose dimensions lie in that order.
+std::vector<Expr> strides_in_order(const std::vector<Expr>& shape,
+                                   const std::vector<std::size_t>& order);
 
 // float32 for the dtypes that are too coarse to add many terms in; else the dtype itself.
 std::string summing_dtype(const std::string& dtype);

@@ -23,6 +23,10 @@ std::string_view bare_name(const Node& node) {
 
 }  // namespace
 
+bool is_matrix_product(const Node& node) {
+  return node.op == "aten.mm.default" || node.op == "aten.addmm.default";
+}
+
 bool is_elementwise(const Node& node) {
   // clang-format off
   static const std::unordered_set<std::string_view> names{

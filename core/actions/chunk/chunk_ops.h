@@ -12,6 +12,7 @@ inline constexpr std::string_view kMean = "aten.mean.default";
 inline constexpr std::string_view kNllLoss = "aten.nll_loss_forward.default";
 inline constexpr std::string_view kNllLossBackward = "aten.nll_loss_backward.default";
 
+bool is_matrix_product(const Node& node);
 // Each element of its result depends on the same element of its broadcast operands.
 bool is_elementwise(const Node& node);
 // For an op that works along some dimensions and leaves the others apart: the position of the

@@ -18,8 +18,8 @@ void require(bool condition, const Graph& graph, NodeId node, const char* fault)
 
 Expr rows_of(const Graph& graph, NodeId seed) {
   const Node& node = graph.nodes[seed];
-  const bool is_product = (node.op == "aten.mm.default" || node.op == "aten.addmm.default") &&
-                          operands(node).size() >= 2 && defined_values(node).size() == 1;
+  const bool is_product =
+      is_matrix_product(node) && operands(node).size() >= 2 && defined_values(node).size() == 1;
   require(node.phase == Phase::kForward && is_product &&
               graph.values[defined_values(node)[0]].shape.size() == 2 &&
               graph.values[operands(node).back()].shape.size() == 2,
@@ -39,6 +39,27 @@ ValueId gradient_source(const Graph& graph, const Dataflow& flow, ValueId root) 
     if (earlier.size() != 1) return root;
     root = earlier.front();
   }
+}
+
+// The gradients that autograd or a Function gives, and that these follow from. One of ATen's ops
+// is skipped only if all of its gradients are absent, so these are all absent just if those are.
+std::set<ValueId> gradient_origins(const Graph& graph, const Dataflow& flow,
+                                   const std::set<ValueId>& gradients) {
+  std::set<ValueId> origins;
+  std::vector<bool> seen(graph.values.size());
+  for (std::vector<ValueId> open(gradients.begin(), gradients.end()); !open.empty();) {
+    const ValueId root = open.back();
+    open.pop_back();
+    if (seen[root] || !flow.gradient[root]) continue;
+    seen[root] = true;
+    const NodeId n = graph.values[root].producer;
+    if (graph.nodes[n].op.starts_with("aten.")) {
+      std::ranges::copy(flow.reads[n], std::back_inserter(open));
+    } else {
+      origins.insert(root);
+    }
+  }
+  return origins;
 }
 
 ValueId labels_of(const Node& loss) {
@@ -207,9 +228,13 @@ void ChunkRegion::find_backward_results(const Graph& graph, const Dataflow& flow
     }
   }
   // One node gives all of its results or none, and a gradient that nothing reaches must stay None.
+  std::set<std::set<ValueId>> complete{entering};
+  std::optional<std::set<ValueId>> origins;
   for (const ValueId root : backward_results) {
-    require(sources[root] == entering, graph, graph.values[root].producer,
-            "gets only some of the gradients");
+    if (!complete.insert(sources[root]).second) continue;
+    if (!origins) origins = gradient_origins(graph, flow, entering);
+    require(gradient_origins(graph, flow, sources[root]) == *origins, graph,
+            graph.values[root].producer, "gets only some of the gradients");
   }
 }
 

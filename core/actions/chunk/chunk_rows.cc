@@ -131,9 +131,7 @@ std::optional<RowUse> RowRules::find_use(const Node& node, const std::vector<boo
   const Value& result =
       graph_->values[node.writes.empty() ? defined_values(node).front() : node.writes[0].target];
   const bool cropped = is_cropped(result);
-  if (node.op == "aten.mm.default" || node.op == "aten.addmm.default") {
-    return matrix_product(node, inside);
-  }
+  if (is_matrix_product(node)) return matrix_product(node, inside);
   if (is_elementwise(node)) return elementwise(node, result);
   if (const int position = dims_argument(node); position != kNone)
     return along_dims(node, position);

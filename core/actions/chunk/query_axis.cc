@@ -32,6 +32,10 @@ RowAxis regrouped_axis(const Shape& from, RowAxis axis, const Shape& to) {
   return kShared;
 }
 
+bool has_tensor_at(const Node& node, int position) {
+  return position != kNone && std::holds_alternative<ValueRef>(node.arguments[position].data);
+}
+
 class Rules {
  public:
   Rules(const Graph& graph, const Node& node)
@@ -209,7 +213,7 @@ std::vector<AxisUse> axis_uses(const Graph& graph, const Node& node) {
   return uses;
 }
 
-const FusedAttention* masked_attention(const Node& node) {
+const FusedAttention* plain_attention(const Node& node) {
   static const std::vector<FusedAttention> kernels{
       {"aten._scaled_dot_product_flash_attention_for_cpu.default", 1, 5, 3, 4, {0}},
       {"aten._scaled_dot_product_flash_attention_for_cpu_backward.default",
@@ -218,6 +222,7 @@ const FusedAttention* masked_attention(const Node& node) {
        6,
        7,
        {0, 1, 4, 5}},
+      {"aten._scaled_dot_product_flash_attention_backward.default", 2, kNone, 10, 11, {0, 1, 4, 5}},
       {"aten._scaled_dot_product_efficient_attention.default", 1, 3, 5, 6, {0}, kNone, 32},
       {"aten._scaled_dot_product_efficient_attention_backward.default", 2, 4, 9, 11, {0, 1, 5, 6}},
       {"aten._scaled_dot_product_cudnn_attention.default", 1, 3, 5, 6, {0}},
@@ -229,15 +234,17 @@ const FusedAttention* masked_attention(const Node& node) {
       std::ssize(node.arguments) <= std::max(kernel->mask, kernel->is_causal)) {
     return nullptr;
   }
-  const auto is_tensor = [&](int at) {
-    return std::holds_alternative<ValueRef>(node.arguments[at].data);
-  };
   const auto* dropout = std::get_if<Expr>(&node.arguments[kernel->dropout].data);
+  const bool is_plain = dropout != nullptr && (*dropout == 0 || *dropout == Expr::real(0));
+  return is_plain && has_tensor_at(node, 0) && has_tensor_at(node, kernel->key) ? &*kernel
+                                                                                : nullptr;
+}
+
+const FusedAttention* masked_attention(const Node& node) {
+  const FusedAttention* kernel = plain_attention(node);
+  if (kernel == nullptr || !has_tensor_at(node, kernel->mask)) return nullptr;
   const auto* is_causal = std::get_if<bool>(&node.arguments[kernel->is_causal].data);
-  const bool is_plain = dropout != nullptr && (*dropout == 0 || *dropout == Expr::real(0)) &&
-                        is_causal != nullptr && !*is_causal;
-  return is_plain && is_tensor(0) && is_tensor(kernel->key) && is_tensor(kernel->mask) ? &*kernel
-                                                                                       : nullptr;
+  return is_causal != nullptr && !*is_causal ? kernel : nullptr;
 }
 
 }  // namespace lowtide

@@ -20,13 +20,15 @@ std::vector<AxisUse> axis_uses(const Graph& graph, const Node& node);
 // The positions of the arguments of a fused attention kernel, or of its backward.
 struct FusedAttention {
   std::string_view op;
-  int key, mask, dropout, is_causal;
-  std::vector<int> per_query;  // Beside the mask.
+  int key, mask, dropout, is_causal;  // `mask` is kNone if it takes none.
+  std::vector<int> per_query;         // Beside the mask.
   int query_count = kNone;
   std::int64_t statistics_unit = 1;  // Its second result is padded to a multiple of this.
 };
 
-// Null unless the node is such a kernel, with a mask and without dropout.
+// Null unless the node is such a kernel, without dropout and as the model called it.
+const FusedAttention* plain_attention(const Node& node);
+// The same, if it has a mask and is not causal besides.
 const FusedAttention* masked_attention(const Node& node);
 
 }  // namespace lowtide

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <map>
-#include <numeric>
 #include <utility>
 
 #include "core/actions/chunk/chunk_node.h"
@@ -63,14 +62,8 @@ class BlockBody {
     if (axis >= 0) value.shape[axis] = unit == 1 ? queries_ : rounded_up(queries_, unit);
     value.strides = contiguous_strides(value.shape);
     value.bytes = product(value.shape) * element_bytes(value.dtype);
-    if (is_contiguous(whole)) return value;
-    std::vector<std::size_t> order(value.shape.size());
-    std::iota(order.rbegin(), order.rend(), 0);
-    std::ranges::stable_sort(
-        order, {}, [&](std::size_t d) { return whole.strides[d].evaluate_integer(hints_); });
-    Expr stride = 1;
-    for (const std::size_t d : order)
-      value.strides[d] = std::exchange(stride, stride * value.shape[d]);
+    if (!is_contiguous(whole))
+      value.strides = strides_in_order(value.shape, memory_order(whole, hints_));
     return value;
   }
 
