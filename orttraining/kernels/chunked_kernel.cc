@@ -13,6 +13,7 @@
 #include <utility>
 
 #include "core/actions/node_builder.h"
+#include "core/error.h"
 #include "core/ir/simplify.h"
 #include "orttraining/executor/subprogram.h"
 #include "orttraining/executor/tensors.h"
@@ -213,14 +214,15 @@ at::Tensor ChunkedKernel::empty_total(std::size_t i, const Bindings& symbols,
 
 // A GPU's allocator gives each request the smallest hole that fits. If the first chunk came first,
 // its temporaries would take the holes that are meant for the results, and split the rest.
-std::vector<at::Tensor> ChunkedKernel::first_totals(const Bindings& symbols,
-                                                    bool skips_rows) const {
+std::vector<at::Tensor> ChunkedKernel::first_totals(const Bindings& symbols, bool skips_rows,
+                                                    const at::Tensor& first) const {
   std::vector<at::Tensor> totals(pieces_.size());
+  if (first.defined()) totals.front() = first;
   for (const bool wants_results : {true, false}) {
     for (std::size_t i = 0; i < pieces_.size(); ++i) {
       const Piece& piece = pieces_[i];
       const bool is_result = piece.layout.axis != kNone || piece.options.dtype() == piece.summed;
-      if (piece.options.device().is_cuda() && is_result == wants_results) {
+      if (piece.options.device().is_cuda() && is_result == wants_results && !totals[i].defined()) {
         totals[i] = empty_total(i, symbols, skips_rows);
       }
     }
@@ -270,7 +272,7 @@ void ChunkedKernel::finish(const Bindings& symbols, std::vector<at::Tensor>& tot
 }
 
 void ChunkedKernel::run(std::span<const c10::IValue> operands, const Bindings& symbols,
-                        const at::Tensor& /*out*/, std::vector<c10::IValue>& results) const {
+                        const at::Tensor& out, std::vector<c10::IValue>& results) const {
   results.clear();
   if (loop_.mode != ChunkedNode::Mode::kRun) {
     for (std::size_t i = 0; i < pieces_.size(); ++i) {
@@ -296,13 +298,25 @@ void ChunkedKernel::run(std::span<const c10::IValue> operands, const Bindings& s
     count = std::min(count, loop_.chunk_rows * std::get<std::int64_t>(trial->second));
   }
 
-  std::vector<at::Tensor> totals = first_totals(symbols, index.defined());
-  for (std::int64_t begin = 0; begin < count; begin += loop_.chunk_rows) {
-    Rows rows{begin, std::min(loop_.chunk_rows, count - begin)};
-    if (index.defined()) rows.index = index.narrow(0, begin, rows.count);
-    add(run_chunk(given, rows, symbols), rows, symbols, totals);
+  // Each chunk has read its rows of `out` before it writes them.
+  const bool overwrites = out.defined() && !index.defined() && pieces_[0].layout.axis != kNone;
+  std::vector<at::Tensor> totals =
+      first_totals(symbols, index.defined(), overwrites ? out : at::Tensor());
+  bool has_overwritten = false;
+  try {
+    for (std::int64_t begin = 0; begin < count; begin += loop_.chunk_rows) {
+      Rows rows{begin, std::min(loop_.chunk_rows, count - begin)};
+      if (index.defined()) rows.index = index.narrow(0, begin, rows.count);
+      std::vector<c10::IValue> pieces = run_chunk(given, rows, symbols);
+      has_overwritten = overwrites;
+      add(std::move(pieces), rows, symbols, totals);
+    }
+    finish(symbols, totals);
+  } catch (const c10::OutOfMemoryError&) {
+    // The caller would make room and try again, with an operand that is no longer what it was.
+    if (!has_overwritten) throw;
+    throw Error("the device ran out of memory in a loop that had begun to overwrite its operand");
   }
-  finish(symbols, totals);
   results.assign(std::make_move_iterator(totals.begin()), std::make_move_iterator(totals.end()));
 }
 

@@ -74,8 +74,8 @@ class ChunkedKernel final : public Kernel {
 
   [[nodiscard]] at::Tensor empty_total(std::size_t i, const Bindings& symbols,
                                        bool skips_rows) const;
-  [[nodiscard]] std::vector<at::Tensor> first_totals(const Bindings& symbols,
-                                                     bool skips_rows) const;
+  [[nodiscard]] std::vector<at::Tensor> first_totals(const Bindings& symbols, bool skips_rows,
+                                                     const at::Tensor& first) const;
 
   ChunkedNode loop_;
   std::vector<Layout> layouts_;  // By operand.

@@ -51,9 +51,14 @@ class GroupBody {
     node.random = false;
     node.scratch = Expr::call("floordiv", {node.scratch, groups_.count}) * rows_;
     workspace = node.scratch;
+    // The gradient of the queries may take the place of a tensor that has the same heads.
+    const bool may_overwrite = node.results.front() != kNone;
+    std::vector<int> reusable;
     for (int at = 0; std::cmp_less(at, node.arguments.size()); ++at) {
       auto* operand = std::get_if<ValueRef>(&node.arguments[at].data);
       if (operand == nullptr) continue;
+      if (may_overwrite && is_per_query(at))
+        reusable.push_back(static_cast<int>(graph_.inputs.size()));
       operand->id = add_input(outer_.values[operand->id], heads_per_row(at));
       if (at == groups_.kernel->mask) operand->id = narrowed_mask(operand->id, node);
     }
@@ -65,16 +70,21 @@ class GroupBody {
       graph_.outputs.push_back({node.results[i]});
     }
     graph_.nodes.push_back(std::move(node));
-    return std::make_shared<const Body>(Body{.graph = std::move(graph_)});
+    return std::make_shared<const Body>(
+        Body{.graph = std::move(graph_), .reusable = std::move(reusable)});
   }
 
   Expr workspace;  // The kernel's own, and the copies of its operands.
 
  private:
+  [[nodiscard]] bool is_per_query(int position) const {
+    return std::ranges::count(groups_.kernel->per_query, position) > 0;
+  }
+
   [[nodiscard]] std::int64_t heads_per_row(int position) const {
-    const FusedAttention& kernel = *groups_.kernel;
-    if (std::ranges::count(kernel.per_query, position) > 0) return groups_.queries;
-    return position == kernel.key || position == kernel.key + 1 ? groups_.keys : 0;
+    if (is_per_query(position)) return groups_.queries;
+    const int key = groups_.kernel->key;
+    return position == key || position == key + 1 ? groups_.keys : 0;
   }
 
   // A group's dimensions lie in the order of the whole tensor's, since kernels lay their results
