@@ -1,6 +1,7 @@
 #include "recompute/chunking/chunk_sizes.h"
 
 #include <algorithm>
+#include <bit>
 #include <set>
 #include <utility>
 
@@ -19,8 +20,8 @@ constexpr std::int64_t kFewestChunks = 4;
 constexpr std::int64_t kSizeRatio = 4;
 // With fewer rows per unit of width, an MLP's weight gradients outweigh what chunks would save.
 constexpr std::int64_t kLongContext = 4;
-// A group of heads takes about this fraction of what the kernel would take for all of them.
-constexpr std::int64_t kHeadGroups = 8;
+// At long context, a chunk's tensors are about this fraction of a whole activation.
+constexpr std::int64_t kLongFraction = 8;
 constexpr std::size_t kRefusalsNamed = 3;
 
 struct Extent {
@@ -46,12 +47,6 @@ Extent extent_of(const Graph& graph, const WideRegion& region, const Bindings& s
   const Value& weight = graph.values[operands(seed).back()];
   const std::int64_t rows = graph.values[seed.results[0]].shape[0].evaluate_integer(sizes);
   const std::int64_t narrow = weight.shape[0].evaluate_integer(sizes);
-  if (region.kind == WideRegion::Kind::kStretch) {
-    // A chunk has several of its widest tensors at once, and whole ones are all that is left.
-    const std::int64_t width = region.context.width.evaluate_integer(sizes);
-    const Bytes anyway = width * element_bytes(weight.dtype) * (rows + (kSizeRatio * width));
-    return {rows, anyway / kSizeRatio};
-  }
   const auto gives_weights_gradient = [&](NodeId n) {
     const Node& node = graph.nodes[n];
     return node.phase == Phase::kBackward && node.op == "aten.mm.default" &&
@@ -84,16 +79,26 @@ bool is_due(const WideRegion& region, WideRegion::Kind kind, const Bindings& siz
   return region.kind == kind && region.context.is_long(sizes);
 }
 
-// `records`, with the smallest chunks of each stretch in place of the regions that it holds.
+// A chunk holds about ten tensors at once. A power of two, so that near sizes get the same records.
+std::int64_t stretch_rows(const Graph& graph, const WideRegion& region, const Bindings& sizes) {
+  const Value& input = graph.values[operands(graph.nodes[region.nodes.front()]).end()[-2]];
+  const std::int64_t rows = input.shape[0].evaluate_integer(sizes);
+  const Bytes row = region.context.width.evaluate_integer(sizes) * element_bytes(input.dtype);
+  const Bytes widest_row = std::max<Bytes>(widest(graph, region, sizes) / rows, row);
+  return static_cast<std::int64_t>(std::bit_floor(
+      static_cast<std::uint64_t>(std::max<Bytes>(rows * row / kLongFraction / widest_row, 1))));
+}
+
+// `records`, with each stretch in place of the regions that it holds.
 std::vector<Record> with_stretches(std::vector<Record> records, const Graph& graph,
                                    const std::vector<WideRegion>& regions, const Bindings& sizes) {
   std::vector<Record> added;
   std::set<std::string> held;
   for (const WideRegion& region : regions) {
     if (!is_due(region, WideRegion::Kind::kStretch, sizes)) continue;
-    const std::vector<std::int64_t> options = chunk_sizes(graph, region, sizes);
-    if (options.empty()) continue;
-    added.push_back(chunk_record(graph, region.nodes, options.back(), /*early=*/false));
+    if (widest(graph, region, sizes) < kSmallestWide) continue;
+    const std::int64_t rows = stretch_rows(graph, region, sizes);
+    added.push_back(chunk_record(graph, region.nodes, rows, /*early=*/false));
     held.insert(added.back().nodes.begin(), added.back().nodes.end());
   }
   std::erase_if(records, [&](const Record& record) { return held.contains(record.nodes.front()); });
@@ -108,8 +113,10 @@ std::vector<Record> with_head_groups(std::vector<Record> records, const Graph& g
   for (const WideRegion& region : regions) {
     if (!is_due(region, WideRegion::Kind::kKernel, sizes)) continue;
     const NodeId kernel = region.nodes.front();
-    const std::int64_t heads = (HeadGroups(graph, kernel).count + kHeadGroups - 1) / kHeadGroups;
-    records.push_back(chunk_heads_record(graph, kernel, heads));
+    const std::int64_t count = HeadGroups(graph, kernel).count;
+    if (count < kFewestChunks) continue;  // The copies of a group would cost what it saves.
+    records.push_back(
+        chunk_heads_record(graph, kernel, (count + kLongFraction - 1) / kLongFraction));
   }
   return records;
 }
@@ -144,10 +151,10 @@ std::vector<std::vector<Record>> chunkings(const Graph& graph,
     if (count > 0) earlier = found.back();
   }
   // Attention takes nearly all of a long context's time, so larger chunks would gain nothing here.
-  for (const auto extend : {with_stretches, with_head_groups}) {
-    std::vector<Record> records = extend(earlier, graph, regions, sizes);
-    if (records != earlier) earlier = found.emplace_back(std::move(records));
-  }
+  // And with whole kernels, merely measuring this variant could take more than its step does.
+  std::vector<Record> records =
+      with_head_groups(with_stretches(earlier, graph, regions, sizes), graph, regions, sizes);
+  if (records != earlier) found.push_back(std::move(records));
   return found;
 }
 

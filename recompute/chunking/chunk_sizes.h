@@ -10,10 +10,9 @@
 namespace lowtide {
 
 // Ways to chunk the graph at these sizes, each with smaller chunks or more regions than the one
-// before: first the heads, then attention too, and then the MLPs. At long context there follow the
-// stretches, in place of the MLPs that they hold, and the fused kernels. It is empty if no region
-// is worth chunking. Counts of rows are twice a power of four, so that near sizes get the same
-// records.
+// before: first the heads, then attention too, and then the MLPs. At long context, one more has the
+// stretches in place of the MLPs that they hold, and the fused kernels. It is empty if no region is
+// worth chunking. Chunks come in few sizes, so that near sizes get the same records.
 std::vector<std::vector<Record>> chunkings(const Graph& graph,
                                            const std::vector<WideRegion>& regions,
                                            const Bindings& sizes);

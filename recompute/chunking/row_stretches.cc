@@ -108,21 +108,29 @@ class Completion {
     bool computes = false;  // It does more than make views.
   };
 
-  // A backward node goes with the call that it differentiates, and a view with what it views.
-  [[nodiscard]] std::set<NodeId> backward_of(const std::vector<NodeId>& forward) const {
-    std::set<int> own;
+  void add_backward(int call, std::set<NodeId>& nodes) const {
+    nodes.insert(calls_.at(call).backward.begin(), calls_.at(call).backward.end());
+  }
+
+  // A backward node goes with the call that it differentiates. If that only views one of the
+  // stretch's storages, it may be part of what follows the stretch, so it must feed nothing else.
+  [[nodiscard]] std::set<NodeId> backward_of(const std::vector<NodeId>& forward,
+                                             const RowSweep& fresh) const {
+    std::set<NodeId> nodes;
+    std::set<NodeId> of_views;
     for (const NodeId n : forward) {
-      if (graph_.nodes[n].call != kNone) own.insert(graph_.nodes[n].call);
+      if (graph_.nodes[n].call != kNone) add_backward(graph_.nodes[n].call, nodes);
       for (const ValueId root : flow_.writes[n]) {
         const auto views = views_.find(root);
         if (views == views_.end()) continue;
-        std::ranges::copy_if(views->second, std::inserter(own, own.end()),
-                             [&](int call) { return !calls_.at(call).computes; });
+        for (const int call : views->second) {
+          if (!calls_.at(call).computes) add_backward(call, of_views);
+        }
       }
     }
-    std::set<NodeId> nodes;
-    for (const int call : own) {
-      nodes.insert(calls_.at(call).backward.begin(), calls_.at(call).backward.end());
+    const auto leaves = [&](ValueId root) { return is_read_outside(root, nodes); };
+    for (auto n = of_views.rbegin(); n != of_views.rend(); ++n) {
+      if (fresh.use(*n) && std::ranges::none_of(flow_.writes[*n], leaves)) nodes.insert(*n);
     }
     return nodes;
   }
@@ -133,7 +141,7 @@ class Completion {
     RowSweep sweep(graph_, flow_, rows);
     std::set<NodeId> members;
     for (const std::set<NodeId>& wanted :
-         {std::set(forward.begin(), forward.end()), backward_of(forward)}) {
+         {std::set(forward.begin(), forward.end()), backward_of(forward, sweep)}) {
       if (wanted.empty()) continue;
       for (NodeId n = *wanted.begin(); n <= *wanted.rbegin(); ++n) {
         const bool may_join = wanted.contains(n) && !limits_.is_taken[n];
