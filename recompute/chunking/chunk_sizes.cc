@@ -9,6 +9,7 @@
 #include "core/actions/chunk/head_groups.h"
 #include "core/actions/chunk/query_region.h"
 #include "core/error.h"
+#include "recompute/chunking/row_stretches.h"
 #include "recompute/chunking/score_regions.h"
 
 namespace lowtide {
@@ -75,18 +76,31 @@ std::vector<std::int64_t> chunk_sizes(const Graph& graph, const WideRegion& regi
   return found;
 }
 
-bool is_due(const WideRegion& region, WideRegion::Kind kind, const Bindings& sizes) {
-  return region.kind == kind && region.context.is_long(sizes);
+Bytes largest_of(const Graph& graph, const std::vector<ValueId>& storages, const Bindings& sizes) {
+  Bytes bytes = 0;
+  for (const ValueId root : storages) {
+    bytes = std::max(bytes, graph.values[root].bytes.evaluate_integer(sizes));
+  }
+  return bytes;
+}
+
+std::vector<const RowStretch*> due_stretches(const Graph& graph,
+                                             const std::vector<WideRegion>& regions,
+                                             const Bindings& sizes) {
+  const auto all = std::ranges::find(regions, WideRegion::Kind::kStretches, &WideRegion::kind);
+  return all == regions.end() ? std::vector<const RowStretch*>()
+                              : all->stretches->at(graph, regions, sizes);
 }
 
 // A chunk holds about ten tensors at once. A power of two, so that near sizes get the same records.
-std::int64_t stretch_rows(const Graph& graph, const WideRegion& region, const Bindings& sizes) {
-  const Value& input = graph.values[operands(graph.nodes[region.nodes.front()]).end()[-2]];
+std::int64_t stretch_rows(const Graph& graph, const RowStretch& stretch, const Bindings& sizes) {
+  const Value& input = graph.values[operands(graph.nodes[stretch.nodes.front()]).end()[-2]];
   const std::int64_t rows = input.shape[0].evaluate_integer(sizes);
-  const Bytes row = region.context.width.evaluate_integer(sizes) * element_bytes(input.dtype);
-  const Bytes widest_row = std::max<Bytes>(widest(graph, region, sizes) / rows, row);
-  return static_cast<std::int64_t>(std::bit_floor(
-      static_cast<std::uint64_t>(std::max<Bytes>(rows * row / kLongFraction / widest_row, 1))));
+  const Bytes row = stretch.context.width.evaluate_integer(sizes) * element_bytes(input.dtype);
+  const Bytes widest_row = std::max<Bytes>(largest_of(graph, stretch.hidden, sizes) / rows, 1);
+  const std::int64_t most = rows * row / kLongFraction / std::max(widest_row, row);
+  return std::max<std::int64_t>(
+      static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(most))), 1);
 }
 
 // `records`, with each stretch in place of the regions that it holds.
@@ -94,11 +108,10 @@ std::vector<Record> with_stretches(std::vector<Record> records, const Graph& gra
                                    const std::vector<WideRegion>& regions, const Bindings& sizes) {
   std::vector<Record> added;
   std::set<std::string> held;
-  for (const WideRegion& region : regions) {
-    if (!is_due(region, WideRegion::Kind::kStretch, sizes)) continue;
-    if (widest(graph, region, sizes) < kSmallestWide) continue;
-    const std::int64_t rows = stretch_rows(graph, region, sizes);
-    added.push_back(chunk_record(graph, region.nodes, rows, /*early=*/false));
+  for (const RowStretch* stretch : due_stretches(graph, regions, sizes)) {
+    if (largest_of(graph, stretch->hidden, sizes) < kSmallestWide) continue;
+    const std::int64_t rows = stretch_rows(graph, *stretch, sizes);
+    added.push_back(chunk_record(graph, stretch->nodes, rows, /*early=*/false));
     held.insert(added.back().nodes.begin(), added.back().nodes.end());
   }
   std::erase_if(records, [&](const Record& record) { return held.contains(record.nodes.front()); });
@@ -111,7 +124,7 @@ std::vector<Record> with_head_groups(std::vector<Record> records, const Graph& g
                                      const std::vector<WideRegion>& regions,
                                      const Bindings& sizes) {
   for (const WideRegion& region : regions) {
-    if (!is_due(region, WideRegion::Kind::kKernel, sizes)) continue;
+    if (region.kind != WideRegion::Kind::kKernel || !region.context.is_long(sizes)) continue;
     const NodeId kernel = region.nodes.front();
     const std::int64_t count = HeadGroups(graph, kernel).count;
     if (count < kFewestChunks) continue;  // The copies of a group would cost what it saves.
@@ -159,11 +172,7 @@ std::vector<std::vector<Record>> chunkings(const Graph& graph,
 }
 
 Bytes widest(const Graph& graph, const WideRegion& region, const Bindings& sizes) {
-  Bytes bytes = 0;
-  for (const ValueId root : region.wide) {
-    bytes = std::max(bytes, graph.values[root].bytes.evaluate_integer(sizes));
-  }
-  return bytes;
+  return largest_of(graph, region.wide, sizes);
 }
 
 std::vector<std::string> unchunked_regions(const Graph& graph,
@@ -171,9 +180,8 @@ std::vector<std::string> unchunked_regions(const Graph& graph,
                                            const Bindings& sizes, Bytes least) {
   std::vector<std::pair<Bytes, const WideRegion*>> refused;
   std::set<NodeId> in_stretches;
-  for (const WideRegion& region : regions) {
-    if (is_due(region, WideRegion::Kind::kStretch, sizes))
-      in_stretches.insert(region.nodes.begin(), region.nodes.end());
+  for (const RowStretch* stretch : due_stretches(graph, regions, sizes)) {
+    in_stretches.insert(stretch->nodes.begin(), stretch->nodes.end());
   }
   for (const WideRegion& region : regions) {
     if (region.refusal.empty() || in_stretches.contains(region.nodes.front())) continue;

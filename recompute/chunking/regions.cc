@@ -168,7 +168,7 @@ std::vector<WideRegion> find_wide_regions(const Graph& graph, const std::set<std
                                  [](const WideRegion& region) { return region.refusal.empty(); });
   for (auto at = regions.rbegin(); at != regions.rend(); ++at) at->early &= at == last;
 
-  std::ranges::move(find_row_stretches(graph, flow, regions, kept), std::back_inserter(regions));
+  if (auto stretches = find_stretch_region(graph, kept)) regions.push_back(*std::move(stretches));
   std::ranges::move(find_kernel_regions(graph, regions), std::back_inserter(regions));
   return regions;
 }

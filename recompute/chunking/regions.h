@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <set>
 #include <string>
 #include <vector>
@@ -7,6 +8,8 @@
 #include "core/ir/graph.h"
 
 namespace lowtide {
+
+class RowStretches;
 
 // The positions of one sequence, and the model's features at each.
 struct Context {
@@ -22,7 +25,7 @@ struct Context {
 struct WideRegion {
   // In the order in which they are chunked. In an MLP, a product narrows the rows again. The last
   // two are for long contexts, need not widen anything, and are listed only if they can be chunked.
-  enum class Kind : std::uint8_t { kHead, kScores, kMlp, kStretch, kKernel };
+  enum class Kind : std::uint8_t { kHead, kScores, kMlp, kStretches, kKernel };
 
   Kind kind = Kind::kHead;
   std::vector<NodeId> nodes;  // The product first.
@@ -31,7 +34,9 @@ struct WideRegion {
   bool is_kept = false;       // That reason is the user's plan.
   bool early = false;         // Its backward should run in the forward pass.
   bool skips = false;         // Neither pass needs the rows that its loss ignores.
-  Context context;            // Of the last two kinds.
+  Context context;            // Of a kernel.
+  // Of the one region that stands for them, which has no nodes itself.
+  std::shared_ptr<const RowStretches> stretches;
 };
 
 // `kept` names storages that a plan says to keep.

@@ -1,7 +1,7 @@
 #include "recompute/chunking/row_stretches.h"
 
 #include <algorithm>
-#include <optional>
+#include <memory>
 #include <unordered_map>
 #include <utility>
 
@@ -12,12 +12,6 @@
 
 namespace lowtide {
 namespace {
-
-// The products that have the same rows, of one or more sequences.
-struct SequenceRows {
-  Expr rows;
-  Context context;
-};
 
 // A linear layer flattens [..., positions, features] for its product. The model's width is the
 // largest that a product has on both sides, which no adapter, MLP or head exceeds.
@@ -79,27 +73,24 @@ class Completion {
 
   [[nodiscard]] const StretchLimits& limits() const { return limits_; }
 
-  std::optional<WideRegion> region_of(const std::vector<NodeId>& forward,
-                                      const SequenceRows& sequences) {
+  std::optional<RowStretch> complete(const std::vector<NodeId>& forward,
+                                     const SequenceRows& sequences) {
     std::set<NodeId> members = joining(forward, sequences.rows);
     drop_stray_nodes(members);
     const auto seed =
         std::ranges::find_if(members, [&](NodeId n) { return is_matrix_product(graph_.nodes[n]); });
     if (seed == members.end() || splits_an_mlp(members)) return {};
-    WideRegion region{.kind = WideRegion::Kind::kStretch,
-                      .nodes = {*seed},
-                      .wide = hidden_storages(members),
-                      .context = sequences.context};
-    std::ranges::remove_copy(members, std::back_inserter(region.nodes), *seed);
+    RowStretch stretch{{*seed}, hidden_storages(members), sequences.context};
+    std::ranges::remove_copy(members, std::back_inserter(stretch.nodes), *seed);
     const auto is_kept = [&](ValueId root) { return kept_.contains(graph_.values[root].name); };
-    if (region.wide.empty() || std::ranges::any_of(region.wide, is_kept)) return {};
+    if (stretch.hidden.empty() || std::ranges::any_of(stretch.hidden, is_kept)) return {};
     try {
-      if (ChunkRegion(graph_, flow_, region.nodes).lazy_output != kNone) return {};
+      if (ChunkRegion(graph_, flow_, stretch.nodes).lazy_output != kNone) return {};
     } catch (const Unchunkable&) {
       return {};
     }
     for (const NodeId n : members) limits_.is_taken[n] = true;
-    return region;
+    return stretch;
   }
 
  private:
@@ -202,21 +193,38 @@ class Completion {
 
 }  // namespace
 
-std::vector<WideRegion> find_row_stretches(const Graph& graph, const Dataflow& flow,
-                                           const std::vector<WideRegion>& others,
-                                           const std::set<std::string>& kept) {
-  const std::vector<SequenceRows> all = sequence_rows(graph);
-  if (all.empty()) return {};
-  Completion completion(graph, flow, others, kept);
-  std::vector<WideRegion> regions;
-  for (const SequenceRows& sequences : all) {
-    for (const std::vector<NodeId>& forward :
-         forward_stretches(graph, flow, sequences.rows, completion.limits())) {
-      std::optional<WideRegion> region = completion.region_of(forward, sequences);
-      if (region) regions.push_back(*std::move(region));
+RowStretches::RowStretches(std::vector<SequenceRows> sequences, std::set<std::string> kept)
+    : sequences_(std::move(sequences)), kept_(std::move(kept)) {}
+
+std::vector<const RowStretch*> RowStretches::at(const Graph& graph,
+                                                const std::vector<WideRegion>& regions,
+                                                const Bindings& sizes) const {
+  const auto is_long = [&](const SequenceRows& some) { return some.context.is_long(sizes); };
+  if (std::ranges::none_of(sequences_, is_long)) return {};
+  std::call_once(is_found_, [&] {
+    const Dataflow flow(graph);
+    Completion completion(graph, flow, regions, kept_);
+    for (const SequenceRows& sequences : sequences_) {
+      for (const std::vector<NodeId>& forward :
+           forward_stretches(graph, flow, sequences.rows, completion.limits())) {
+        std::optional<RowStretch> stretch = completion.complete(forward, sequences);
+        if (stretch) found_.push_back(*std::move(stretch));
+      }
     }
+  });
+  std::vector<const RowStretch*> due;
+  for (const RowStretch& stretch : found_) {
+    if (stretch.context.is_long(sizes)) due.push_back(&stretch);
   }
-  return regions;
+  return due;
+}
+
+std::optional<WideRegion> find_stretch_region(const Graph& graph,
+                                              const std::set<std::string>& kept) {
+  std::vector<SequenceRows> sequences = sequence_rows(graph);
+  if (sequences.empty()) return {};
+  return WideRegion{.kind = WideRegion::Kind::kStretches,
+                    .stretches = std::make_shared<const RowStretches>(std::move(sequences), kept)};
 }
 
 }  // namespace lowtide

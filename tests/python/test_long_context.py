@@ -1,4 +1,4 @@
-"""At long context, row-wise stretches run in chunks, and attention's backward in groups of heads."""
+"""At long context, row-wise stretches run in chunks, and attention in groups of heads."""
 
 import copy
 import json
