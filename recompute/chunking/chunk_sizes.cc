@@ -1,11 +1,15 @@
 #include "recompute/chunking/chunk_sizes.h"
 
 #include <algorithm>
+#include <bit>
+#include <set>
 #include <utility>
 
 #include "core/actions/chunk/chunk.h"
+#include "core/actions/chunk/head_groups.h"
 #include "core/actions/chunk/query_region.h"
 #include "core/error.h"
+#include "recompute/chunking/row_stretches.h"
 #include "recompute/chunking/score_regions.h"
 
 namespace lowtide {
@@ -17,6 +21,8 @@ constexpr std::int64_t kFewestChunks = 4;
 constexpr std::int64_t kSizeRatio = 4;
 // With fewer rows per unit of width, an MLP's weight gradients outweigh what chunks would save.
 constexpr std::int64_t kLongContext = 4;
+// At long context, a chunk's tensors are about this fraction of a whole activation.
+constexpr std::int64_t kLongFraction = 8;
 constexpr std::size_t kRefusalsNamed = 3;
 
 struct Extent {
@@ -70,6 +76,64 @@ std::vector<std::int64_t> chunk_sizes(const Graph& graph, const WideRegion& regi
   return found;
 }
 
+Bytes largest_of(const Graph& graph, const std::vector<ValueId>& storages, const Bindings& sizes) {
+  Bytes bytes = 0;
+  for (const ValueId root : storages) {
+    bytes = std::max(bytes, graph.values[root].bytes.evaluate_integer(sizes));
+  }
+  return bytes;
+}
+
+std::vector<const RowStretch*> due_stretches(const Graph& graph,
+                                             const std::vector<WideRegion>& regions,
+                                             const Bindings& sizes) {
+  const auto all = std::ranges::find(regions, WideRegion::Kind::kStretches, &WideRegion::kind);
+  return all == regions.end() ? std::vector<const RowStretch*>()
+                              : all->stretches->at(graph, regions, sizes);
+}
+
+// A chunk holds about ten tensors at once. A power of two, so that near sizes get the same records.
+std::int64_t stretch_rows(const Graph& graph, const RowStretch& stretch, const Bindings& sizes) {
+  const Value& input = graph.values[operands(graph.nodes[stretch.nodes.front()]).end()[-2]];
+  const std::int64_t rows = input.shape[0].evaluate_integer(sizes);
+  const Bytes row = stretch.context.width.evaluate_integer(sizes) * element_bytes(input.dtype);
+  const Bytes widest_row = std::max<Bytes>(largest_of(graph, stretch.hidden, sizes) / rows, 1);
+  const std::int64_t most = rows * row / kLongFraction / std::max(widest_row, row);
+  return std::max<std::int64_t>(
+      static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(most))), 1);
+}
+
+// `records`, with each stretch in place of the regions that it holds.
+std::vector<Record> with_stretches(std::vector<Record> records, const Graph& graph,
+                                   const std::vector<WideRegion>& regions, const Bindings& sizes) {
+  std::vector<Record> added;
+  std::set<std::string> held;
+  for (const RowStretch* stretch : due_stretches(graph, regions, sizes)) {
+    if (largest_of(graph, stretch->hidden, sizes) < kSmallestWide) continue;
+    const std::int64_t rows = stretch_rows(graph, *stretch, sizes);
+    added.push_back(chunk_record(graph, stretch->nodes, rows, /*early=*/false));
+    held.insert(added.back().nodes.begin(), added.back().nodes.end());
+  }
+  std::erase_if(records, [&](const Record& record) { return held.contains(record.nodes.front()); });
+  std::ranges::move(added, std::back_inserter(records));
+  std::ranges::stable_sort(records, {}, &Record::action);
+  return records;
+}
+
+std::vector<Record> with_head_groups(std::vector<Record> records, const Graph& graph,
+                                     const std::vector<WideRegion>& regions,
+                                     const Bindings& sizes) {
+  for (const WideRegion& region : regions) {
+    if (region.kind != WideRegion::Kind::kKernel || !region.context.is_long(sizes)) continue;
+    const NodeId kernel = region.nodes.front();
+    const std::int64_t count = HeadGroups(graph, kernel).count;
+    if (count < kFewestChunks) continue;  // The copies of a group would cost what it saves.
+    records.push_back(
+        chunk_heads_record(graph, kernel, (count + kLongFraction - 1) / kLongFraction));
+  }
+  return records;
+}
+
 }  // namespace
 
 std::vector<std::vector<Record>> chunkings(const Graph& graph,
@@ -99,24 +163,30 @@ std::vector<std::vector<Record>> chunkings(const Graph& graph,
     }
     if (count > 0) earlier = found.back();
   }
+  // Attention takes nearly all of a long context's time, so larger chunks would gain nothing here.
+  // And with whole kernels, merely measuring this variant could take more than its step does.
+  std::vector<Record> records =
+      with_head_groups(with_stretches(earlier, graph, regions, sizes), graph, regions, sizes);
+  if (records != earlier) found.push_back(std::move(records));
   return found;
 }
 
 Bytes widest(const Graph& graph, const WideRegion& region, const Bindings& sizes) {
-  Bytes bytes = 0;
-  for (const ValueId root : region.wide) {
-    bytes = std::max(bytes, graph.values[root].bytes.evaluate_integer(sizes));
-  }
-  return bytes;
+  return largest_of(graph, region.wide, sizes);
 }
 
 std::vector<std::string> unchunked_regions(const Graph& graph,
                                            const std::vector<WideRegion>& regions,
                                            const Bindings& sizes, Bytes least) {
   std::vector<std::pair<Bytes, const WideRegion*>> refused;
+  std::set<NodeId> in_stretches;
+  for (const RowStretch* stretch : due_stretches(graph, regions, sizes)) {
+    in_stretches.insert(stretch->nodes.begin(), stretch->nodes.end());
+  }
   for (const WideRegion& region : regions) {
+    if (region.refusal.empty() || in_stretches.contains(region.nodes.front())) continue;
     const Bytes bytes = widest(graph, region, sizes);
-    if (!region.refusal.empty() && bytes >= least) refused.emplace_back(bytes, &region);
+    if (bytes >= least) refused.emplace_back(bytes, &region);
   }
   std::ranges::stable_sort(refused, std::greater<>(), &std::pair<Bytes, const WideRegion*>::first);
   refused.resize(std::min(refused.size(), kRefusalsNamed));
