@@ -324,9 +324,11 @@ void Frame::dispatch(const Step& step) {
 }
 
 void Frame::dispatch_and_measure(const Step& step) {
-  // Its workspace is only a guess so far, and passing the limit once is better than failing.
+  // No trial has run a backward, so its workspace is only a guess, and passing the limit once is
+  // better than failing.
   std::optional<ReservedCap> lifted;
-  if (state_.most_reserved && !may_run_again(step)) lifted.emplace(executable_.planned, INT64_MAX);
+  if (state_.most_reserved && executable_.graph.nodes[step.node].phase == Phase::kBackward)
+    lifted.emplace(executable_.planned, INT64_MAX);
   const WorkspaceMeter meter(executable_.planned);
   const Stopwatch watch(executable_.planned);
   dispatch(step);

@@ -53,8 +53,12 @@ class Training:
                 sessions.native_calls += 1
                 return result
         sessions.placement.check_segments(refusal)
-        if sessions.residency is not None:
-            sessions.residency.before_segments(refusal)
+        if sessions.residency is not None and not sessions.residency.allows_segments(refusal):
+            assert refusal is not None
+            with sessions.in_eager():  # It raises eager's error, if the call itself is wrong.
+                result = module.forward(*args, **kwargs)
+            sessions.note_refusal(refusal)
+            return result
         sessions.graphs.release()
         # If the call itself is wrong, this raises eager's error, and the next call is captured.
         result = self.segmented.call(module, args, kwargs, refusal)

@@ -35,6 +35,8 @@ PlannedCall BudgetPolicy::plan(const Request& request, Limit limit, bool is_usag
   }
   if (call.peak > limit.hard) {
     if (!is_usage_known) return call;  // What the caller takes is only a guess so far.
+    // Under a limit on all of the model's memory, weights can make way.
+    if (limit.hard < budget_.own_limit().hard) throw planner_.refusal(limit.hard, call, request);
     warn_once(limit,
               concat("the outputs that are held, and what is computed from them, take a step to ",
                      size_text(call.peak), ", which is more than its budget"));

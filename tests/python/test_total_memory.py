@@ -307,6 +307,38 @@ def test_every_weight_is_whole_after_a_failed_step(error, tmp_path):
 
 
 @cuda
+def test_a_wrong_call_names_its_fault_and_leaves_the_model_usable():
+    wrapper = ORTModule(wide(), total_memory=LIMIT)
+    with pytest.raises(RuntimeError, match=r"cannot be multiplied|same reduction dim"):
+        wrapper(torch.ones(8, 5, device="cuda"))
+    wide_loss(wrapper, 0).backward()
+    assert_streamed(wrapper)
+
+
+@cuda
+def test_the_caller_may_run_the_backbone_and_the_head_itself():
+    def loss_of(model, seed):
+        ids = tokens(seed)["input_ids"]
+        scores = model.model(ids).last_hidden_state @ model.lm_head.weight.T
+        return nn.functional.cross_entropy(scores.flatten(0, 1), ids.flatten())
+
+    run = functools.partial(train, loss_of=loss_of)
+    assert_like_resident(llama(tie_word_embeddings=True), run, limit=LIMIT + 32 * MIB)
+
+
+@cuda
+def test_an_optimizer_with_more_state_than_adam_keeps_the_limit():
+    assert_like_resident(wide(), functools.partial(train_wide, amsgrad=True), limit=4 * LIMIT)
+
+
+@cuda
+def test_buffers_that_forward_updates_stay_on_the_gpu():
+    model = wide()
+    model.blocks.insert(3, nn.BatchNorm1d(2048))
+    assert assert_like_resident(model, train_wide, tolerance=2e-4).blocks[3].running_mean.is_cuda
+
+
+@cuda
 def test_what_cannot_be_streamed_is_refused_by_name():
     def broken(self, x):
         torch._dynamo.graph_break()

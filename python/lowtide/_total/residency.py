@@ -7,7 +7,7 @@ import math
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -151,10 +151,12 @@ class Residency:
         self._choose(session, inputs, path)
         return self._counted(forward)
 
-    def before_segments(self, refusal: CaptureError | None) -> None:
-        """Only a graph of the whole call fetches weights."""
+    def allows_segments(self, refusal: CaptureError | None) -> bool:
+        """Only a graph of the whole call fetches weights. False if PyTorch should run this call."""
         if self.home is None or self._bring_all(share=1):
-            return
+            return True
+        if refusal is not None and refusal.is_passing:
+            return False
         cause = refusal or "HierarchicalORTModule runs it as segments"
         raise CaptureError(
             f"the weights do not fit total_memory, and a model whose weights are streamed must be "
@@ -305,12 +307,23 @@ class Residency:
         """Whoever calls a part of the model goes on with the rest, and above all with its head."""
         model = self._model()
         assert model is not None
-        parts = find_parts(model).values() if path else ()
-        heads = {id(weight) for part in parts if is_head(part) for weight in part.parameters()}
-        unread = [w for w in weights if id(w.parts[0]) not in given]
-        if not path or self._account.cost(unread) > room // _CALLERS_DIVISOR:
-            unread = [weight for weight in unread if weight.nbytes <= SMALL_BYTES]
-        return [w for w in weights if id(w.tensor) in heads or w in unread]
+        outside = [
+            module
+            for name, module in model.named_modules(remove_duplicate=False)
+            if path and not f"{name}.".startswith(f"{path}.")
+        ]
+
+        def owned_by(modules: Iterable[nn.Module]) -> list[Weight]:
+            ids = {id(t) for m in modules for t in (*m.parameters(False), *m.buffers(False))}
+            return [
+                w
+                for w in weights
+                if id(w.tensor) in ids or (w.nbytes <= SMALL_BYTES and id(w.parts[0]) not in given)
+            ]
+
+        if self._account.cost(staying := owned_by(outside)) <= room // _CALLERS_DIVISOR:
+            return staying
+        return owned_by(filter(is_head, set(outside) & {*find_parts(model).values()}))
 
     def _refusal(self, reading: Reading, missing: int, host: int, cause: str = "") -> BudgetError:
         minimum = math.ceil((reading.limit + missing) * _MINIMUM_MARGIN) + _MINIMUM_BYTES

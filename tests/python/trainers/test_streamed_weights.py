@@ -7,7 +7,7 @@ import transformers
 import tiny_models
 from lowtide import ORTModule
 from test_hugging_face import SETTINGS, sentences, tokenizer
-from streaming import LIMIT, assert_like_resident, VOCABULARY, assert_streamed, llama, state_of, with_lora, within
+from streaming import LIMIT, MIB, assert_like_resident, VOCABULARY, assert_streamed, llama, state_of, with_lora, within
 
 pytestmark = [pytest.mark.slow, pytest.mark.cuda]
 
@@ -104,5 +104,6 @@ def test_trl(make, columns, tmp_path):
         data = datasets.Dataset.from_dict(texts)
         make(trl, model, settings, train_dataset=data, processing_class=tokenizer()).train()
 
-    model = with_lora(llama(vocab_size=tiny_models.VOCABULARY))
-    assert_like_resident(model, run, tolerance=1e-4)
+    model = with_lora(llama(layers=10, vocab_size=tiny_models.VOCABULARY))
+    # TRL's head takes a tile for a large vocabulary, whatever the model's is.
+    assert_like_resident(model, run, limit=LIMIT + 128 * MIB, tolerance=1e-4)
