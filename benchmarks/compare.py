@@ -15,7 +15,7 @@ import compare_results
 import compare_targets
 import reporting
 import workloads
-from compare_contenders import PEERS, Lowtide, Peer, usual_peers
+from compare_contenders import PEERS, Contender, Lowtide, usual_peers
 from compare_context import RIVALS, LongestContext
 from compare_results import Context, Results, Run
 from compare_targets import AT_A_THIRD, LOWTIDE, at_memory_of
@@ -32,7 +32,7 @@ def measure_run(name: str, options: argparse.Namespace) -> Run:
     start = time.perf_counter()
     workload = workloads.build(name, options.device, options.full)
     chosen = options.contenders
-    first: dict[str, Peer | Lowtide] = {
+    first: dict[str, Contender] = {
         key: peer for key, peer in PEERS.items() if key in chosen and peer.suits(workload)
     }
     if LOWTIDE in chosen or CURVE in chosen:

@@ -1,19 +1,32 @@
 """Lowtide and its peers, each in its strongest set-up. Some patch their process for good."""
 
+import importlib.util
 import sys
+import tempfile
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from lowtide import ORTModule
 from lowtide._runtime.sessions import Sessions
-from workloads import Workload
+from workloads import IGNORED_LABEL, Workload
 
 _MASK_MAKERS = ("create_causal_mask", "create_bidirectional_mask")
+_ATTENTION = [
+    getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}").default
+    for kernel in (
+        "cudnn_attention",
+        "efficient_attention",
+        "flash_attention",
+        "flash_attention_for_cpu",
+    )
+]
 
 
 @dataclass(frozen=True)
@@ -25,12 +38,16 @@ class Peer:
     by_layer: bool = False
     ratio: float = 1.0  # activation_memory_budget
     chunked: bool = False
+    keeps_attention: bool = False  # Each compiled layer recomputes all else.
     liger: str | None = None  # "all" of its kernels, or only its "loss".
+    head: str | None = None  # Whose chunked loss: "trl" or "torch".
 
     def suits(self, workload: Workload) -> bool:
-        is_llama: bool = _base(workload.model).config.model_type == "llama"
-        if self.liger:
+        is_llama = _is_llama(workload)
+        if self.liger or self.head == "trl":  # Their kernels are Triton's.
             return is_llama and workload.device.type == "cuda"
+        if self.head == "torch":
+            return is_llama and hasattr(nn.functional, "linear_cross_entropy")
         if self.chunked:
             return is_llama
         return self.tuned or bool(_needless_mask_makers(workload))
@@ -48,7 +65,8 @@ class Peer:
                 setattr(source, name, lambda *_, **__: None)
         if self.by_layer:
             for layer in workload.layers(model):
-                layer.forward = self._compiled(layer.forward, before_running)
+                forward = _keeping_attention(layer) if self.keeps_attention else layer.forward
+                layer.forward = self._compiled(forward, before_running)
         if self.checkpointed:
             workload.checkpoint_layers(model)
         if self.backend is None:
@@ -59,6 +77,8 @@ class Peer:
             return _LossOnly(model, loss_of)
         elif not self.by_layer:
             model = self._compiled(model, before_running)
+        if self.head:
+            return _LossOnly(model, {"trl": _trl_loss, "torch": _torch_loss}[self.head](model))
         return model
 
     def _compiled(self, function: Any, before_running: Callable[[], None]) -> Any:
@@ -81,6 +101,39 @@ class Peer:
 
 
 @dataclass(frozen=True)
+class Unsloth:
+    """As its notebooks set LoRA up, with 16-bit weights like the others'."""
+
+    label: str = "Unsloth"
+
+    def suits(self, workload: Workload) -> bool:
+        is_lora = hasattr(workload.model, "peft_config") and _is_llama(workload)
+        is_installed = importlib.util.find_spec("unsloth") is not None
+        return is_lora and is_installed and workload.device.type == "cuda"
+
+    def make(self, workload: Workload, before_running: Callable[[], None]) -> nn.Module:
+        from unsloth import FastLanguageModel
+
+        before_running()
+        adapted: Any = workload.model
+        adapters, base = adapted.peft_config["default"], adapted.unload()
+        with tempfile.TemporaryDirectory() as folder:  # It patches only what it loads.
+            base.save_pretrained(folder)
+            _least_tokenizer().save_pretrained(folder)
+            length = workload.batch["input_ids"].shape[1]
+            loaded, _ = FastLanguageModel.from_pretrained(
+                folder, max_seq_length=length, dtype=base.dtype, load_in_4bit=False
+            )
+        model: nn.Module = FastLanguageModel.get_peft_model(
+            loaded,
+            r=adapters.r,
+            lora_alpha=adapters.lora_alpha,
+            use_gradient_checkpointing="unsloth",
+        )
+        return model.train()
+
+
+@dataclass(frozen=True)
 class Lowtide:
     label: str
     budget: int | str = "auto"
@@ -97,7 +150,9 @@ class Lowtide:
         return ORTModule(workload.model, memory_budget=self.budget)
 
 
-PEERS = {
+Contender = Peer | Unsloth | Lowtide
+
+PEERS: dict[str, Peer | Unsloth] = {
     "eager": Peer("eager"),
     "checkpointing": Peer("per-layer checkpointing", checkpointed=True),
     "compile": Peer("tuned torch.compile", backend="inductor"),
@@ -113,6 +168,15 @@ PEERS = {
     "layers-liger-checkpointed": Peer(
         "compiled layers, Liger's loss, checkpointed", True, "inductor", by_layer=True, liger="loss"
     ),
+    "layers-attention": Peer(
+        "compiled layers that keep attention, linear_cross_entropy",
+        backend="inductor",
+        by_layer=True,
+        keeps_attention=True,
+        head="torch",
+    ),
+    "trl": Peer("stock TRL", checkpointed=True, head="trl"),
+    "unsloth": Unsloth(),
     **{
         f"aot-{ratio}": Peer(f"aot_eager, memory budget {ratio}", backend="aot_eager", ratio=ratio)
         for ratio in (0.5, 0.2, 0.05)
@@ -121,14 +185,14 @@ PEERS = {
 
 
 def usual_peers(device: str) -> list[str]:
-    on_cpu = [name for name, peer in PEERS.items() if peer.backend == "aot_eager"]
+    on_cpu = [name for name in PEERS if name.startswith("aot-")]
     if device == "cpu":
         return ["eager", "checkpointing", "compile", *on_cpu]
     return [name for name in PEERS if name not in on_cpu]
 
 
 class _LossOnly(nn.Module):
-    """Inductor chunks the logits only if its graph does not return them."""
+    """Logits can be chunked only where they are not returned."""
 
     def __init__(self, model: nn.Module, loss_of: Callable[[Any], torch.Tensor]) -> None:
         super().__init__()
@@ -136,6 +200,52 @@ class _LossOnly(nn.Module):
 
     def forward(self, **batch: torch.Tensor) -> Any:
         return types.SimpleNamespace(loss=self._loss_of(batch))
+
+
+def _keeping_attention(layer: nn.Module) -> Callable[..., Any]:
+    contexts = partial(create_selective_checkpoint_contexts, _ATTENTION)
+    forward = layer.forward
+    return lambda *arguments, **named: checkpoint(
+        forward, *arguments, use_reentrant=False, context_fn=contexts, **named
+    )
+
+
+def _trl_loss(model: nn.Module) -> Callable[[Any], torch.Tensor]:
+    """What SFTTrainer asks of its fused head."""
+    from trl.trainer.utils import add_fused_lm_head
+
+    add_fused_lm_head(_base(model), outputs=("log_probs", "entropy", "is_top1"))
+    return lambda batch: model(**batch, fused_lm_head=True).loss
+
+
+def _torch_loss(model: nn.Module) -> Callable[[Any], torch.Tensor]:
+    base = _base(model)
+
+    def loss_of(batch: Any) -> torch.Tensor:
+        inputs = {name: value for name, value in batch.items() if name != "labels"}
+        hidden = base.model(**inputs).last_hidden_state.flatten(0, 1)
+        labels = nn.functional.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED_LABEL).flatten()
+        chunked = nn.LinearCrossEntropyOptions()
+        return nn.functional.linear_cross_entropy(
+            hidden, base.lm_head.weight, labels, options=chunked
+        )
+
+    return loss_of
+
+
+def _least_tokenizer() -> Any:
+    """The workloads are random numbers, but Unsloth loads no model without a tokenizer."""
+    import tokenizers
+    import transformers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "b": 1}, unk_token="a"))
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="a", eos_token="b"
+    )
+
+
+def _is_llama(workload: Workload) -> bool:
+    return bool(_base(workload.model).config.model_type == "llama")
 
 
 def _base(model: Any) -> Any:

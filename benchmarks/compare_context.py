@@ -10,7 +10,7 @@ import torch
 
 import measure
 import workloads
-from compare_contenders import PEERS, Lowtide, Peer
+from compare_contenders import PEERS, Contender, Lowtide
 from compare_results import Context
 from lowtide import BudgetError
 from lowtide._estimate.estimator import CONTEXT_BYTES, Estimator
@@ -55,7 +55,7 @@ class LongestContext:
             tokens = int(tokens * _RETREAT)
         return Context(name, self._memory, 0, False, machine)
 
-    def _extrapolated(self, contender: Peer | Lowtide) -> int:
+    def _extrapolated(self, contender: Contender) -> int:
         short = 2 * self._usual.length
         first, second = self._try(contender, short), self._try(contender, 2 * short)
         if not (first and second):
@@ -63,7 +63,7 @@ class LongestContext:
         per_token = (second.step_bytes - first.step_bytes) / short
         return int(short + (self._room - first.step_bytes) / per_token)
 
-    def _try(self, contender: Peer | Lowtide, tokens: int) -> _Outcome | None:
+    def _try(self, contender: Contender, tokens: int) -> _Outcome | None:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             arguments = (contender, tokens, self._memory, self._full, self._device)
             outcome = pool.submit(_train_once, *arguments).result()
@@ -75,7 +75,7 @@ class LongestContext:
 
 
 def _train_once(
-    contender: Peer | Lowtide, tokens: int, memory: int, full: bool, device: str
+    contender: Contender, tokens: int, memory: int, full: bool, device: str
 ) -> _Outcome | None:
     """One first step, with the optimizer's state in place. None if memory ran out."""
     if device == "cuda":

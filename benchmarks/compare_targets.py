@@ -13,7 +13,8 @@ LOWTIDE = "lowtide"
 AT_A_THIRD = "lowtide-at-third-of-compile"
 MAX_RUN_SECONDS = 8 * 60
 MAX_LOSS_DIFFERENCE = 0.02  # Dropout's draws differ between contenders.
-MIN_CPU_SPEED = 1.10
+MIN_CPU_SPEED = 1.30
+MIN_CPU_SPEED_OF_EACH = 1.05
 
 
 def at_memory_of(peer: str) -> str:
@@ -124,7 +125,15 @@ def judge_cpu_speed(runs: list[Run], verdicts: reporting.Verdicts) -> None:
         mean(ours) >= MIN_CPU_SPEED,
         f"the geometric mean is at least {MIN_CPU_SPEED:.2f}: {mean(ours):.3f}",
     )
-    verdicts.add(min(ours.values()) >= 1, f"none is slower than eager: {min(ours.values()):.3f}")
+    least = min(ours.values())
+    verdicts.add(
+        least >= MIN_CPU_SPEED_OF_EACH, f"none is under {MIN_CPU_SPEED_OF_EACH:.2f}: {least:.3f}"
+    )
+    for name in (name for name in inductor if name in ours):
+        verdicts.add(
+            ours[name] > inductor[name],
+            f"{name} is ahead of Inductor: {ours[name]:.3f} against {inductor[name]:.3f}",
+        )
 
 
 def _ratio(row: Row, baseline: Row) -> float:

@@ -21,7 +21,7 @@ from torch._dynamo.utils import counters
 import measure
 import simulator
 import workloads
-from compare_contenders import Lowtide, Peer
+from compare_contenders import Contender, Lowtide
 from compare_results import Row
 from lowtide import ORTModule
 
@@ -61,7 +61,7 @@ class _Turn:
 class _Entrant:
     """A contender, inside its process."""
 
-    def __init__(self, setting: Setting, contender: Peer | Lowtide, folder: Path) -> None:
+    def __init__(self, setting: Setting, contender: Contender, folder: Path) -> None:
         caches = tempfile.mkdtemp(dir=folder)  # Empty, so that the first step is cold.
         os.environ.update({name: f"{caches}/{name}" for name in _CACHE_VARIABLES})
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # PyTorch's profiler logs each use.
@@ -104,7 +104,7 @@ class _Entrant:
         return seconds[warm_up:]
 
 
-def _serve(pipe: Any, setting: Setting, contender: Peer | Lowtide, folder: Path) -> None:
+def _serve(pipe: Any, setting: Setting, contender: Contender, folder: Path) -> None:
     os.setpgrp()  # Its compilers end with it.
     entrant = None
     with contextlib.suppress(EOFError, BrokenPipeError):
@@ -121,7 +121,7 @@ def _serve(pipe: Any, setting: Setting, contender: Peer | Lowtide, folder: Path)
 
 
 class _Worker:
-    def __init__(self, setting: Setting, contender: Peer | Lowtide, folder: Path) -> None:
+    def __init__(self, setting: Setting, contender: Contender, folder: Path) -> None:
         # Forking saves each process its imports, but is not safe near CUDA.
         context: Any = multiprocessing.get_context(
             "forkserver" if setting.device == "cpu" else "spawn"
@@ -167,7 +167,7 @@ class Field:
         self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         self._workers: dict[str, _Worker] = {}
 
-    def prepare(self, contenders: Mapping[str, Peer | Lowtide]) -> None:
+    def prepare(self, contenders: Mapping[str, Contender]) -> None:
         """Compiles or captures each, and measures its first step and its memory."""
 
         def prepare_one(name: str) -> None:
