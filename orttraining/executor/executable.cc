@@ -8,6 +8,7 @@
 #include "core/schedule/simulate.h"
 #include "orttraining/executor/aten_kernel.h"
 #include "orttraining/kernels/chunked_kernel.h"
+#include "orttraining/kernels/cpu_product.h"
 #include "orttraining/kernels/fused_kernel.h"
 #include "orttraining/kernels/guarded_attention.h"
 
@@ -67,7 +68,7 @@ std::vector<bool> find_free_strides(const Graph& graph) {
 }  // namespace
 
 Executable::Executable(Graph graph_to_run, std::shared_ptr<Host> embedding_host,
-                       std::shared_ptr<const DiskCache> disk_cache)
+                       std::shared_ptr<const DiskCache> disk_cache, bool exact)
     : graph(std::move(graph_to_run)),
       host(std::move(embedding_host)),
       cache(std::move(disk_cache)),
@@ -88,7 +89,8 @@ Executable::Executable(Graph graph_to_run, std::shared_ptr<Host> embedding_host,
         is_aten && !op.view && !node.effect && bound[n].empty() &&
         (accepts_zero_indices(node.op) || node.op == ops::kFused || !reads_indices(graph, node));
     try {
-      if (op.kind == Kind::kKernel) op.kernel = make_kernel(node, cache);
+      if (op.kind == Kind::kKernel && !exact) op.kernel = make_cpu_product(graph, node);
+      if (op.kind == Kind::kKernel && !op.kernel) op.kernel = make_kernel(node, cache);
       if (op.kind == Kind::kPython && !host) throw GraphError("it needs Python");
     } catch (const GraphError& error) {
       throw GraphError(concat("cannot run ", graph.describe(n), ": ", error.what()));

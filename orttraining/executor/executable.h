@@ -42,8 +42,9 @@ struct Executable {
   };
 
   // Throws GraphError for an op that cannot run. `host` may be null if there is no PythonOp.
+  // Unless `exact`, one of PyTorch's ops may get a kernel that rounds differently.
   Executable(Graph graph, std::shared_ptr<Host> host,
-             std::shared_ptr<const DiskCache> cache = nullptr);
+             std::shared_ptr<const DiskCache> cache = nullptr, bool exact = true);
 
   // Why some of its kernels have had to run in a slower way than was planned.
   [[nodiscard]] std::vector<std::string> fallbacks() const;

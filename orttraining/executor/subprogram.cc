@@ -6,8 +6,8 @@
 
 namespace lowtide {
 
-Subprogram::Subprogram(Graph body, const std::shared_ptr<const DiskCache>& cache)
-    : executable_(std::move(body), nullptr, cache),
+Subprogram::Subprogram(Graph body, const std::shared_ptr<const DiskCache>& cache, bool exact)
+    : executable_(std::move(body), nullptr, cache, exact),
       program_(lower(executable_.graph, captured_schedule(executable_.graph))) {}
 
 std::vector<c10::IValue> Subprogram::run(std::span<const c10::IValue> operands,

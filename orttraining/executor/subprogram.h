@@ -13,7 +13,8 @@ namespace lowtide {
 // Runs the body of a node op by op, freeing each value after its last read.
 class Subprogram {
  public:
-  explicit Subprogram(Graph body, const std::shared_ptr<const DiskCache>& cache = {});
+  explicit Subprogram(Graph body, const std::shared_ptr<const DiskCache>& cache = {},
+                      bool exact = true);
 
   // Takes one operand per input of the body, and returns its outputs.
   [[nodiscard]] std::vector<c10::IValue> run(std::span<const c10::IValue> operands,

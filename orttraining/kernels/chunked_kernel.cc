@@ -17,6 +17,7 @@
 #include "core/ir/simplify.h"
 #include "orttraining/executor/subprogram.h"
 #include "orttraining/executor/tensors.h"
+#include "orttraining/kernels/cpu_product.h"
 
 namespace lowtide {
 namespace {
@@ -74,12 +75,8 @@ bool add_product_natively(at::Tensor& total, const at::Tensor& left, const at::T
 
 void add_product(at::Tensor& total, const at::Tensor& left, const at::Tensor& right) {
   const at::ScalarType wide = summing_type(left.scalar_type());
-  if (!total.defined() && wide == left.scalar_type()) {
-    total = left.mm(right);
-    return;
-  }
   if (wide == left.scalar_type()) {
-    total.addmm_(left, right);
+    accumulate_product(total, left, right);
     return;
   }
   if (!total.defined())
@@ -149,7 +146,7 @@ ChunkedKernel::ChunkedKernel(const Node& node, const std::shared_ptr<const DiskC
   }
   body.outputs = std::move(outputs);
   remove_dead_nodes(body);
-  body_ = std::make_unique<Subprogram>(std::move(body), cache);
+  body_ = std::make_unique<Subprogram>(std::move(body), cache, /*exact=*/false);
 }
 
 ChunkedKernel::~ChunkedKernel() = default;

@@ -3,7 +3,6 @@
 #include <ATen/Parallel.h>
 #include <ATen/Version.h>
 #include <c10/core/CPUAllocator.h>
-#include <torch/csrc/stable/c/shim.h>
 
 #include <algorithm>
 #include <array>
@@ -11,7 +10,7 @@
 #include <cmath>
 #include <utility>
 
-#include "core/error.h"
+#include "orttraining/kernels/in_parallel.h"
 #include "orttraining/kernels/tile_math.h"
 
 namespace lowtide::fusion {
@@ -37,16 +36,6 @@ int64_t ceil_div(int64_t a, int64_t b) {
 
 int64_t padded(int64_t count) {
   return ceil_div(count, kLanes) * kLanes;
-}
-
-// at::parallel_for is inline, and runs on one thread unless the caller is built with PyTorch's own
-// OpenMP. This goes through the copy inside LibTorch.
-template <typename Work>
-void in_parallel(int64_t parts, Work work) {
-  const auto run = [](int64_t first, int64_t end, void* context) {
-    (*static_cast<Work*>(context))(first, end);
-  };
-  if (torch_parallel_for(0, parts, 1, run, &work) != 0) throw Error("a fused loop failed to run");
 }
 
 // It follows ATEN_CPU_CAPABILITY, as PyTorch's own kernels do.

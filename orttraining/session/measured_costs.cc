@@ -44,16 +44,17 @@ double scored_share(const Graph& graph, const Bindings& sizes,
 
 VariantRuntime::VariantRuntime(const Variant& whole, std::shared_ptr<Host> host,
                                std::shared_ptr<Offloader> offloader,
-                               std::shared_ptr<const DiskCache> cache)
+                               std::shared_ptr<const DiskCache> cache, bool exact)
     : whole_(whole),
       host_(std::move(host)),
       offloader_(std::move(offloader)),
       cache_(std::move(cache)),
+      exact_(exact),
       device_(executable(whole)->planned) {}
 
 const std::shared_ptr<const Executable>& VariantRuntime::executable(const Variant& variant) {
   std::shared_ptr<const Executable>& made = known_[&variant].executable;
-  if (!made) made = std::make_shared<Executable>(variant.graph(), host_, cache_);
+  if (!made) made = std::make_shared<Executable>(variant.graph(), host_, cache_, exact_);
   return made;
 }
 

@@ -19,7 +19,8 @@ class VariantRuntime {
  public:
   // `offloader` and `cache` may be null. Throws GraphError if an op of `whole` cannot run.
   VariantRuntime(const Variant& whole, std::shared_ptr<Host> host,
-                 std::shared_ptr<Offloader> offloader, std::shared_ptr<const DiskCache> cache);
+                 std::shared_ptr<Offloader> offloader, std::shared_ptr<const DiskCache> cache,
+                 bool exact);
 
   // Made when it is first asked for.
   const std::shared_ptr<const Executable>& executable(const Variant& variant);
@@ -41,6 +42,7 @@ class VariantRuntime {
   std::shared_ptr<Host> host_;
   std::shared_ptr<Offloader> offloader_;
   std::shared_ptr<const DiskCache> cache_;
+  bool exact_;
   std::map<const Variant*, Known> known_;
   c10::Device device_;
   std::optional<double> scored_;  // The share of the first call's labels that its loss counted.

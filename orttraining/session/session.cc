@@ -105,7 +105,8 @@ Session::Session(Graph graph, const PipelineOptions& options, std::shared_ptr<Bu
                  std::shared_ptr<Host> host, std::shared_ptr<Offloader> offloader, bool is_segment)
     : budget_(std::move(budget)),
       planner_(std::move(graph), options),
-      runtime_(*planner_.whole(), std::move(host), std::move(offloader), options.cache),
+      runtime_(*planner_.whole(), std::move(host), std::move(offloader), options.cache,
+               options.exact),
       warnings_(planner_.whole()->optimized.warnings),
       policy_(planner_, *budget_, warnings_),
       menu_(planner_),

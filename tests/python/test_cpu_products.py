@@ -1,0 +1,77 @@
+"""Float32 products on the CPU, which Lowtide computes itself on some processors."""
+
+import itertools
+import random
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lowtide import ORTModule
+from twins import Net
+
+IS_OWN = (
+    "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+    and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    and torch.backends.mkl.is_available()
+)
+
+
+class Products(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.count += func in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+        return func(*args, **(kwargs or {}))
+
+
+def matrix(rows, columns, is_transposed):
+    """A slice of a larger one, among NaNs that a read past its edge would bring in."""
+    shape = (columns, rows) if is_transposed else (rows, columns)
+    inner = torch.full((shape[0] + 2, shape[1] + 3), torch.nan)[1:-1, 1:-2].normal_()
+    return (inner.T if is_transposed else inner).requires_grad_()
+
+
+def results(module, *operands):
+    product = module(*operands)
+    weights = torch.linspace(-1, 1, product.numel(), dtype=product.dtype).view_as(product)
+    return [product.detach(), *torch.autograd.grad(product, operands, weights)]
+
+
+@pytest.fixture(params=[1, 4])
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.usefixtures("threads")
+def test_any_sizes_and_layouts_are_as_accurate_as_in_eager():
+    torch.manual_seed(0)
+    sizes = random.Random(0)
+    model = Net(lambda _, start, left, right: torch.addmm(start, left, right))
+    for left_turned, right_turned, is_bias in itertools.product([False, True], repeat=3):
+        wrapper = ORTModule(model)
+        for _ in range(3):
+            m, n, k = (sizes.randrange(20, sizes.choice([70, 1200])) for _ in range(3))
+            start = torch.randn(n, requires_grad=True) if is_bias else matrix(m, n, False)
+            operands = start, matrix(m, k, left_turned), matrix(k, n, right_turned)
+            truth = results(model, *(x.detach().double().requires_grad_() for x in operands))
+            for ours, eager, true in zip(
+                results(wrapper, *operands), results(model, *operands), truth, strict=True
+            ):
+                assert (ours - true).norm() <= 2 * (eager - true).norm() + 1e-7 * true.norm()
+        assert wrapper.memory_report().native_calls == 3
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_exact_keeps_the_products_of_pytorch(exact):
+    wrapper = ORTModule(torch.nn.Linear(300, 64), exact=exact)
+    rows = torch.randn(100, 300)
+    wrapper(rows)
+    with Products() as products:
+        wrapper(rows)
+    assert wrapper.memory_report().native_calls == 2
+    assert products.count == (exact or not IS_OWN)
