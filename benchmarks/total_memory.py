@@ -107,7 +107,7 @@ def train(
     is_total: bool = True,
     steps: int = 3,
 ) -> Run:
-    """The last step is timed. In a dry run the host's update is left out, as it would fill pages."""
+    """The last step is timed. A dry run leaves out the host update, which would fill pages."""
     with card(card_bytes):
         model = make_model()
         total = int(card_bytes * AUTO_SHARE) if is_total else None

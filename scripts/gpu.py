@@ -51,6 +51,7 @@ def parts(is_simulated: bool) -> dict[str, list[Command]]:
             name: [benchmark(name, "--full")]
             for name in (
                 "offload",
+                "total_memory",
                 "bandwidth",
                 "flash_attention",
                 "attention",

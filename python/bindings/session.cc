@@ -118,6 +118,7 @@ void bind_session(py::module_& module) {
           "is_auto", [](const BudgetState& b) { return b.kind() == MemoryBudget::Kind::kAuto; })
       .def("set_free_memory", &BudgetState::set_free_memory)
       .def("set_total", &BudgetState::set_total, py::arg("room"), py::arg("reserved"))
+      .def("clear_total", &BudgetState::clear_total)
       .def_property_readonly("held", [](BudgetState& b) { return b.open_calls().held(); })
       .def("set_workspaces", &BudgetState::set_workspaces)
       .def("is_pressed_by", &BudgetState::is_pressed_by)

@@ -84,6 +84,11 @@ void BudgetState::set_total(Bytes room, Bytes reserved) {
   most_reserved_ = reserved;
 }
 
+void BudgetState::clear_total() {
+  const std::scoped_lock lock(mutex_);
+  most_reserved_.reset();
+}
+
 std::optional<Bytes> BudgetState::most_reserved() const {
   const std::scoped_lock lock(mutex_);
   return most_reserved_;

@@ -59,6 +59,7 @@ class BudgetState {
   // Under a limit on all of a model's memory: what that leaves for a step now, and the most that
   // the device's allocator may reserve. Small gains are ignored here too.
   void set_total(Bytes room, Bytes reserved);
+  void clear_total();
   [[nodiscard]] std::optional<Bytes> most_reserved() const;  // Nothing without such a limit.
   [[nodiscard]] Limit limit() const;
   // The same without what set_total() has said.

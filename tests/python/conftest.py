@@ -49,7 +49,7 @@ def simulate():
 
 @pytest.fixture
 def four_bit_kernels():
-    """The simulated GPU cannot run the kernels of bitsandbytes, so there its CPU's give the values."""
+    """The simulated GPU cannot run the kernels of bitsandbytes, so it uses the CPU's."""
     pytest.importorskip("bitsandbytes")
     library = torch.library.Library("bitsandbytes", "IMPL")
 

@@ -2,12 +2,15 @@
 
 import contextlib
 import copy
+import functools
 import gc
 
 import torch
 import transformers
+from torch import nn
 
 from lowtide import ORTModule
+from twins import Net
 
 MIB = 1 << 20
 # PyTorch 2.11 keeps two workspaces of cuBLAS for good, where later releases borrow one.
@@ -62,6 +65,24 @@ def train(model, loss_of=language_loss, steps=2, accumulation=2, **settings):
     return losses
 
 
+def wide(layers=10):
+    """160 MiB of weights, which capture follows in a moment."""
+    torch.manual_seed(0)
+    blocks = [nn.Sequential(nn.Linear(2048, 2048), nn.Tanh()) for _ in range(layers)]
+    return Net(lambda self, x: self.blocks(x).square().mean(), blocks=nn.Sequential(*blocks))
+
+
+def rows(seed, count=8):
+    return torch.randn(count, 2048, generator=torch.Generator().manual_seed(seed)).cuda()
+
+
+def wide_loss(model, seed):
+    return 100 * model(rows(seed))
+
+
+train_wide = functools.partial(train, loss_of=wide_loss)
+
+
 def state_of(model):
     state = model.state_dict().items()
     return {name: t.detach().cpu().clone() for name, t in state if type(t) is torch.Tensor}
@@ -86,7 +107,7 @@ def within(limit):
 
 def assert_streamed(wrapper):
     report = wrapper.memory_report()
-    assert report.native_calls > 0 and not report.fallbacks
+    assert report.native_calls > 0 and not report.fallbacks, report.fallbacks
     assert report.streamed and report.streamed_bytes > 0
     return report
 

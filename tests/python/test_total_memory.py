@@ -4,9 +4,9 @@ import copy
 import functools
 import gc
 import json
-import weakref
 import logging
 import pickle
+import weakref
 from pathlib import Path
 
 import pytest
@@ -22,34 +22,20 @@ from streaming import (
     language_loss,
     llama,
     resident_run,
+    rows,
     state_of,
     tokens,
     train,
+    train_wide,
+    wide,
+    wide_loss,
     with_lora,
     within,
 )
-from twins import EVERYTHING, Net, mlp
+from twins import EVERYTHING, mlp
 
 TESTS = Path(__file__).parents[1]
 cuda = pytest.mark.cuda
-
-
-def wide(layers=10):
-    """160 MiB of weights, which capture follows in a moment."""
-    torch.manual_seed(0)
-    blocks = [nn.Sequential(nn.Linear(2048, 2048), nn.Tanh()) for _ in range(layers)]
-    return Net(lambda self, x: self.blocks(x).square().mean(), blocks=nn.Sequential(*blocks))
-
-
-def rows(seed, count=8):
-    return torch.randn(count, 2048, generator=torch.Generator().manual_seed(seed)).cuda()
-
-
-def wide_loss(model, seed):
-    return 100 * model(rows(seed))
-
-
-train_wide = functools.partial(train, loss_of=wide_loss)
 
 
 def warnings(caplog):
@@ -257,7 +243,7 @@ def test_the_curve_the_plan_and_the_profile_show_what_is_streamed(tmp_path):
 
 @cuda
 @pytest.mark.cuda_slice
-@pytest.mark.parametrize("limit", [1000, 40 * MIB])
+@pytest.mark.parametrize("limit", [1000, 40 * MIB, 52 * MIB])
 def test_too_small_a_limit_is_refused_before_anything_moves(limit):
     model = wide()
     with pytest.raises(BudgetError, match=r"on the GPU, and then .* of host memory") as refusal:
@@ -296,6 +282,8 @@ def test_every_weight_is_whole_after_a_failed_step(error, tmp_path):
     with pytest.raises(error):
         wide_loss(wrapper, 0).backward()
     handle.remove()
+    # An error on the host ends backward at once, while the GPU's thread finishes its node.
+    torch.zeros((), device="cuda", requires_grad=True).backward()
     assert torch.cuda.get_per_process_memory_fraction() == 1
     torch.save(wrapper.state_dict(), tmp_path / "model.pt")
     saved = torch.load(tmp_path / "model.pt", map_location="cpu")
@@ -350,8 +338,6 @@ def test_what_cannot_be_streamed_is_refused_by_name():
         ORTModule(model, total_memory=LIMIT)(rows(0))
     ORTModule(model, total_memory="2GiB")(rows(0)).backward()
 
-    with pytest.raises(LowtideError, match="float16"), torch.autocast("cuda", torch.float16):
-        ORTModule(wide(), total_memory=2 * LIMIT)(rows(0))
     with pytest.raises(LowtideError, match=r"blocks\.0\.0\.weight has none"):
         ORTModule(wide(1).to("meta"), total_memory=LIMIT)(rows(0))
     model = wide(2)

@@ -52,6 +52,8 @@ class RemoteWeights(TorchFunctionMode):
             if (name, attribute) == ("__get__", "data"):
                 with torch.no_grad():
                     return self.at_home(args[0])
+            if (name, attribute) == ("__set__", "data") and self.may_move:
+                return self._assign(*args)
             if attribute not in _VIEWING_ATTRIBUTES:
                 return func(*args)
         if name in _METADATA:
@@ -62,10 +64,16 @@ class RemoteWeights(TorchFunctionMode):
         copies = [(base, base._version) for base in bases if _ORIGINAL in vars(base)]
         result = func(*args, **kwargs)
         for copy, version in copies:
-            if copy._version != version:
+            original = vars(copy)[_ORIGINAL]
+            if copy._version != version or _has_changed_unseen(original, copy):
                 with torch.no_grad():
-                    vars(copy)[_ORIGINAL].copy_(copy)
+                    original.copy_(copy)
         return result
+
+    def _assign(self, weight: torch.Tensor, data: torch.Tensor) -> None:
+        """It stays where it lives. `weight.data += change` has already been written back."""
+        if vars(data).get(_ORIGINAL) is not weight:
+            weight.data = data.to(weight.device)
 
     def at_home(self, tensor: torch.Tensor) -> torch.Tensor:
         if not self._is_away(tensor):
@@ -81,6 +89,12 @@ class RemoteWeights(TorchFunctionMode):
             return False
         with without_torch_function():
             return not (self.may_move and tensor.device == self.home)
+
+
+def _has_changed_unseen(original: torch.Tensor, copy: torch.Tensor) -> bool:
+    """Batch norm and its like update their statistics without counting a version."""
+    is_statistic = type(original) is torch.Tensor and original.dim() == 1 and not original.is_meta
+    return is_statistic and not torch.equal(original, copy.to(original.device))
 
 
 _capturing: contextvars.ContextVar[RemoteWeights | None] = contextvars.ContextVar(

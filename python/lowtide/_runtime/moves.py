@@ -38,7 +38,7 @@ def _become(tensor: Any, moved: Any) -> None:
 
 
 class OptimizerState:
-    """Has the state that an optimizer holds for a weight follow it, by the next step at the latest."""
+    """Has an optimizer's state follow its weight, by the next step at the latest."""
 
     def __init__(self) -> None:
         self.moved: set[int] = set()  # The ids of weights.

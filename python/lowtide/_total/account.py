@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -16,11 +17,23 @@ from lowtide._total.weights import Weight
 # Other tensors on the card, such as the batch, count within the limit up to this share of it.
 _OTHERS_DIVISOR = 8
 # The caller's own small tensors may come on top of the allocator's cap, so that stays below.
-_SMALLEST_MARGIN, _MARGIN_DIVISOR = 4 << 20, 256
+# One of 1 to 10 MiB opens a segment of 20 MiB, which only the very smallest limits cannot spare.
+_SMALLEST_MARGIN, _SEGMENT_MARGIN, _MARGIN_DIVISOR = 4 << 20, 22 << 20, 256
+_SMALLEST_LIMITS = 128 << 20
 # The driver takes more of the card as it loads kernels.
 _SHARE_OF_CARD = 0.97
 # Adam's two moments, and what PyTorch's allocator rounds them up by.
 ASSUMED_STATE = 2.125
+
+
+def cap_under(limit: int) -> int:
+    spared = min((limit - _SMALLEST_LIMITS) // 2, _SEGMENT_MARGIN)
+    return max(limit - max(limit // _MARGIN_DIVISOR, spared, _SMALLEST_MARGIN), 0)
+
+
+def limit_over(cap: int) -> int:
+    """The inverse, to a MiB."""
+    return next(limit for limit in itertools.count(cap, 1 << 20) if cap_under(limit) >= cap)
 
 
 class Reading(NamedTuple):
@@ -59,7 +72,7 @@ class Account:
             others = allocated - own - lasting_bytes(home)
             self._outside = others if others > self.total // _OTHERS_DIVISOR else 0
         most = card if self.total is None else min(self.total + self._outside, card)
-        cap = max(most - max(most // _MARGIN_DIVISOR, _SMALLEST_MARGIN), 0)
+        cap = cap_under(most)
         return Reading(most - self._outside, cap, cap - allocated - fragments - awaited + held)
 
     def cost(self, weights: Iterable[Weight]) -> int:

@@ -38,9 +38,12 @@ def state_copies(optimizer: optim.Optimizer) -> float | None:
     return most
 
 
+class _Keywords(dict[str, Any]):
+    """A step that raises calls no hook, but its keyword arguments go with its frame."""
+
+
 class _Step(threading.local):
-    cap: C.ReservedCap | None = None
-    switched: tuple[tuple[dict[str, Any], Any], ...] = ()  # Groups, with their own `foreach`.
+    undo: Callable[[], Any] | None = None  # Only its first call has an effect.
 
 
 class StepWatch:
@@ -51,31 +54,61 @@ class StepWatch:
         self._step = _Step()
         watch = weakref.ref(self)
 
-        def hook(method: Callable[..., None]) -> Callable[..., None]:
-            return lambda optimizer, *_: method(own, optimizer) if (own := watch()) else None
+        def before(optimizer: optim.Optimizer, args: Any, kwargs: Any) -> Any:
+            return own._enter(optimizer, args, kwargs) if (own := watch()) else None
 
-        weakref.finalize(self, register_optimizer_step_pre_hook(hook(StepWatch._begin)).remove)
-        weakref.finalize(self, register_optimizer_step_post_hook(hook(StepWatch.end)).remove)
+        def after(*_: Any) -> None:
+            if own := watch():
+                own.end()
 
-    def end(self, *_: Any) -> None:
-        """It also cleans up after a step that has raised, whose hook never ran."""
-        for group, foreach in self._step.switched:
-            group["foreach"] = foreach
-        self._step.cap, self._step.switched = None, ()
+        weakref.finalize(self, register_optimizer_step_pre_hook(before).remove)
+        weakref.finalize(self, register_optimizer_step_post_hook(after).remove)
 
-    def _begin(self, optimizer: optim.Optimizer) -> None:
+    def end(self) -> None:
+        if self._step.undo is not None:
+            self._step.undo()
+
+    def _enter(self, optimizer: optim.Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """`args` begins with the optimizer. The update follows its closure, if it has one."""
         self.end()
+        keywords = kwargs if isinstance(kwargs, _Keywords) else _Keywords(kwargs)
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if not callable(closure):
+            self._begin(optimizer, keywords)
+            return args, keywords
+        of_step = weakref.ref(keywords)
+
+        def then_begin() -> Any:
+            self.end()
+            loss = closure()
+            if (alive := of_step()) is not None:
+                self._begin(optimizer, alive)
+            return loss
+
+        if len(args) > 1:
+            return (args[0], then_begin, *args[2:]), keywords
+        keywords["closure"] = then_begin
+        return args, keywords
+
+    def _begin(self, optimizer: optim.Optimizer, keywords: _Keywords) -> None:
         prepare = self._prepare()
         if prepare is None or (prepared := prepare(optimizer)) is None:
             return
-        self._step.cap, free = prepared
+        cap, free = prepared
         # `foreach` takes temporaries for all weights at once, and the plain loop for one at a time.
-        self._step.switched = tuple(
+        switched = [
             (group, group["foreach"])
             for group in optimizer.param_groups
             if group.get("foreach", False) is not False
             and not group.get("fused")
             and _TEMPORARIES * sum(w.nbytes for w in group["params"] if w.is_cuda) > free
-        )
-        for group, _ in self._step.switched:
+        ]
+        self._step.undo = weakref.finalize(keywords, _undo, [cap], switched)
+        for group, _ in switched:
             group["foreach"] = False
+
+
+def _undo(caps: list[C.ReservedCap], switched: list[tuple[dict[str, Any], Any]]) -> None:
+    caps.clear()
+    for group, foreach in switched:
+        group["foreach"] = foreach

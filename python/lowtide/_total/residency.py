@@ -26,8 +26,10 @@ from lowtide._runtime.cublas import prepare_workspaces
 from lowtide._runtime.moves import OptimizerState
 from lowtide._segments.layers import is_head, is_sharded
 from lowtide._torch.autograd import is_in_backward
+from lowtide._torch.cuda import drain_autograd_at_exit
+from lowtide._torch.grad_scaler import give_scale_on_host, wait_for_copies_to_host
 from lowtide._torch.pytree import tree_leaves
-from lowtide._total.account import ASSUMED_STATE, Account, Reading
+from lowtide._total.account import ASSUMED_STATE, Account, Reading, cap_under, limit_over
 from lowtide._total.distributed import share_from_first_rank
 from lowtide._total.optimizers import StepWatch, state_copies
 from lowtide._total.weights import (
@@ -47,10 +49,11 @@ _GROWTH = 1.5
 _ROOMY = 0.75
 # The weights that only the caller's own code reads may take this share of the room.
 _CALLERS_DIVISOR = 4
-# Of the host's free memory, for activations under offload="auto". Whoever sets a total means to use it.
+# Of the host's free memory, for activations under offload="auto". A total is meant to use it.
 _SHARE_OF_HOST = 0.8
-# Of the limit: what the margins and the allocator's rounding may add to a refusal's minimum.
+# What the allocator's rounding may add to a refusal's minimum.
 _MINIMUM_MARGIN, _MINIMUM_BYTES = 1.02, 8 << 20
+_NO_LIMIT = 1 << 62
 
 
 class Residency:
@@ -74,8 +77,10 @@ class Residency:
         self._tried: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._unshared: list[Weight] = []  # Those that DDP has not made equal on all ranks.
         self._is_under_ddp = False
+        self._has_made_room = False  # For calls without gradients, since the last with them.
         self._workspace = 0  # Of a matrix product.
         self._thread = threading.local()
+        wait_for_copies_to_host()
         promised = self._promised  # The runtime must not keep this alive.
         self.offloader = C.Offloader(
             offload, lambda: max(host_share() - promised.nbytes, 0), _SHARE_OF_HOST
@@ -117,8 +122,7 @@ class Residency:
             yield
             return
         assert self.home is not None
-        if self._chosen is None:
-            self._bring_all(share=_ROOMY)
+        self._bring_all_unplanned()
         away = [weight for weight in self._weights if not weight.is_resident]
         for part in (part for weight in away for part in weight.parts):
             self.offloader.pin(part, self.home.index)
@@ -137,9 +141,9 @@ class Residency:
         if self.home is None:
             return forward()
         if not torch.is_grad_enabled():
-            if self._chosen is None:
-                self._bring_all(share=_ROOMY)
-            return self._counted(forward)
+            self._bring_all_unplanned()
+            return self.making_room(lambda: self._counted(forward))
+        self._has_made_room = False
         # A call that waits for its backward holds the weights where they are.
         may_move = self._budget.held == 0
         if not (may_move and self._is_choice_due(inputs)):
@@ -150,6 +154,26 @@ class Residency:
                     raise
         self._choose(session, inputs, path)
         return self._counted(forward)
+
+    def making_room(self, call: Callable[[], _Result], may_repeat: bool = True) -> _Result:
+        """For a call without gradients. While it runs out of memory, half of the weights leave."""
+        while self.home is not None:
+            random_state = torch.get_rng_state(), torch.cuda.get_rng_state(self.home)
+            try:
+                return call()
+            except torch.OutOfMemoryError:
+                if not (self._send_half_home() and may_repeat):
+                    raise
+            torch.set_rng_state(random_state[0])
+            torch.cuda.set_rng_state(random_state[1], self.home)
+            torch.cuda.empty_cache()
+            self._publish()
+        return call()
+
+    def leave_gpu(self) -> None:
+        """The whole model is moving to the host."""
+        self.home = self._chosen = None
+        self._budget.clear_total()
 
     def allows_segments(self, refusal: CaptureError | None) -> bool:
         """Only a graph of the whole call fetches weights. False if PyTorch should run this call."""
@@ -173,7 +197,7 @@ class Residency:
             raise LowtideError(
                 "DistributedDataParallel needs the trained weights on the GPU, and with their "
                 f"gradients and optimizer state they take {format_bytes(self._account.cost(shown))}"
-                ", which total_memory has no room for. Only frozen weights can be streamed under it."
+                ", which total_memory has no room for. Under it, only frozen weights can stream."
             )
         bring_in(shown, self.home, self._state)
         self._unshared = [weight for weight in self._weights if not self._is_ddps(weight)]
@@ -196,7 +220,14 @@ class Residency:
             raise LowtideError("total_memory cannot be used with FSDP, which moves weights itself")
         self._workspace = prepare_workspaces([torch.empty(0, device=home)]).passing
         self._weights = weights_of(model)
-        if self._arrangement() != self._chosen:
+        self._state.moved |= {id(weight.tensor) for weight in self._weights}
+        drain_autograd_at_exit(home)
+        # PEFT freezes the adapters for a reference pass, which is no reason to move anything.
+        compared = 3 if torch.is_grad_enabled() else 2
+        now, then = (
+            [row[:compared] for row in a] for a in (self._arrangement(), self._chosen or [])
+        )
+        if now != then:
             self._chosen = None
             self._bring_fixed(home)
             self._weights = weights_of(model)
@@ -230,23 +261,34 @@ class Residency:
     @contextlib.contextmanager
     def _capped(self, cap: int | None) -> Iterator[None]:
         assert self.home is not None
-        held = [C.ReservedCap(self.home.index, 1 << 62 if cap is None else cap)]
+        held = [C.ReservedCap(self.home.index, _NO_LIMIT if cap is None else cap)]
         try:
             yield
         finally:
             held.clear()
 
     def _counted(self, forward: Callable[[], _Result]) -> _Result:
-        is_half = torch.get_autocast_dtype("cuda") == torch.float16
-        if is_half and torch.is_autocast_enabled("cuda") and torch.is_grad_enabled():
-            if any(w.tensor.requires_grad and not w.is_resident for w in self._weights):
-                raise LowtideError(
-                    "trained weights cannot be streamed under float16 autocast: GradScaler does "
-                    "not wait for its copies to the host. Use bfloat16."
-                )
         outputs = forward()
         self._account.note_outputs(tree_leaves(outputs))
         return outputs
+
+    def _bring_all_unplanned(self) -> None:
+        if self._chosen is None and not self._has_made_room:
+            self._bring_all(share=_ROOMY)
+
+    def _send_half_home(self) -> bool:
+        """False if none can go. Those that came last go, since they lie together."""
+        movable = [
+            w
+            for w in self._weights
+            if w.is_resident and w.can_stream and w.nbytes > SMALL_BYTES and not self._is_ddps(w)
+        ]
+        leaving = movable[len(movable) // 2 :]
+        if self._budget.held > 0 or not leaving or self._account.host_bytes(leaving) > host_share():
+            return False
+        send_home(leaving, self._state)
+        self._chosen, self._has_made_room = None, True
+        return True
 
     def _bring_all(self, share: float) -> bool:
         """False if they do not fit that share of the room."""
@@ -286,8 +328,9 @@ class Residency:
         flags = [id(item) in places for item in inputs]
         room = reading.room - self._account.cost(staying)
         self._promised.nbytes = self._account.host_bytes(movable)
+        failures = torch.cuda.memory_stats(self.home)["num_ooms"]
         choice = session.choose_residency(inputs, flags, room, self._account.state_copies)
-        if choice.missing:
+        if choice.missing or torch.cuda.memory_stats(self.home)["num_ooms"] > failures:
             with self._capped(None):  # Its largest ops could not even be measured.
                 choice = session.choose_residency(inputs, flags, room, self._account.state_copies)
         streamed = {places[id(t)] for t, flag in zip(inputs, choice.streamed, strict=True) if flag}
@@ -326,7 +369,8 @@ class Residency:
         return owned_by(filter(is_head, set(outside) & {*find_parts(model).values()}))
 
     def _refusal(self, reading: Reading, missing: int, host: int, cause: str = "") -> BudgetError:
-        minimum = math.ceil((reading.limit + missing) * _MINIMUM_MARGIN) + _MINIMUM_BYTES
+        needed = math.ceil((cap_under(reading.limit) + missing) * _MINIMUM_MARGIN)
+        minimum = limit_over(needed + _MINIMUM_BYTES)
         on_host = (
             f"{format_bytes(host)} more of host memory, where {format_bytes(host_share())} are free"
         )
@@ -347,6 +391,8 @@ class Residency:
     ) -> tuple[C.ReservedCap, int] | None:
         stepped = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
         own = [w for w in self._weights if id(w.tensor) in stepped and w.is_resident]
+        if any(id(w.tensor) in stepped and not w.is_resident for w in self._weights):
+            give_scale_on_host(optimizer)
         if self.home is None or not own or is_in_backward():
             return None
         if optimizer not in self._tried:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -81,9 +82,7 @@ def check_unshared(weights: Iterable[Weight]) -> None:
         for part in weight.parts
         if weight.can_stream and part.numel() and part.is_contiguous()
     )
-    for (_, end, first, is_trained), (begin, _, second, is_too) in zip(
-        spans, spans[1:], strict=False
-    ):
+    for (_, end, first, is_trained), (begin, _, second, is_too) in itertools.pairwise(spans):
         if begin < end and (is_trained or is_too):
             raise LowtideError(
                 f"total_memory cannot move {first}, since it shares its memory with {second}. "

@@ -12,6 +12,27 @@ from lowtide._engine import Engine
 from lowtide._total.residency import Residency
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+_STATEFUL = ("past_key_values", "streamer")  # A failed `generate` has already written to these.
+
+
+def _with_weights_at_home(name: str, may_repeat: bool = False) -> property:
+    """For a method of the model that computes with its weights, if it has one of that name."""
+
+    def bound(wrapper: KeepsHomes) -> Callable[..., Any]:
+        method = getattr(wrapper._lowtide_model, name)
+
+        @functools.wraps(method)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            def attempt() -> Any:
+                with wrapper._lowtide_engine.in_eager((args, kwargs)):
+                    return method(*args, **kwargs)
+
+            is_stateless = may_repeat and all(kwargs.get(key) is None for key in _STATEFUL)
+            return wrapper._lowtide_residency.making_room(attempt, is_stateless)
+
+        return call
+
+    return property(bound)
 
 
 class KeepsHomes:
@@ -32,16 +53,10 @@ class KeepsHomes:
         own = self._lowtide_model.device
         return (self._lowtide_residency.home or own) if isinstance(own, torch.device) else own
 
-    @property
-    def generate(self) -> Callable[..., Any]:
-        generate = self._lowtide_model.generate
-
-        @functools.wraps(generate)
-        def with_weights_at_home(*args: Any, **kwargs: Any) -> Any:
-            with self._lowtide_engine.in_eager((args, kwargs)):
-                return generate(*args, **kwargs)
-
-        return with_weights_at_home
+    generate = _with_weights_at_home("generate", may_repeat=True)
+    merge_adapter = _with_weights_at_home("merge_adapter")
+    unmerge_adapter = _with_weights_at_home("unmerge_adapter")
+    merge_and_unload = _with_weights_at_home("merge_and_unload")
 
     @property
     def _ddp_params_and_buffers_to_ignore(self) -> list[str]:
@@ -65,4 +80,7 @@ class KeepsHomes:
                 tensor = tensor.contiguous(memory_format=_FORMATS[tensor.dim()])
             return tensor if tensor.dtype == probe.dtype else tensor.to(probe.dtype)
 
+        home = self._lowtide_residency.home
+        if home is not None and convert(torch.empty(0, device=home)).is_cpu:
+            self._lowtide_residency.leave_gpu()
         return super()._apply(in_place, *args, **kwargs)  # type: ignore[misc]

@@ -220,7 +220,7 @@ def frozen_weights_are_streamed():
                 weight.mul_(1 + dist.get_rank())
         wrapped = ORTModule(model, total_memory=total_memory).cuda()
         parallel = DistributedDataParallel(wrapped, device_ids=[0])
-        streaming.train(parallel, lambda m, seed: streaming.language_loss(m, seed + dist.get_rank()))
+        streaming.train(parallel, lambda m, n: streaming.language_loss(m, n + dist.get_rank()))
         return wrapped
 
     expected = streaming.state_of(trained(None))

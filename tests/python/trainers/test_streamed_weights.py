@@ -3,11 +3,21 @@
 import pytest
 import torch
 import transformers
+from test_hugging_face import SETTINGS, sentences, tokenizer
 
 import tiny_models
 from lowtide import ORTModule
-from test_hugging_face import SETTINGS, sentences, tokenizer
-from streaming import LIMIT, MIB, assert_like_resident, VOCABULARY, assert_streamed, llama, state_of, with_lora, within
+from streaming import (
+    LIMIT,
+    MIB,
+    VOCABULARY,
+    assert_like_resident,
+    assert_streamed,
+    llama,
+    state_of,
+    with_lora,
+    within,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.cuda]
 
