@@ -11,6 +11,7 @@
 #include "orttraining/kernels/cpu_product.h"
 #include "orttraining/kernels/fused_kernel.h"
 #include "orttraining/kernels/guarded_attention.h"
+#include "orttraining/kernels/pointwise_convolution.h"
 
 namespace lowtide {
 namespace {
@@ -27,8 +28,12 @@ Executable::Kind kind_of(const std::string& op) {
   return kKernel;
 }
 
-std::unique_ptr<const Kernel> make_kernel(const Node& node,
-                                          const std::shared_ptr<const DiskCache>& cache) {
+std::unique_ptr<const Kernel> make_kernel(const Graph& graph, const Node& node,
+                                          const std::shared_ptr<const DiskCache>& cache,
+                                          bool exact) {
+  for (const auto make : {make_cpu_product, make_pointwise_convolution}) {
+    if (auto kernel = exact ? nullptr : make(graph, node)) return kernel;
+  }
   if (node.op == ops::kFused) return make_fused_kernel(node, cache);
   if (node.op == ops::kChunked) return std::make_unique<ChunkedKernel>(node, cache);
   if (!node.formula.empty()) return make_guarded_attention(node);
@@ -89,8 +94,7 @@ Executable::Executable(Graph graph_to_run, std::shared_ptr<Host> embedding_host,
         is_aten && !op.view && !node.effect && bound[n].empty() &&
         (accepts_zero_indices(node.op) || node.op == ops::kFused || !reads_indices(graph, node));
     try {
-      if (op.kind == Kind::kKernel && !exact) op.kernel = make_cpu_product(graph, node);
-      if (op.kind == Kind::kKernel && !op.kernel) op.kernel = make_kernel(node, cache);
+      if (op.kind == Kind::kKernel) op.kernel = make_kernel(graph, node, cache, exact);
       if (op.kind == Kind::kPython && !host) throw GraphError("it needs Python");
     } catch (const GraphError& error) {
       throw GraphError(concat("cannot run ", graph.describe(n), ": ", error.what()));

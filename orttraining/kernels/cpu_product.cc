@@ -28,13 +28,11 @@ bool is_plain_float(const at::Tensor& tensor) {
 }
 
 bool suits(const at::Tensor& start, const at::Tensor& left, const at::Tensor& right) {
-  // Below these, packing and padding cost more than the wide vectors gain.
-  constexpr std::int64_t kLeastRows = 32, kLeastColumns = 48, kLeastDepth = 16;
   const at::Float32Precision precision =
       at::globalContext().float32Precision(at::Float32Backend::MKLDNN, at::Float32Op::MATMUL);
   if (!outruns_library() || precision == at::Float32Precision::BF16 || !is_plain_float(left) ||
-      !is_plain_float(right) || left.size(0) < kLeastRows || right.size(1) < kLeastColumns ||
-      left.size(1) < kLeastDepth || left.size(1) != right.size(0)) {
+      !is_plain_float(right) || !is_large_product(left.size(0), right.size(1), left.size(1)) ||
+      left.size(1) != right.size(0)) {
     return false;
   }
   return !start.defined() || ((start.sizes().equals({right.size(1)}) ||
@@ -114,20 +112,18 @@ class CpuProduct final : public Kernel {
     const at::Tensor start = operands.size() == 3 ? operands.front().toTensor() : at::Tensor();
     const at::Tensor& left = operands[operands.size() - 2].toTensor();
     const at::Tensor& right = operands.back().toTensor();
-    at::Tensor product;
-    if (!multiply_here(start, left, right, product)) {
-      product = start.defined() ? at::addmm(start, left, right) : left.mm(right);
-    }
-    results.assign(1, std::move(product));
+    results.assign(1, product_from(start, left, right));
   }
 };
 
 }  // namespace
 
+bool has_own_products(const Value& factor) {
+  return outruns_library() && factor.device == "cpu" && factor.dtype == "float32";
+}
+
 std::unique_ptr<const Kernel> make_cpu_product(const Graph& graph, const Node& node) {
-  if (!outruns_library() || (node.op != "aten.mm.default" && node.op != "aten.addmm.default")) {
-    return nullptr;
-  }
+  if (node.op != "aten.mm.default" && node.op != "aten.addmm.default") return nullptr;
   const std::vector<ValueId> read = operands(node);
   const bool is_plain = read.size() == (node.op == "aten.mm.default" ? 2U : 3U) &&
                         std::ranges::all_of(node.arguments, [&](const Argument& argument) {
@@ -136,10 +132,13 @@ std::unique_ptr<const Kernel> make_cpu_product(const Graph& graph, const Node& n
                           }
                           return std::holds_alternative<ValueRef>(argument.data);
                         });
-  if (!is_plain) return nullptr;
-  const Value& factor = graph.values[read.back()];
-  if (factor.device != "cpu" || factor.dtype != "float32") return nullptr;
+  if (!is_plain || !has_own_products(graph.values[read.back()])) return nullptr;
   return std::make_unique<CpuProduct>();
+}
+
+at::Tensor product_from(const at::Tensor& start, const at::Tensor& left, const at::Tensor& right) {
+  if (at::Tensor product; multiply_here(start, left, right, product)) return product;
+  return start.defined() ? at::addmm(start, left, right) : left.mm(right);
 }
 
 void accumulate_product(at::Tensor& total, const at::Tensor& left, const at::Tensor& right) {

@@ -66,6 +66,27 @@ def test_any_sizes_and_layouts_are_as_accurate_as_in_eager():
         assert wrapper.memory_report().native_calls == 3
 
 
+@pytest.mark.parametrize("layout", [torch.channels_last, torch.contiguous_format])
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"bias": False}, {"stride": 2}, {"stride": (2, 1)}, {"padding": 1}, {"groups": 2}],
+    ids=str,
+)
+def test_pointwise_convolutions(settings, layout):
+    torch.manual_seed(0)
+    model = torch.nn.Conv2d(70, 50, 1, **settings).to(memory_format=layout)
+    wrapper = ORTModule(model)
+    for shape in ((3, 70, 9, 8), (1, 70, 2, 3), (40, 70, 1, 1)):
+        x = torch.randn(shape).contiguous(memory_format=layout).requires_grad_(shape[0] < 40)
+        read = [t for t in (x, *model.parameters()) if t.requires_grad]
+        ours, eager = (
+            [y := run(x), *torch.autograd.grad(y.sin().sum(), read)] for run in (wrapper, model)
+        )
+        torch.testing.assert_close(ours, eager, rtol=1e-5, atol=1e-4)
+        assert ours[0].is_contiguous(memory_format=layout)
+    assert wrapper.memory_report().native_calls == 3
+
+
 @pytest.mark.parametrize("exact", [False, True])
 def test_exact_keeps_the_products_of_pytorch(exact):
     wrapper = ORTModule(torch.nn.Linear(300, 64), exact=exact)

@@ -81,7 +81,9 @@ def test_distilgpt2_in_bf16_under_a_tight_budget_has_eagers_losses(model_folder)
     expected = fine_tune(copy.deepcopy(model), batches, autocast=True)
     for weight in model.parameters():
         weight.grad = torch.zeros_like(weight) if weight.requires_grad else None
-    wrapper = ORTModule(model, memory_budget=(113 << 20) + product_bytes("cuda"))
+    # In a step this short, no copy would be chosen for its speed.
+    plan = {"version": 1, "rules": [{"action": "offload", "module": "transformer.h.0.mlp*"}]}
+    wrapper = ORTModule(model, memory_budget=(113 << 20) + product_bytes("cuda"), plan=plan)
     losses = fine_tune(wrapper, batches, autocast=True)
 
     # The logits are near -100, where bfloat16 has steps of 0.5. Two roundings of them differ by
