@@ -22,7 +22,9 @@ using std::int64_t;
 constexpr int64_t kTile = 1024;
 constexpr int64_t kLongestResidentRow = 8192;
 constexpr int64_t kPointsPerThread = 1 << 15;
-constexpr int kSpares = 3;  // Tiles for broadcasting the arguments of one instruction.
+constexpr int kMaxArguments = 3, kMaxLinks = 8;
+// Tiles for broadcasting the arguments of one instruction, or of a chain.
+constexpr int kSpares = 1 + 2 * kMaxLinks;
 
 constexpr std::size_t kMaxStreams = 8;
 
@@ -101,6 +103,7 @@ class TiledLoop::Worker {
       move_to_stretch(stretch);
       rows_ = plan_.tile_rows_;
       for (const int i : plan_.sweeps_.hoisted) compute(i);
+      run_chain();
       for (int64_t row = first_row; row < end_row; row += rows_) {
         run_rows(row, end_row, stretch, stretch + 1);
       }
@@ -139,6 +142,7 @@ class TiledLoop::Worker {
             compute(i, is_last ? destination(i, i == sweep.per_column.back()) : nullptr);
           }
         }
+        run_chain();
         if (is_last) store_tiles();
       }
     }
@@ -259,6 +263,11 @@ class TiledLoop::Worker {
     const int64_t count = instruction.by_column ? rows_ * columns_ : varies ? rows_ : kLanes;
     T* out = direct != nullptr ? direct : home(i);
     values_[i] = {out, varies ? 1 : 0};
+    if (instruction.kind == Opcode::kMap && instruction.by_column && can_link(instruction.fn, 0)) {
+      link(i, out);
+      return;
+    }
+    if (instruction.kind != Opcode::kLoad) run_chain();
     if (instruction.kind == Opcode::kConstant) {
       std::fill_n(out, kLanes, static_cast<T>(instruction.value));
     } else if (instruction.kind == Opcode::kIndex) {
@@ -266,7 +275,7 @@ class TiledLoop::Worker {
     } else if (instruction.kind == Opcode::kLoad) {
       load(i);
     } else {
-      std::array<Operand<T>, kSpares> arguments;
+      std::array<Operand<T>, kMaxArguments> arguments;
       for (int k = 0; std::cmp_less(k, instruction.arguments.size()); ++k) {
         const int argument = instruction.arguments[k];
         arguments[k] = instruction.by_column ? spread(argument, k) : values_[argument];
@@ -275,6 +284,39 @@ class TiledLoop::Worker {
                 instruction.by_column ? take_ahead(out) : out);
       if (instruction.fn == Fn::kRequire && std::count(out, out + count, T{0}) > 0) failed_ = true;
     }
+  }
+
+  // Puts the map off, as the next link of the chain or the first of a new one.
+  void link(int i, T* out) {
+    const Instruction& instruction = code_[i];
+    const std::vector<int>& arguments = instruction.arguments;
+    std::size_t own = std::ranges::find(arguments, chain_.result) - arguments.begin();
+    if (own == arguments.size() || !can_link(instruction.fn, own) ||
+        !plan_.is_read_once_[chain_.result] || chain_.length == kMaxLinks) {
+      run_chain();
+      own = 0;
+      chain_.first = spread(arguments[own], 0);
+    }
+    Link<T>& added = chain_.links[chain_.length];
+    added = {instruction.fn, own == 1, {}};
+    for (std::size_t k = 0, other = 0; k < arguments.size(); ++k) {
+      if (k == own) continue;
+      added.others[other] = spread(arguments[k], 1 + 2 * chain_.length + other);
+      ++other;
+    }
+    ++chain_.length;
+    chain_.result = i;
+    chain_.out = out;
+  }
+
+  // It is due before anything else reads or writes a tile.
+  void run_chain() {
+    if (chain_.length == 0) return;
+    math_.chain(chain_.first, chain_.links.data(), chain_.length, chain_.out, rows_ * columns_,
+                ahead_.data(), std::ssize(ahead_));
+    ahead_.clear();
+    chain_.length = 0;
+    chain_.result = -1;
   }
 
   void count_positions(const Instruction& instruction, T* out) const {
@@ -302,6 +344,7 @@ class TiledLoop::Worker {
         !(is_in_place_ && loop_.stores.size() > 1 && is_overwritten(instruction.access.buffer))) {
       values_[i].data = static_cast<const T*>(from.data);
     } else {
+      run_chain();
       math_.load(from, home(i));
     }
   }
@@ -311,6 +354,7 @@ class TiledLoop::Worker {
   }
 
   void reduce(int i, bool is_first, bool is_last) {
+    run_chain();
     double* totals = &totals_[i * column_];
     if (is_first) std::fill_n(totals, rows_, code_[i].fn == Fn::kAdd ? 0 : -HUGE_VAL);
     math_.reduce_rows(code_[i].fn, dense(code_[i].arguments.front(), 0), rows_, columns_, totals);
@@ -349,6 +393,13 @@ class TiledLoop::Worker {
   std::vector<int64_t> position_;  // Of the tile's first point.
   int64_t rows_ = 1, columns_ = 1, first_column_ = 0;
   std::vector<const T*> ahead_;
+  struct {
+    Operand<T> first;
+    std::array<Link<T>, kMaxLinks> links{};
+    int64_t length = 0;
+    int result = -1;  // The instruction of the last link.
+    T* out = nullptr;
+  } chain_;
   bool is_in_place_ = false;
   bool failed_ = false;
 };
@@ -390,6 +441,8 @@ void TiledLoop::assign_registers() {
   }
   for (const Store& store : loop_.stores) ++reads_left[store.value];
   for (const int i : sweeps_.hoisted) ++reads_left[i];
+
+  for (const int reads : reads_left) is_read_once_.push_back(reads == 1);
 
   registers_.assign(code.size(), -1);
   std::vector<int> unused;

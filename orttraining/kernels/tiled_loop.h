@@ -32,6 +32,7 @@ class TiledLoop {
   Sweeps sweeps_;
   std::vector<int> registers_;          // By instruction that varies by column.
   std::vector<const Store*> store_of_;  // By map whose result is an output.
+  std::vector<bool> is_read_once_;      // By instruction.
   int register_count_ = 0;
 };
 

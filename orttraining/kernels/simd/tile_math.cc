@@ -113,6 +113,62 @@ void map(Fn fn, const Operand<T>* arguments, T* out, int64_t count, const T* ahe
   // clang-format on
 }
 
+// For the kVectors vectors from element `begin` on.
+template <int64_t kVectors, typename T>
+[[gnu::always_inline]] inline void chain_block(Operand<T> first, const Link<T>* links,
+                                               int64_t length, T* out, int64_t begin,
+                                               const T* const* ahead, int64_t streams) {
+  using V = Vectorized<T>;
+  V values[kVectors];
+  const auto each = [&](Operand<T> operand, const auto& f) __attribute__((always_inline)) {
+    const T* data = operand.data + begin * operand.step;
+#pragma GCC unroll 8
+    for (int64_t v = 0; v < kVectors; ++v) {
+      values[v] = f(values[v], V::loadu(data + v * V::size() * operand.step), v);
+    }
+  };
+  each(first, [](V, V x, int64_t) { return x; });
+  for (int64_t s = 0; s < streams; ++s) {
+#pragma GCC unroll 8
+    for (int64_t v = 0; v < kVectors; ++v)
+      __builtin_prefetch(ahead[s] + begin + v * V::size(), 0, 2);
+  }
+  for (const Link<T>* link = links; link != links + length; ++link) {
+    const auto [other, last] = link->others;
+    // clang-format off
+    switch (link->fn) {
+      case Fn::kAdd: each(other, [](V a, V b, int64_t) { return a + b; }); break;
+      case Fn::kMul: each(other, [](V a, V b, int64_t) { return a * b; }); break;
+      case Fn::kMax: each(other, [](V a, V b, int64_t) { return at::vec::maximum(a, b); }); break;
+      case Fn::kLessEqual: each(other, [](V a, V b, int64_t) { return a.le(b); }); break;
+      case Fn::kWhere:
+        each(other, [&, last = last](V a, V b, int64_t v) {
+          return V::blendv(b, V::loadu(last.data + (begin + v * V::size()) * last.step), a == V(0));
+        });
+        break;
+      default:
+        if (link->is_reversed) each(other, [](V a, V b, int64_t) { return b - a; });
+        else each(other, [](V a, V b, int64_t) { return a - b; });
+    }
+    // clang-format on
+  }
+#pragma GCC unroll 8
+  for (int64_t v = 0; v < kVectors; ++v) values[v].store(out + begin + v * V::size());
+}
+
+template <typename T>
+void chain(Operand<T> first, const Link<T>* links, int64_t length, T* out, int64_t count,
+           const T* const* ahead, int64_t streams) {
+  constexpr int64_t kVectors = 8;
+  constexpr int64_t kSize = Vectorized<T>::size();
+  const int64_t padded = (count + kLanes - 1) / kLanes * kLanes;
+  int64_t i = 0;
+  for (; i + kVectors * kSize <= padded; i += kVectors * kSize) {
+    chain_block<kVectors>(first, links, length, out, i, ahead, streams);
+  }
+  for (; i < padded; i += kSize) chain_block<1>(first, links, length, out, i, ahead, streams);
+}
+
 template <typename From, typename To>
 void copy_run(const From* from, int64_t from_step, To* to, int64_t to_step, int64_t count) {
   constexpr bool kIsNarrow = sizeof(From) == 2 || sizeof(To) == 2;
@@ -227,7 +283,7 @@ void sum_columns(const T* tile, int64_t rows, int64_t columns, double* totals) {
 }
 
 template <typename T>
-constexpr TileMath<T> kMath{map<T>, load<T>, store<T>, reduce_rows<T>, sum_columns<T>};
+constexpr TileMath<T> kMath{map<T>, chain<T>, load<T>, store<T>, reduce_rows<T>, sum_columns<T>};
 
 }  // namespace
 
