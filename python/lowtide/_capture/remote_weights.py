@@ -163,5 +163,5 @@ def guard_anywhere(create: Any, guard: Any, builder: Any) -> Any:
     return None
 
 
-def _layout(weight: torch.Tensor) -> tuple[Any, ...]:
+def _layout(weight: Any) -> tuple[Any, ...]:
     return type(weight), weight.dtype, weight.shape, weight.stride(), weight.requires_grad

@@ -24,6 +24,6 @@ def drain_autograd_at_exit(device: torch.device) -> None:
 
     def drain() -> None:
         with contextlib.suppress(RuntimeError), torch.inference_mode(False), torch.enable_grad():
-            torch.zeros((), device=device, requires_grad=True).backward()  # type: ignore[no-untyped-call]
+            torch.zeros((), device=device, requires_grad=True).backward()
 
     atexit.register(drain)
