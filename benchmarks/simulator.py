@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 _read_settings = getattr(ctypes.CDLL(None), "simgpu_settings", None)
@@ -22,6 +22,24 @@ class _Settings(ctypes.Structure):
         ("refuses_capture", ctypes.c_bool),
         ("drops_last_graph_node", ctypes.c_bool),
     )
+
+
+class Counts(ctypes.Structure):
+    """As in tests/simgpu/device/device.h."""
+
+    _fields_ = (("launches", ctypes.c_int64), ("waits", ctypes.c_int64))
+    launches: int
+    waits: int
+
+
+def counted(work: Callable[[], object]) -> Counts:
+    """The launches that `work` makes, and how often it has the host wait for the device."""
+    read = ctypes.CDLL(None).simgpu_counts
+    read.restype = ctypes.POINTER(Counts)
+    totals = read().contents
+    launches, waits = totals.launches, totals.waits
+    work()
+    return Counts(totals.launches - launches, totals.waits - waits)
 
 
 def _settings() -> Any:

@@ -150,6 +150,7 @@ class WrappedKernel final : public c10::OperatorKernel {
     if (!has_read_device) return;
     c10::cuda::getCurrentCUDAStream().synchronize();
     if (is_only_timed) return;
+    const Uncounted uncounted;
     call.outputs.clear();
     call.random = random();
     stack->resize(base);
@@ -182,6 +183,7 @@ class WrappedKernel final : public c10::OperatorKernel {
     const at::Tensor target = call.tensor(0);
     if (target.is_cpu() && target.is_floating_point() && !is_too_large_for_dry_run(target)) {
       const Unobserved unobserved;
+      const Uncounted uncounted;
       launch({.run = [host = target.tensor_data()] {
         const Unobserved unseen;
         host.fill_(NAN);

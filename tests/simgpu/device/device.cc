@@ -16,6 +16,7 @@ struct Failure {
 
 thread_local Failure failure;
 thread_local HostOnly* host_only = nullptr;
+thread_local int uncounted = 0;
 
 }  // namespace
 
@@ -27,6 +28,23 @@ Settings* simgpu_settings() {
                     .is_dry = std::getenv("SIMGPU_DRY") != nullptr};
   }();
   return &all;
+}
+
+Counts* simgpu_counts() {
+  static Counts all;
+  return &all;
+}
+
+Uncounted::Uncounted() {
+  ++uncounted;
+}
+
+Uncounted::~Uncounted() {
+  --uncounted;
+}
+
+void count(std::int64_t Counts::* what) {
+  if (uncounted == 0 && host_only == nullptr) ++(simgpu_counts()->*what);
 }
 
 std::unique_lock<std::recursive_mutex> lock_device() {

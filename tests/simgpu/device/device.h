@@ -30,6 +30,24 @@ inline Settings& settings() {
   return *simgpu_settings();
 }
 
+// Since the process began. benchmarks/simulator.py repeats the layout.
+struct Counts {
+  std::int64_t launches =
+      0;                   // An ATen op, a generated kernel, a copy or a whole CUDA graph is one.
+  std::int64_t waits = 0;  // Of the host, for the device. Two with no launch between are one.
+};
+extern "C" Counts* simgpu_counts();
+
+// While one lives, this thread's launches and waits are the simulator's own, and are not counted.
+class Uncounted {
+ public:
+  Uncounted();
+  Uncounted(const Uncounted&) = delete;
+  Uncounted& operator=(const Uncounted&) = delete;
+  ~Uncounted();
+};
+void count(std::int64_t Counts::* what);
+
 // Guards every part of the device. Queued work runs with it held.
 std::unique_lock<std::recursive_mutex> lock_device();
 

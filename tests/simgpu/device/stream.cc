@@ -18,7 +18,8 @@ struct Timeline {
   double host_time = 0;
   std::array<double, 2> link_idle_from{};  // By direction.
   std::minstd_rand coin;
-  std::string fault;  // Of the first kernel that failed since the host last waited.
+  bool has_new_work = false;  // Since the host last waited.
+  std::string fault;          // Of the first kernel that failed since the host last waited.
 };
 
 Timeline& timeline() {
@@ -47,6 +48,8 @@ cudaError_t Stream::synchronize_all() {
 
 void Stream::launch(Work work) {
   if (capture) return capture->nodes.push_back(std::move(work));
+  count(&Counts::launches);
+  timeline().has_new_work = true;
   timeline().host_time += kLaunchSeconds;
   idle_from_ = std::max(idle_from_, timeline().host_time) + work.seconds;
   push(std::move(work.run));
@@ -80,6 +83,10 @@ cudaError_t Stream::synchronize() {
 cudaError_t Stream::synchronize(const Event& event) {
   reach(event);
   Timeline& state = timeline();
+  // A copy to pageable memory waits, and PyTorch then waits again for the same work.
+  if (HostOnly::active() == nullptr && std::exchange(state.has_new_work, false)) {
+    count(&Counts::waits);
+  }
   state.host_time = std::max(state.host_time, event.time) + kWakeUpSeconds;
   return state.fault.empty() ? cudaSuccess : fail(cudaErrorAssert, std::exchange(state.fault, {}));
 }
