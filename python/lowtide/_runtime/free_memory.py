@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
+import mmap
 import os
+import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from lowtide._native import C
 
 _OPTIMIZER_COPIES = 2  # Adam's two moments.
+_FRESH_SECONDS = 1.0
 # For cgroup v2 and v1: the mount, the limit, the use, and the part of it that is a file cache.
 _CGROUPS = {
     "": ("sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
@@ -26,18 +30,53 @@ _CGROUPS = {
 }
 
 
-def free_bytes(device: torch.device) -> int:
+class Outside:
+    """Remembers what other processes leave, since asking takes longer than a small step.
+
+    What this process itself takes and frees is never remembered.
+    """
+
+    def __init__(self) -> None:
+        self._state: object = None
+        self._expiry = -math.inf
+        self._answer = (0, 0)
+
+    def read(self, state: object, ask: Callable[[], tuple[int, int]]) -> tuple[int, int]:
+        """Asks again once the answer is old, or `state` has changed."""
+        now = time.monotonic()
+        if state != self._state or now >= self._expiry:
+            self._answer, self._state, self._expiry = ask(), state, now + _FRESH_SECONDS
+        return self._answer
+
+
+def free_bytes(device: torch.device, outside: Outside | None = None) -> int:
+    outside = outside or Outside()
     if device.type != "cuda":
-        return free_host_bytes()
-    free, total = torch.cuda.mem_get_info(device)
+        own = _own_host_bytes()
+        free, own_then = outside.read(device, lambda: (free_host_bytes(), own))
+        return free + own_then - own
     statistics = torch.cuda.memory_stats_as_nested_dict(device)
     allocated, reserved, fragments = (
         statistics[f"{name}_bytes"]["all"]["current"]
         for name in ("allocated", "reserved", "inactive_split")
     )
+    # While the allocator neither asks the driver for memory nor gives any back, steps run in what
+    # it holds, and no other process can take that.
+    state = (device, reserved, statistics["num_device_alloc"], statistics["num_ooms"])
+    free, total = outside.read(state, lambda: torch.cuda.mem_get_info(device))
     fragments -= C.arena_fragment_bytes(device.index)  # A layout does use these.
     allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
     return int(min(free + reserved - fragments, allowed) - allocated)
+
+
+def _own_host_bytes() -> int:
+    """The resident pages that no file backs. Zero where the system does not say."""
+    try:
+        with open("/proc/self/statm", "rb", buffering=0) as file:
+            _, resident, shared, *_ = file.read(256).split()
+    except OSError:
+        return 0
+    return (int(resident) - int(shared)) * mmap.PAGESIZE
 
 
 def free_host_bytes(root: Path = Path("/")) -> int:
@@ -78,6 +117,7 @@ class FreeMemory:
 
     def __init__(self) -> None:
         self._stepped: set[int] = set()  # The ids of weights that an optimizer has state for.
+        self._outside = Outside()
         watcher = weakref.ref(self)
 
         def after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
@@ -90,13 +130,12 @@ class FreeMemory:
         tensors = [item for item in inputs if isinstance(item, torch.Tensor)]
         device = next((t.device for t in tensors if not t.is_cpu), torch.device("cpu"))
         awaiting = sum(
-            getattr(
-                tensor, "_local_tensor", tensor
-            ).nbytes  # A DTensor's own is that of all shards.
-            for tensor in tensors
-            if isinstance(tensor, torch.nn.Parameter)
-            and tensor.requires_grad
-            and id(tensor) not in self._stepped
-            and tensor.device == device
+            # A DTensor's own size is that of all its shards.
+            (t if type(t) is torch.nn.Parameter else getattr(t, "_local_tensor", t)).nbytes
+            for t in tensors
+            if id(t) not in self._stepped
+            and t.requires_grad
+            and isinstance(t, torch.nn.Parameter)
+            and t.device == device
         )
-        return free_bytes(device) - _OPTIMIZER_COPIES * awaiting
+        return free_bytes(device, self._outside) - _OPTIMIZER_COPIES * awaiting
