@@ -14,7 +14,7 @@ class DeviceGraph {
   virtual ~DeviceGraph() = default;
   // Queues them again, after the work that is queued already. Random ops draw new numbers.
   virtual void replay() = 0;
-  // What it holds on the device, the recorded results included.
+  // What it has added to its pool, the recorded results included.
   [[nodiscard]] virtual Bytes bytes() const = 0;
 };
 
@@ -31,9 +31,11 @@ class GraphDevice {
   virtual ~GraphDevice() = default;
   [[nodiscard]] virtual const Traits& traits() const = 0;
   // Calls `work` twice. The first time its kernels run, and set up what they need. The second time
-  // they are only recorded. Throws if that fails.
+  // they are only recorded. Throws if that fails. Given an `earlier` graph, the new one joins its
+  // pool of memory: it may then put anything where those before it have only temporaries.
   virtual std::unique_ptr<DeviceGraph> record(const std::string& device,
-                                              const std::function<void()>& work) = 0;
+                                              const std::function<void()>& work,
+                                              const DeviceGraph* earlier) = 0;
 };
 
 }  // namespace lowtide

@@ -88,7 +88,7 @@ bool agree(const at::Tensor& expected, const at::Tensor& actual) {
 }  // namespace
 
 Recording::Recording(GraphDevice& device, const Source& source, std::span<const at::Tensor> inputs,
-                     const std::vector<bool>& stays) {
+                     const std::vector<bool>& stays, const Recording* earlier) {
   const KernelScope scope;
   std::vector<at::Tensor> placed;  // Holding them keeps the kernels from writing over them.
   for (std::size_t i = 0; i < inputs.size(); ++i) {
@@ -107,9 +107,9 @@ Recording::Recording(GraphDevice& device, const Source& source, std::span<const 
   const RandomState before(source.executable.devices);
   const RandomReplay untouched(before);
   std::optional<std::vector<at::Tensor>> expected;
-  graph_ = device.record(source.executable.planned.str(), [&] {
-    (expected ? outputs_ : expected.emplace()) = run_steps(source, placed);
-  });
+  const auto work = [&] { (expected ? outputs_ : expected.emplace()) = run_steps(source, placed); };
+  graph_ = device.record(source.executable.planned.str(), work,
+                         earlier == nullptr ? nullptr : earlier->graph_.get());
   bytes_ += graph_->bytes();
   for (std::size_t k = 0; k < outputs_.size(); ++k) {
     const auto is_alias = [&](const at::Tensor& other) {

@@ -25,8 +25,9 @@ class Recording {
 
   // `stays` says which inputs will always be where they are now; the rest get a buffer. It changes
   // no input and no generator. Throws if the device fails, or if a replay gives other results.
+  // It shares its pool with `earlier`, if there is one.
   Recording(GraphDevice& device, const Source& source, std::span<const at::Tensor> inputs,
-            const std::vector<bool>& stays);
+            const std::vector<bool>& stays, const Recording* earlier);
 
   // The input is present, laid out and, if it was to stay, placed as when it was recorded.
   [[nodiscard]] bool accepts(std::size_t index, const at::Tensor& input) const;

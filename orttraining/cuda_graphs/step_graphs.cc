@@ -40,7 +40,7 @@ std::optional<std::vector<at::Tensor>> StepGraphs::run(const Stretch& stretch,
   if (!lock || status_.closed || too_large_[stretch.first]) return std::nullopt;
   Recording* recording = recordings_[stretch.first].get();
   if (recording == nullptr) recording = record(stretch, inputs);
-  if (recording == nullptr || recording->is_in_use()) return std::nullopt;
+  if (recording == nullptr || would_overwrite_results(*recording)) return std::nullopt;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     if (recording->accepts(i, inputs[i])) continue;
     if (is_weight(stretch, stretch.inputs[i])) discard();
@@ -65,7 +65,8 @@ Recording* StepGraphs::record(const Stretch& stretch, std::span<const at::Tensor
   std::unique_ptr<Recording>& recording = recordings_[stretch.first];
   try {
     recording = std::make_unique<Recording>(
-        *device_, Recording::Source{*executable_, *program_, symbols_, stretch}, inputs, stays);
+        *device_, Recording::Source{*executable_, *program_, symbols_, stretch}, inputs, stays,
+        pooled_.empty() ? nullptr : pooled_.back());
   } catch (const std::exception& error) {
     const std::string_view text = error.what();
     status_.failure =
@@ -74,12 +75,19 @@ Recording* StepGraphs::record(const Stretch& stretch, std::span<const at::Tensor
     discard();
     return nullptr;
   }
+  pooled_.push_back(recording.get());
   ++status_.graphs;
   status_.bytes = held + recording->bytes();
   if (status_.bytes <= room_) return recording.get();
   status_.failure = "they took more memory than foreseen";
   discard();
   return nullptr;
+}
+
+// The results of later recordings may lie where this one has its temporaries.
+bool StepGraphs::would_overwrite_results(const Recording& recording) const {
+  return std::any_of(std::ranges::find(pooled_, &recording), pooled_.end(),
+                     [](const Recording* later) { return later->is_in_use(); });
 }
 
 // Backward reads a private copy of a small buffer.
@@ -115,6 +123,7 @@ Bytes StepGraphs::most_needed(const Stretch& stretch) const {
 }
 
 void StepGraphs::discard() {
+  pooled_.clear();
   std::ranges::fill(recordings_, nullptr);
   status_.closed = true;
   status_.graphs = 0;

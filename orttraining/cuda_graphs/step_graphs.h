@@ -42,6 +42,7 @@ class StepGraphs {
 
  private:
   Recording* record(const Stretch& stretch, std::span<const at::Tensor> inputs);
+  [[nodiscard]] bool would_overwrite_results(const Recording& recording) const;
   [[nodiscard]] bool is_weight(const Stretch& stretch, SlotId slot) const;
   [[nodiscard]] Bytes most_needed(const Stretch& stretch) const;
   void discard();
@@ -59,6 +60,7 @@ class StepGraphs {
   std::optional<Stretches> backward_;
   std::vector<std::unique_ptr<Recording>> recordings_;  // By a stretch's first step.
   std::vector<bool> too_large_;                         // The same.
+  std::vector<const Recording*> pooled_;                // In the order of their making.
   Status status_;
 };
 

@@ -23,6 +23,7 @@ class PythonGraph final : public DeviceGraph {
     graph_.get().attr("replay")();
   }
   [[nodiscard]] Bytes bytes() const override { return bytes_; }
+  [[nodiscard]] py::object object() const { return graph_.get(); }
 
  private:
   Held graph_;
@@ -40,10 +41,12 @@ class PythonGraphDevice final : public GraphDevice {
                 device.attr("bytes_per_graph").cast<Bytes>()} {}
 
   [[nodiscard]] const Traits& traits() const override { return traits_; }
-  std::unique_ptr<DeviceGraph> record(const std::string& device,
-                                      const std::function<void()>& work) override {
+  std::unique_ptr<DeviceGraph> record(const std::string& device, const std::function<void()>& work,
+                                      const DeviceGraph* earlier) override {
     const py::gil_scoped_acquire gil;
-    return std::make_unique<PythonGraph>(device_.get().attr("record")(device, work));
+    const auto* known = dynamic_cast<const PythonGraph*>(earlier);
+    const py::object sibling = known == nullptr ? py::object(py::none()) : known->object();
+    return std::make_unique<PythonGraph>(device_.get().attr("record")(device, work, sibling));
   }
 
  private:

@@ -2,10 +2,11 @@
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tiny_models
 from lowtide._runtime import cuda_graphs
-from twins import Net, Twins, mlp
+from twins import Net, Twins, graph_text, mlp
 
 pytestmark = pytest.mark.cuda
 
@@ -42,6 +43,48 @@ def test_replayed_steps_train_as_eager_does(name):
                 parameter.mul_(0.9)
     report = twins.report
     assert report.cuda_graphs >= 2 and report.cuda_graph_replays == 3 * report.cuda_graphs
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.25])
+def test_cudnn_attention_ends_no_stretch(dropout):
+    def body(m, x):
+        for layer in m.layers:
+            heads = layer(x).unflatten(-1, (1, 16)).transpose(1, 2)
+            mixed = torch.nn.functional.scaled_dot_product_attention(
+                heads, heads, heads, None, dropout
+            )
+            x = x + mixed.transpose(1, 2).flatten(2)
+        return x
+
+    layers = torch.nn.ModuleList(mlp(layers=2, dropout=0) for _ in range(2))
+    x = torch.randn(2, 64, 16, device=DEVICE, dtype=torch.bfloat16)
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        twins = recorded(Net(body, layers=layers).bfloat16(), x)
+        twins.step(x)
+    assert "cudnn_attention" in graph_text(twins.wrapped)
+    assert (twins.report.cuda_graphs, twins.report.cuda_graph_replays) == (2, 4)
+
+
+def test_recordings_share_a_pool_and_never_overwrite_a_live_call():
+    class Doubled(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: 2 * x)
+        backward = staticmethod(lambda _, gradient: 2 * gradient)
+
+    def body(m, x):
+        with torch.no_grad():  # So this stretch keeps nothing, and a second call finds it free.
+            x = m.first(x)
+        return m.last(Doubled.apply(x))
+
+    before = graph_pools()
+    twins = recorded(Net(body, first=mlp(dropout=0), last=mlp(dropout=0)), data())
+    assert twins.report.cuda_graphs == 3 and len(graph_pools() - before) == 1
+
+    def action(model):
+        model.zero_grad()
+        for output in [model(data()), model(data())]:
+            output.square().mean().backward()
+
+    twins.both(action)
 
 
 def test_outputs_and_gradients_never_alias_a_recording():
@@ -117,7 +160,7 @@ def test_moved_weights_other_sizes_and_other_conditions_free_the_recordings(monk
         others = graph_pools()
         twins = recorded(mlp(dropout=0), x)
         ours = graph_pools() - others
-        assert len(ours) == twins.report.cuda_graphs == 2
+        assert (len(ours), twins.report.cuda_graphs) == (1, 2)
         change(twins)
         assert twins.report.cuda_graphs == 0 and not ours & graph_pools()
     for _ in range(7):

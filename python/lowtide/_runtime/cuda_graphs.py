@@ -1,4 +1,4 @@
-"""CUDA's side of orttraining/graphs, which decides what is recorded and when it is replayed."""
+"""CUDA's side of orttraining/cuda_graphs, which decides what is recorded and replayed."""
 
 from __future__ import annotations
 
@@ -22,8 +22,7 @@ _CAPTURE_MODE = "thread_local"
 
 
 @contextlib.contextmanager
-def _capturing(graph: torch.cuda.CUDAGraph) -> Iterator[None]:
-    pool = torch.cuda.graph_pool_handle()
+def _capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
     graph.capture_begin(pool, capture_error_mode=_CAPTURE_MODE)
     try:
         yield
@@ -49,7 +48,7 @@ def _abandon_capture(pool: tuple[int, int]) -> None:
 
 class CudaDevice:
     type = "cuda"
-    # Estimates. An op's measured time includes its launch and one wait for the device.
+    # Estimates. An op's measured time includes its launch.
     launch_seconds = 30e-6
     fixed_bytes = 128 << 20  # cuBLAS's workspaces for one more stream, on two threads.
     bytes_per_graph = 24 << 20  # A private pool's first small and first large segment.
@@ -85,12 +84,15 @@ class CudaDevice:
         )
         return repr(settings)
 
-    def record(self, device: str, work: Callable[[], None]) -> tuple[Any, int]:
-        """Gives the graph, and the bytes of its private pool."""
+    def record(
+        self, device: str, work: Callable[[], None], earlier: torch.cuda.CUDAGraph | None
+    ) -> tuple[Any, int]:
+        """Gives the graph, and the bytes that it adds to the pool of `earlier` or to a new one."""
         if torch.device(device).index != torch.cuda.current_device():
             raise RuntimeError(f"{device} is not the current device")
         self._stream = self._stream or torch.cuda.Stream()
         graph = torch.cuda.CUDAGraph()
+        pool = torch.cuda.graph_pool_handle() if earlier is None else earlier.pool()
         torch.cuda.synchronize()
         try:
             with torch.cuda.stream(self._stream):
@@ -98,7 +100,7 @@ class CudaDevice:
                 torch.cuda.synchronize()
                 torch.cuda.empty_cache()
                 before = torch.cuda.memory_reserved()
-                with _capturing(graph):
+                with _capturing(graph, pool):
                     work()
         finally:
             torch.cuda.synchronize()
