@@ -142,10 +142,13 @@ void NodeBuilder::replace_by_view(NodeId node, ValueId storage) {
   new_roots_.emplace(result, storage);
 }
 
-void NodeBuilder::replace_by_copy(NodeId node, ValueId source) {
+void NodeBuilder::replace(NodeId node, std::string op, std::vector<Argument> arguments) {
   editor_.erase(node);
-  add("aten.clone.default", {arg::value(source), arg::word("contiguous_format")},
-      graph_.nodes[node].results);
+  add(std::move(op), std::move(arguments), graph_.nodes[node].results);
+}
+
+void NodeBuilder::replace_by_copy(NodeId node, ValueId source) {
+  replace(node, "aten.clone.default", {arg::value(source), arg::word("contiguous_format")});
 }
 
 void NodeBuilder::finish() {

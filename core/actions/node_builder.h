@@ -60,6 +60,8 @@ class NodeBuilder {
   ValueId reshape(ValueId contiguous, const std::vector<Expr>& shape);
   ValueId split_first(ValueId source, const Expr& outer, const Expr& inner);
 
+  // Erases a node, and gives its results by this op.
+  void replace(NodeId node, std::string op, std::vector<Argument> arguments);
   // Erases a node whose one result is contiguous, and makes that a view of `storage`, which is
   // contiguous too. Nothing may write to the result.
   void replace_by_view(NodeId node, ValueId storage);

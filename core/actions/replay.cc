@@ -9,7 +9,9 @@
 #include "core/actions/attention/flash_attention.h"
 #include "core/actions/chunk/chunk.h"
 #include "core/actions/chunk/chunk_fusion.h"
+#include "core/actions/fold_products.h"
 #include "core/actions/fuse.h"
+#include "core/actions/narrow_product.h"
 #include "core/actions/pad_product.h"
 #include "core/error.h"
 #include "core/ir/simplify.h"
@@ -26,6 +28,10 @@ RecordAction find_action(const std::string& name) {
       {kCausalFlagAction, causal_flag},
       {kFlashAttentionAction, flash_attention},
       {kPadProductAction, pad_product},
+      {kDropCastAction, drop_cast},
+      {kScaleResultsAction, scale_results},
+      {kNarrowProductAction, narrow_product},
+      {kFoldSumAction, fold_sum},
       {kChunkAction, chunk_regions},
       {kChunkQueriesAction, chunk_regions},
       {kChunkHeadsAction, chunk_regions},

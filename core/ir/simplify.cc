@@ -74,6 +74,8 @@ void remove_dead_nodes(Graph& graph) {
 
 void mark_pointwise(Graph& graph) {
   for (Node& node : graph.nodes) {
+    // In place, a product may take another kernel than eager's. So only a rewrite marks one.
+    if (op_info(node.op).kind == OpClass::kHeavy) continue;
     node.pointwise = node.op == ops::kShare || !overwriting_overload(node.op).empty();
   }
 }

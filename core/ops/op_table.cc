@@ -12,6 +12,8 @@ constexpr unsigned kCommonInFullFloat = kPortableInFullFloat | kCapturable;
 
 constexpr Contraction kProduct{-1, 1, -2, -2, 1};
 constexpr Contraction kProductWithBias{-1, 2, -2, -2, 1};
+// Each element of the left factor is in one group, and meets one row of the right.
+constexpr Contraction kGroupedProduct{0, 1, -1, -1, 1};
 constexpr Contraction kConvolution{-1, 1, 1, -1, 1};
 constexpr Contraction kConvolutionBackward{0, 2, 1, -1, 2};
 // Attention has two products of queries by keys, and its backward five.
@@ -34,7 +36,8 @@ constexpr OpInfo kRows[] = {
     {"aten.add", kCommon | kZeroIndices, kLight, "", {"Tensor Scalar", "out"}},
     {"aten.addcdiv", kCommon},
     {"aten.addcmul", kCommon},
-    {"aten.addmm", kCommonInOneFloat | kAnyStrides, kHeavy, "Gemm", {}, kProductWithBias},
+    {"aten.addmm", kCommonInOneFloat | kAnyStrides, kHeavy, "Gemm", {"default", "out"},
+     kProductWithBias},
     {"aten.addmv", kCommonInOneFloat, kHeavy, "Gemm"},
     {"aten.all", kCommon},
     {"aten.amax", kCommon},
@@ -134,7 +137,7 @@ constexpr OpInfo kRows[] = {
     {"aten.gelu_backward", kCommon, kUnknown, "", {"default", "grad_input"}},
     {"aten.glu", kCommon},
     {"aten.glu_backward", kCommon},
-    {"aten._grouped_mm", 0, kHeavy, "MatMul"},
+    {"aten._grouped_mm", kZeroIndices | kAlgorithmBySize, kHeavy, "MatMul", {}, kGroupedProduct},
     {"aten.gt", kCommon, kLight, "Greater"},
     {"aten.hardsigmoid", kCommon, kLight},
     {"aten.hardsigmoid_backward", kCommon},
@@ -249,9 +252,10 @@ constexpr OpInfo kRows[] = {
     {"aten._safe_softmax", kCommonInOneFloat, kLight, "Softmax"},
     {"aten.scalar_tensor", kCommon, kLight, "ConstantOfShape"},
     {"aten._scaled_dot_product_cudnn_attention",
-     kZeroIndices | kAlgorithmBySize | kAttentionKernel, kHeavy, "PythonOp", {}, kAttentionForward},
-    {"aten._scaled_dot_product_cudnn_attention_backward", kZeroIndices | kAlgorithmBySize,
-     kUnknown, "", {}, kAttentionBackward},
+     kCapturable | kZeroIndices | kAlgorithmBySize | kAttentionKernel, kHeavy, "PythonOp", {},
+     kAttentionForward},
+    {"aten._scaled_dot_product_cudnn_attention_backward",
+     kCapturable | kZeroIndices | kAlgorithmBySize, kUnknown, "", {}, kAttentionBackward},
     {"aten._scaled_dot_product_efficient_attention",
      kZeroIndices | kAlgorithmBySize | kAttentionKernel, kHeavy, "PythonOp", {}, kAttentionForward},
     {"aten._scaled_dot_product_efficient_attention_backward", kZeroIndices | kAlgorithmBySize,

@@ -1,5 +1,6 @@
 #include "core/providers/layer_rules.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "core/ir/graph.h"

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/ir/dataflow.h"
+#include "core/ops/op_traits.h"
 
 namespace lowtide {
 namespace {
@@ -227,6 +228,7 @@ std::vector<int> reusable_operands(const Graph& graph, const Node& node) {
   const std::vector<ValueId> read = operands(node);
   for (int i = 0; std::cmp_less(i, read.size()); ++i) {
     if (node.body && std::ranges::count(node.body->reusable, i) == 0) continue;
+    if (i > 0 && op_info(node.op).contraction.products > 0) break;  // Its factors are read again.
     const ValueId root = graph.root(read[i]);
     const auto overlaps = [&](ValueId other) {
       return other != read[i] && graph.root(other) == root;

@@ -3,6 +3,7 @@
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
 #include <ATen/core/Tensor.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/empty_strided.h>
 #include <ATen/ops/full.h>
 
@@ -14,6 +15,8 @@
 #include <unordered_set>
 #include <utility>
 
+#include "core/actions/chunk/chunk_node.h"
+#include "core/actions/chunk/chunk_ops.h"
 #include "core/ops/op_traits.h"
 #include "core/schedule/program.h"
 #include "orttraining/executor/kernel_scope.h"
@@ -30,8 +33,11 @@ namespace {
 constexpr std::size_t kMaxRemembered = 1 << 16;
 // The first run pays for one-time set-up. On a CPU that hardly matters to a slow op, which runs
 // once; a GPU loads its kernel then.
-constexpr int kMaxRuns = 4;
+constexpr int kMaxRuns = 4, kRunsOnGpu = 2;
 constexpr double kEnoughSeconds = 0.004;
+// On a GPU, an op that takes less is then timed over so many runs between two events.
+constexpr double kBriefSeconds = 500e-6;
+constexpr int kRunsInARow = 6;
 // An op that took no workspace is not run again for sizes down to this many times as small. On a
 // CPU the same holds for larger ones, where a GPU's kernel may begin to need a workspace.
 constexpr double kMaxGrowth = 8;
@@ -130,6 +136,45 @@ at::Tensor invented(const Value& root, const Bindings& sizes) {
   return at::full({count}, is_index ? 0.0 : 0.5, options);
 }
 
+// Groups of about equal size. CUDA's kernel may need each to begin at a multiple of 16 bytes.
+void divide_evenly(const at::Tensor& ends, std::int64_t length) {
+  constexpr std::int64_t kUnit = 16;
+  const std::int64_t groups = std::max<std::int64_t>(ends.numel(), 1);
+  const std::int64_t each = (length + (groups * kUnit) - 1) / (groups * kUnit) * kUnit;
+  at::Tensor filled = ends;
+  at::arange_out(filled, 1, ends.numel() + 1, 1).mul_(each).clamp_max_(length);
+}
+
+// With ends that are all zero, a grouped product would have nothing to do.
+void invent_groups(const Graph& graph, const Node& node, const Bindings& sizes,
+                   const std::vector<c10::IValue>& made) {
+  const std::vector<ValueId> read = operands(node);
+  const auto is_invented = [&](std::size_t i) { return !graph.is_input(graph.root(read[i])); };
+  if (node.op == kGroupedProductOp && made.size() > 2 && is_invented(2)) {
+    const at::Tensor& left = made[0].toTensor();
+    const at::Tensor& right = made[1].toTensor();
+    if (left.dim() == 3 && right.dim() == 3) return;
+    divide_evenly(made[2].toTensor(), left.dim() == 3    ? right.size(1)
+                                      : right.dim() == 3 ? left.size(0)
+                                                         : left.size(1));
+  }
+  if (node.op != ops::kChunked) return;
+  const Graph& body = node.body->graph;
+  for (const Node& inner : body.nodes) {
+    if (inner.op != kEndsInChunkOp) continue;
+    const auto position = [&](ValueId id) -> std::size_t {
+      return std::ranges::find(body.inputs, id, &Input::value) - body.inputs.begin();
+    };
+    const std::size_t numbers = position(operands(inner).front());
+    const std::size_t ends = position(operands(inner).back());
+    if (std::max(numbers, ends) >= made.size() || !is_invented(numbers)) continue;
+    const std::int64_t rows = ChunkedNode::of(node).rows.evaluate_integer(sizes);
+    at::Tensor filled = made[numbers].toTensor();
+    at::arange_out(filled, rows);
+    if (is_invented(ends)) divide_evenly(made[ends].toTensor(), rows);
+  }
+}
+
 // The graph has no offsets, and another part of a real input may hold indices that are out of
 // range.
 c10::IValue view_of_input(const Executable& executable, ValueId id, const at::Tensor& input,
@@ -180,6 +225,7 @@ std::vector<c10::IValue> invent_operands(const Executable& executable, const Nod
     made.emplace_back(
         root.as_strided(evaluate_sizes(value.shape, sizes), evaluate_sizes(value.strides, sizes)));
   }
+  invent_groups(graph, node, sizes, made);
   return made;
 }
 
@@ -213,8 +259,8 @@ Measurement measure(const Executable& executable, NodeId n, const Bindings& size
   const std::vector<int> reusable = reusable_operands(executable.graph, node);
   const at::Tensor out = reusable.empty() ? at::Tensor() : arguments[reusable.front()].toTensor();
   double spent = 0;
-  const int min_runs = executable.planned.is_cpu() ? 1 : 2;
-  for (int run = 0; run < kMaxRuns && (run < min_runs || spent < kEnoughSeconds); ++run) {
+  const bool on_cpu = executable.planned.is_cpu();
+  for (int run = 0; on_cpu ? run < kMaxRuns && spent < kEnoughSeconds : run < kRunsOnGpu; ++run) {
     results.clear();
     const WorkspaceMeter meter(executable.planned);
     const Stopwatch watch(executable.planned);
@@ -224,6 +270,17 @@ Measurement measure(const Executable& executable, NodeId n, const Bindings& size
     best = {std::min(best.seconds, seconds),
             workspace(executable, node, sizes, meter, out, results)};
   }
+  if (on_cpu || best.seconds > kBriefSeconds ||
+      work_of(executable.graph, n, sizes).bytes < kSmallestTimedBytes) {
+    return best;
+  }
+  // From an idle GPU, and under the meter, a brief op's time is mostly the way to its launch.
+  const Stopwatch watch(executable.planned);
+  for (int run = 0; run < kRunsInARow; ++run) {
+    results.clear();
+    executable.ops[n].kernel->run(arguments, sizes, out, results);
+  }
+  best.seconds = std::min(best.seconds, watch.seconds() / kRunsInARow);
   return best;
 }
 

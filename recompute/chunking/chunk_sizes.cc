@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/actions/chunk/chunk.h"
+#include "core/actions/chunk/chunk_ops.h"
 #include "core/actions/chunk/head_groups.h"
 #include "core/actions/chunk/query_region.h"
 #include "core/error.h"
@@ -45,9 +46,9 @@ Extent extent_of(const Graph& graph, const WideRegion& region, const Bindings& s
                       widest(graph, region, sizes) > anyway / kSizeRatio;
     return {pays ? attention->queries.evaluate_integer(sizes) : 0, anyway / 2};
   }
-  const Value& weight = graph.values[operands(seed).back()];
+  const Value& weight = graph.values[factors_of(seed).weight];
   const std::int64_t rows = graph.values[seed.results[0]].shape[0].evaluate_integer(sizes);
-  const std::int64_t narrow = weight.shape[0].evaluate_integer(sizes);
+  const std::int64_t narrow = weight.shape.end()[-2].evaluate_integer(sizes);
   const auto gives_weights_gradient = [&](NodeId n) {
     const Node& node = graph.nodes[n];
     return node.phase == Phase::kBackward && node.op == "aten.mm.default" &&
@@ -56,8 +57,8 @@ Extent extent_of(const Graph& graph, const WideRegion& region, const Bindings& s
   const bool is_trained = std::ranges::any_of(region.nodes, gives_weights_gradient);
   if (region.kind == WideRegion::Kind::kMlp && rows < (is_trained ? kLongContext : 1) * narrow)
     return {};
-  return {rows,
-          narrow * element_bytes(weight.dtype) * (rows + weight.shape[1].evaluate_integer(sizes))};
+  return {rows, narrow * element_bytes(weight.dtype) *
+                    (rows + weight.shape.back().evaluate_integer(sizes))};
 }
 
 // From a few chunks down to chunks that are small beside what the region has to hold anyway.

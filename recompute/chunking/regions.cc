@@ -18,6 +18,10 @@ constexpr double kWidening = 2;
 // A long context has more positions than the first, and at least the second for each unit of width.
 constexpr std::int64_t kLongestOrdinary = 4096, kLengthPerWidth = 4;
 
+bool is_product(const Graph& graph, const Node& node) {
+  return is_matrix_product(node) || is_product_by_groups(graph, node);
+}
+
 // Grows a region from one product.
 class Growth {
  public:
@@ -26,7 +30,7 @@ class Growth {
         flow_(flow),
         sizes_(sizes),
         rules_(graph, graph.values[graph.nodes[seed].results[0]].shape[0]),
-        narrow_(element_count(graph.values[operands(graph.nodes[seed]).end()[-2]], sizes)),
+        narrow_(element_count(graph.values[factors_of(graph.nodes[seed]).rows], sizes)),
         inside_(graph.values.size()),
         waiting_{seed} {}
 
@@ -95,7 +99,7 @@ class Growth {
         region_.wide.push_back(root);
         waiting_.insert(flow_.readers[root].begin(), flow_.readers[root].end());
         if (flow_.returned[root]) await_tangents(root);
-      } else if (is_matrix_product(node) && node.phase == Phase::kForward) {
+      } else if (is_product(graph_, node) && node.phase == Phase::kForward) {
         region_.kind = WideRegion::Kind::kMlp;
       }
       if (node.op == kNllLoss) break;
@@ -113,8 +117,8 @@ class Growth {
 };
 
 bool widens(const Graph& graph, const Node& node, const Bindings& sizes) {
-  if (node.phase != Phase::kForward || !is_matrix_product(node)) return false;
-  const std::vector<Expr>& weight = graph.values[operands(node).back()].shape;
+  if (node.phase != Phase::kForward || !is_product(graph, node)) return false;
+  const auto weight = std::span(graph.values[factors_of(node).weight].shape).last(2);
   return as_double(weight[1].evaluate(sizes)) > kWidening * as_double(weight[0].evaluate(sizes));
 }
 
@@ -140,7 +144,7 @@ std::vector<WideRegion> find_wide_regions(const Graph& graph, const std::set<std
   }
   // Largest weight first: an adapter's product then joins its layer's region, and starts none.
   std::ranges::stable_sort(seeds, std::greater<>(), [&](NodeId n) {
-    return element_count(graph.values[operands(graph.nodes[n]).back()], sizes);
+    return element_count(graph.values[factors_of(graph.nodes[n]).weight], sizes);
   });
 
   std::vector<WideRegion> regions;

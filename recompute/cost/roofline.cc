@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "core/actions/chunk/chunk_ops.h"
 #include "core/ops/op_traits.h"
 #include "recompute/chunking/work.h"
 
@@ -20,6 +21,11 @@ double flops_of(const Graph& graph, const Node& node, const Bindings& sizes) {
   double flops = 2 * rule.products * element_count(operand(rule.outer), sizes);
   for (auto d = dimension(rule.first); d <= dimension(rule.last); ++d) {
     flops *= static_cast<double>(inner.at(d).evaluate_integer(sizes));
+  }
+  // A stack of matrices divides the columns of a single one among them.
+  const std::vector<Expr>& outer = operand(rule.outer).shape;
+  if (node.op == kGroupedProductOp && outer.size() > inner.size()) {
+    flops /= std::max(1.0, as_double(outer.front().evaluate(sizes)));
   }
   return flops;
 }

@@ -14,6 +14,7 @@
 #include "recompute/fusion/planned_fusion.h"
 #include "recompute/plans/pinned_schedule.h"
 #include "recompute/plans/saved_plan.h"
+#include "recompute/rewrite/adapters.h"
 #include "recompute/rewrite/padding.h"
 
 namespace lowtide {
@@ -116,6 +117,9 @@ Optimized optimize(Graph graph, const PipelineOptions& options) {
       commit(find_causal_masks(result.graph), result);
       commit(find_attention(result.graph, options.has_attention_kernel), result);
       commit(find_padding(result.graph), result);
+      for (const Pass& find : adapter_passes(options.has_attention_kernel)) {
+        commit(find(result.graph), result);
+      }
     }
 
     commit(options.chunks, result);

@@ -175,6 +175,21 @@ void ChunkBody::add_sum(const Node& model, ValueId terms, ValueId result) {
                              tensor_type(total, {}));
 }
 
+void ChunkBody::number_rows(ValueId numbers, const Value& type) {
+  add_operand({numbers, 0, true}, type);
+  row_numbers_ = graph_.inputs.back().value;
+}
+
+// A group ends after as many of the chunk's rows as lie before its end among all rows.
+ValueId ChunkBody::ends_in_chunk(ValueId ends, const Node& model) {
+  if (const auto found = ends_.find(ends); found != ends_.end()) return found->second;
+  const Value type = tensor_type(graph_.values[ends], graph_.values[ends].shape);
+  std::vector<Argument> arguments{
+      arg::value(row_numbers_), arg::value(ends), arg::flag(true), arg::flag(false), {}, {}};
+  return ends_[ends] =
+             add_node(like(model, std::string(kEndsInChunkOp), std::move(arguments)), type);
+}
+
 void ChunkBody::copy_node(NodeId n) {
   Node node = outer_.nodes[n];
   const RowUse& use = region_.uses.at(n);
@@ -186,6 +201,7 @@ void ChunkBody::copy_node(NodeId n) {
     copied.push_back(is_inner ? inner(read[i])
                               : outer_operand({read[i], use.operands[i], use.cropped_operands}));
   }
+  if (node.op == kGroupedProductOp) copied.back() = ends_in_chunk(copied.back(), node);
   replace_operands(node, copied);
   if (node.op == kNllLoss) return copy_loss(std::move(node));
   const ValueId first = defined_values(node).front();

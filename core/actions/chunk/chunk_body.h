@@ -28,6 +28,8 @@ class ChunkBody {
   int add_operand(Operand operand, const Value& type);
   // The same for a storage, which it then stands for.
   void feed(ValueId storage, ValueId operand);
+  // The same for 0, 1, 2 and so on, one for each row, which grouped products need.
+  void number_rows(ValueId numbers, const Value& type);
   // `results` are values of the outer graph. A mean gives its sum. Call it once.
   std::shared_ptr<const Body> finish(const std::vector<ValueId>& results);
 
@@ -41,6 +43,7 @@ class ChunkBody {
   ValueId reshaped(ValueId value, const std::vector<Expr>& shape, const Node& model);
   ValueId inner(ValueId value);
   ValueId outer_operand(Operand operand);
+  ValueId ends_in_chunk(ValueId ends, const Node& model);
   void copy_view(NodeId view);
   void copy_node(NodeId node);
   void copy_loss(Node node);
@@ -56,6 +59,8 @@ class ChunkBody {
   std::vector<Operand> operands_;
   std::map<ValueId, ValueId> copies_;                       // Of the region's own values.
   std::map<std::pair<ValueId, RowAxis>, ValueId> imports_;  // Of all others.
+  ValueId row_numbers_ = kNone;
+  std::map<ValueId, ValueId> ends_;  // Of groups: among all rows, and among the chunk's.
   int forward_nodes_ = 0;
 };
 

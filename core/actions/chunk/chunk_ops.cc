@@ -24,7 +24,24 @@ std::string_view bare_name(const Node& node) {
 }  // namespace
 
 bool is_matrix_product(const Node& node) {
-  return node.op == "aten.mm.default" || node.op == "aten.addmm.default";
+  return node.op == "aten.mm.default" || node.op == "aten.mm.dtype" ||
+         node.op == "aten.addmm.default";
+}
+
+bool is_product_by_groups(const Graph& graph, const Node& node) {
+  if (node.op != kGroupedProductOp || node.arguments.size() < 3 ||
+      !std::holds_alternative<ValueRef>(node.arguments[2].data)) {
+    return false;
+  }
+  const std::vector<ValueId> read = operands(node);
+  return read.size() == 3 && graph.values[read[0]].shape.size() == 2 &&
+         graph.values[read[1]].shape.size() == 3;
+}
+
+Factors factors_of(const Node& product) {
+  const std::vector<ValueId> read = operands(product);
+  const std::size_t first = product.op == kGroupedProductOp ? 0 : read.size() - 2;
+  return {read.at(first), read.at(first + 1)};
 }
 
 bool is_elementwise(const Node& node) {
@@ -105,7 +122,8 @@ bool is_linear(const Node& node, const std::vector<bool>& gradient) {
   const std::string_view name = bare_name(node);
   if (count == 0 || hands_over(node) || name == "cat" || name == "where") return true;
   if (name == "add" || name == "sub") return count == 2;
-  if (name == "mul" || name == "mm") return count == 1;
+  if (name == "mul" || name == "mm" || name == "_grouped_mm") return count == 1;
+  if (name == "addmm") return count == 2 && gradient[read[0]];
   if (name == "scatter_add" || name == "scatter") return read.size() == 3 && !gradient[read[1]];
   if (count > 1 || !gradient[read[0]]) return false;
   if (name == "masked_fill") {

@@ -19,10 +19,10 @@ void require(bool condition, const Graph& graph, NodeId node, const char* fault)
 Expr rows_of(const Graph& graph, NodeId seed) {
   const Node& node = graph.nodes[seed];
   const bool is_product =
-      is_matrix_product(node) && operands(node).size() >= 2 && defined_values(node).size() == 1;
-  require(node.phase == Phase::kForward && is_product &&
-              graph.values[defined_values(node)[0]].shape.size() == 2 &&
-              graph.values[operands(node).back()].shape.size() == 2,
+      is_product_by_groups(graph, node) || (is_matrix_product(node) && operands(node).size() >= 2 &&
+                                            graph.values[operands(node).back()].shape.size() == 2);
+  require(node.phase == Phase::kForward && is_product && defined_values(node).size() == 1 &&
+              graph.values[defined_values(node)[0]].shape.size() == 2,
           graph, seed, "is not a matrix product of the forward pass");
   const Expr& rows = graph.values[defined_values(node)[0]].shape[0];
   require(rows.as_integer().value_or(2) > 1, graph, seed, "makes a single row");
@@ -83,6 +83,11 @@ ChunkRegion::ChunkRegion(const Graph& graph, const Dataflow& flow, const std::ve
     require(false, graph, n, "needs all rows halfway through");
   }
   find_lazy_output(graph);
+  for (const auto& [n, use] : uses) {
+    if (graph.nodes[n].op != kGroupedProductOp) continue;
+    require(lazy_output == kNone && !rules.crop(), graph, n, "needs its rows in their order");
+    has_groups = true;
+  }
   find_forward_results(graph, flow);
   find_backward_results(graph, flow);
   find_masking_loss(graph);
@@ -126,7 +131,7 @@ void ChunkRegion::find_lazy_output(const Graph& graph) {
     const NodeId maker = graph.values[value.root].producer;
     const RowAxis axis = uses.at(maker).result == kSummed ? kSummed : rules.axis_of(id);
     // A tensor that is no wider than what it is computed from is simply returned.
-    const Expr& narrow = graph.values[operands(graph.nodes[seed]).back()].shape.front();
+    const Expr& narrow = graph.values[factors_of(graph.nodes[seed]).weight].shape.end()[-2];
     const Bindings sizes = complete_bindings(graph);
     if (axis == kSummed || product(graph.values[value.root].shape).evaluate_integer(sizes) <=
                                (rules.rows() * narrow).evaluate_integer(sizes) * 2) {

@@ -38,6 +38,7 @@ struct ChunkRegion {
   // An nll_loss whose ignored rows add nothing to the backward results, or kNone.
   NodeId masking_loss = kNone;
   bool masks_forward = false;  // Nor to the forward results.
+  bool has_groups = false;     // One of its products multiplies groups of rows.
   std::optional<Lead> lead;    // Set if running backward early is safe.
 
  private:

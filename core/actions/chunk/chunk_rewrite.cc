@@ -91,6 +91,13 @@ class Rewrite {
       const ValueId mask = scored_.at(region_.masking_loss);
       node.mask = body.add_operand({mask, 0, true}, graph_.values[mask]);
     }
+    if (region_.has_groups) {
+      const Expr rows = region_.rules.rows();
+      const Argument device{before_.values[defined_values(before_.nodes[region_.seed])[0]].device};
+      const ValueId numbers = out_.emit(
+          "aten.arange.default", {{rows}, arg::word("int32"), {}, device, {}}, "int32", {rows});
+      body.number_rows(numbers, graph_.values[numbers]);
+    }
     const std::shared_ptr<const Body> built = body.finish(results);
     if (graph_.nodes[out_.anchor].phase == Phase::kBackward) node.repeats = body.forward_nodes();
 

@@ -132,6 +132,10 @@ std::optional<RowUse> RowRules::find_use(const Node& node, const std::vector<boo
       graph_->values[node.writes.empty() ? defined_values(node).front() : node.writes[0].target];
   const bool cropped = is_cropped(result);
   if (is_matrix_product(node)) return matrix_product(node, inside);
+  if (is_product_by_groups(*graph_, node)) {
+    if (crop_ || leading_axis(result) != 0) return {};
+    return RowUse{{0, kShared, kShared}, 0};
+  }
   if (is_elementwise(node)) return elementwise(node, result);
   if (const int position = dims_argument(node); position != kNone)
     return along_dims(node, position);
