@@ -110,13 +110,17 @@ bool multiply_here(const at::Tensor&, const at::Tensor&, const at::Tensor&, at::
 class CpuProduct final : public Kernel {
  public:
   void run(std::span<const c10::IValue> operands, const Bindings& /*symbols*/,
-           const at::Tensor& /*out*/, std::vector<c10::IValue>& results) const override {
+           const at::Tensor& out, std::vector<c10::IValue>& results) const override {
     const at::Tensor start = operands.size() == 3 ? operands.front().toTensor() : at::Tensor();
     const at::Tensor& left = operands[operands.size() - 2].toTensor();
     const at::Tensor& right = operands.back().toTensor();
-    at::Tensor product;
+    at::Tensor product = out;  // If there is one, it is `start`.
     if (!multiply_here(start, left, right, product)) {
-      product = start.defined() ? at::addmm(start, left, right) : left.mm(right);
+      if (out.defined()) {
+        product.addmm_(left, right);
+      } else {
+        product = start.defined() ? at::addmm(start, left, right) : left.mm(right);
+      }
     }
     results.assign(1, std::move(product));
   }

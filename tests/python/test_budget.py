@@ -197,6 +197,25 @@ def test_auto_follows_free_memory_and_leaves_room_for_the_optimizer():
     assert report_with(10 * eager).recomputed_ops == 0
 
 
+def test_the_system_is_seldom_asked_and_own_memory_counts_at_once(device, monkeypatch):
+    clock = mock.Mock(return_value=0.0)
+    monkeypatch.setattr(free_memory, "time", mock.Mock(monotonic=clock))
+    owner, name = (
+        (torch.cuda, "mem_get_info") if device == "cuda" else (free_memory, "free_host_bytes")
+    )
+    ask = mock.Mock(wraps=getattr(owner, name))
+    monkeypatch.setattr(owner, name, ask)
+    size = 64 << 20
+    torch.empty(size, dtype=torch.uint8, device=device)  # A GPU's allocator keeps the block.
+    memory, inputs = free_memory.FreeMemory(), [torch.empty(0, device=device)]
+    before = memory.for_step(inputs)
+    held = torch.ones(size, dtype=torch.uint8, device=device)
+    assert before - memory.for_step(inputs) >= 0.9 * held.nbytes and ask.call_count == 1
+    clock.return_value = 2.0
+    memory.for_step(inputs)
+    assert ask.call_count == 2
+
+
 @pytest.mark.parametrize(
     ("group", "files"),
     [

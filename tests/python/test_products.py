@@ -8,6 +8,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+import simulator
+import tiny_models
 from heads import peak_of
 from lowtide import ORTModule
 from random_kernels import assert_within_bound
@@ -135,6 +137,26 @@ def test_a_hook_may_change_an_adapter_once_it_has_its_gradient():
     twins.step(torch.randn(2, 48, 32, requires_grad=True))
 
 
+@pytest.mark.cuda
+@pytest.mark.simulated
+def test_a_step_launches_less_than_eager_and_waits_at_most_twice_more(monkeypatch):
+    monkeypatch.setenv("LOWTIDE_CUDA_GRAPHS", "0")
+    model, batch = tiny_models.build("llama", "cuda"), tiny_models.batch("llama", "cuda", rows=16)
+
+    def counts(net):
+        net(**batch).loss.backward()
+        net.zero_grad()
+        return simulator.counted(lambda: net(**batch).loss.backward())
+
+    eager = counts(model)
+    auto, least = (counts(ORTModule(model, memory_budget=budget)) for budget in ("auto", "min"))
+    assert 0 < auto.launches < eager.launches
+    assert max(auto.waits, least.waits) <= eager.waits + 2
+    one = torch.ones((), device="cuda")
+    read = simulator.counted(lambda: (one + one).item())
+    assert (read.launches, read.waits) == (2, 1)
+
+
 def experts(trained):
     def body(m, x, counts):
         ends = counts.cumsum(0, dtype=torch.int32)
@@ -160,6 +182,16 @@ def test_frozen_experts_run_in_chunks_whatever_their_groups():
         model(x, torch.tensor(counts)).square().sum().backward()
 
     assert peak_of(twins.wrapped, step) < peak_of(twins.plain, step) / 3
+
+
+def test_grouped_products_are_timed_on_groups_that_hold_all_rows():
+    wrapper = ORTModule(experts(trained=False), memory_budget="1GiB")
+    given = torch.randn(200, 16, dtype=torch.bfloat16), torch.tensor([0, 0, 0, 200])
+    with torch.profiler.profile(record_shapes=True) as profile:
+        wrapper(*given)
+    # The CPU's kernel makes one product for each group.
+    rows = {event.input_shapes[0][0] for event in profile.events() if event.name == "aten::mm"}
+    assert {64, 8, 200} <= rows
 
 
 def test_trained_experts_stay_whole_and_the_report_says_why():

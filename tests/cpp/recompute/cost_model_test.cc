@@ -25,6 +25,18 @@ TEST(Roofline, CountsArithmeticAndTraffic) {
   EXPECT_EQ(work_of(graph, 1, {{"n", 10}}).flops, 0);
 }
 
+TEST(Roofline, CountsEachRowOfAGroupedProductOnce) {
+  const Graph graph = parse_graph(R"(lowtide 1
+input %x: bfloat16[96, 16]
+input %w: bfloat16[4, 16, 32]
+input %gt: bfloat16[32, 96]
+input %ends: int32[4]
+%rows: bfloat16[96, 32] = aten._grouped_mm.default(%x, %w, %ends, None, None)
+%inner: bfloat16[4, 32, 16] = aten._grouped_mm.default(%gt, %x, %ends, None, None)
+%columns: bfloat16[16, 96] = aten._grouped_mm.default(%w, %gt, %ends, None, None))");
+  for (const NodeId n : {0, 1, 2}) EXPECT_EQ(work_of(graph, n, {}).flops, 2 * 96 * 16 * 32) << n;
+}
+
 TEST(CostModel, ScalesMeasurementsAndCalibratesTheRest) {
   const Graph graph = parse_graph(kLayer);
   CostModel model(graph);
