@@ -36,8 +36,8 @@ constexpr std::size_t kMaxRemembered = 1 << 16;
 constexpr int kMaxRuns = 4, kRunsOnGpu = 2;
 constexpr double kEnoughSeconds = 0.004;
 // On a GPU, an op that takes less is then timed over so many runs between two events.
-constexpr double kBriefSeconds = 500e-6;
-constexpr int kRunsInARow = 6;
+constexpr double kBriefSeconds = 50e-6;
+constexpr int kRunsInARow = 4;
 // An op that took no workspace is not run again for sizes down to this many times as small. On a
 // CPU the same holds for larger ones, where a GPU's kernel may begin to need a workspace.
 constexpr double kMaxGrowth = 8;
