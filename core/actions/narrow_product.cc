@@ -67,8 +67,8 @@ class Narrower {
     if (stored[wide.position].is_turned) std::swap(rows[0], rows[1]);
     factors[wide.position] = turned(build_.reshape(wide.original, rows), stored[wide.position]);
 
-    std::vector<Expr> shape = build_.type(graph_.nodes[n].results.front()).shape;
-    const Expr rank = shape[thin];
+    const std::vector<Expr> shape = build_.type(graph_.nodes[n].results.front()).shape;
+    const Expr& rank = shape[thin];
     const int along = stored[thin].is_turned ? 1 - thin : thin;
     const ValueId all = any_parts(n, stored[thin].root, along, thin);
     factors[thin] = turned(build_.narrow(all, along, rank * 2), stored[thin]);
