@@ -108,11 +108,13 @@ bool multiply_here(const at::Tensor&, const at::Tensor&, const at::Tensor&, at::
 class CpuProduct final : public Kernel {
  public:
   void run(std::span<const c10::IValue> operands, const Bindings& /*symbols*/,
-           const at::Tensor& /*out*/, std::vector<c10::IValue>& results) const override {
+           const at::Tensor& out, std::vector<c10::IValue>& results) const override {
     const at::Tensor start = operands.size() == 3 ? operands.front().toTensor() : at::Tensor();
     const at::Tensor& left = operands[operands.size() - 2].toTensor();
     const at::Tensor& right = operands.back().toTensor();
-    results.assign(1, product_from(start, left, right));
+    at::Tensor total = out;  // If there is one, it is `start`.
+    if (total.defined()) accumulate_product(total, left, right);
+    results.assign(1, total.defined() ? total : product_from(start, left, right));
   }
 };
 
