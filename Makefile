@@ -11,7 +11,7 @@ BUILD := build/dev
 PIP_INSTALL := -m pip install --quiet --no-compile --constraint constraints.txt
 CXX_FILES = $(shell find core examples flash_attn recompute orttraining python tests -name '*.cc' -o -name '*.h')
 
-BENCHMARKS := levels flash_attention budgets segments attention trl_trainers compare bandwidth profiler
+BENCHMARKS := levels flash_attention budgets segments attention padding trl_trainers compare bandwidth profiler
 HOST_BENCHMARKS := warm_start profiler_page plan_scaling architectures
 # Runs every benchmark even if one misses a target, then fails with the names of those that did.
 run_benchmarks = failed=; for name in $(2); do \
@@ -92,7 +92,7 @@ benchmark: tools ## Run the benchmarks at their small sizes
 	@$(call run_benchmarks,$(BIN)/python,$(BENCHMARKS) $(HOST_BENCHMARKS))
 
 benchmark-cuda: tools ## Train at full size on tight cards, on the GPU or else on the simulator
-	@$(call run_benchmarks,$(call on_gpu,$(BIN)/python,$(BUILD)),against_eager cards offload startup attention trl_trainers,--full)
+	@$(call run_benchmarks,$(call on_gpu,$(BIN)/python,$(BUILD)),against_eager cards offload startup attention padding trl_trainers,--full)
 
 packages: build ## Build the sdist and the wheel into dist, and check that they install
 	$(BIN)/python scripts/check_packages.py --keep dist

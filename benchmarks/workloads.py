@@ -4,7 +4,7 @@ The full size fills one 80 GB GPU. The small size is the same architecture for t
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -149,6 +149,24 @@ def _lora(full: bool) -> Workload:
     return Workload(model, _text(base, 1, 4096 if full else 512), "LlamaDecoderLayer")
 
 
+def ragged(workload: Workload, rows: int, length: int) -> Workload:
+    """A decoder's workload with a batch that is padded on the right, and 55% full.
+
+    The lengths are evenly spaced, from a tenth of `length` to all of it.
+    """
+    with workload.device:
+        batch = _text(workload.model, rows, length)
+        lengths = torch.linspace(length / 10, length, rows).round()[torch.randperm(rows)]
+        is_token = lengths[:, None] > torch.arange(length)
+    batch["attention_mask"] = is_token.long()
+    batch["labels"].masked_fill_(~is_token, IGNORED_LABEL)
+    return replace(workload, batch=batch)
+
+
+def _ragged_lora(full: bool) -> Workload:
+    return ragged(_lora(full), 4, 2048 if full else 512)
+
+
 _BUILDERS: dict[str, Callable[[bool], Workload]] = {
     "llama": _llama,
     "gpt2": _gpt2,
@@ -158,12 +176,14 @@ _BUILDERS: dict[str, Callable[[bool], Workload]] = {
 }
 NAMES = tuple(_BUILDERS)
 LORA = "lora"
+RAGGED_LORA = "ragged-lora"
+_FINE_TUNING = {LORA: _lora, RAGGED_LORA: _ragged_lora}
 
 
 def build(name: str, device: str, full: bool = False) -> Workload:
     """The workload of that name, in training mode, with the same numbers at every call."""
     torch.manual_seed(0)
     with torch.device(device):
-        workload = (_lora if name == LORA else _BUILDERS[name])(full)
+        workload = (_BUILDERS | _FINE_TUNING)[name](full)
     workload.model.train()
     return workload

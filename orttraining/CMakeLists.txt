@@ -20,3 +20,5 @@ lowtide_library(lowtide_executor
 lowtide_library(lowtide_session
   SOURCES session/*.cc cuda_graphs/graph_cache.cc
   USES lowtide_executor lowtide_optimizer)
+
+lowtide_library(lowtide_packer SOURCES packing/*.cc USES lowtide_executor lowtide_packing)

@@ -2,7 +2,7 @@ file(GLOB bindings CONFIGURE_DEPENDS bindings/*.cc)
 Python_add_library(lowtide_python MODULE WITH_SOABI ${bindings})
 set_target_properties(lowtide_python PROPERTIES OUTPUT_NAME _C)
 target_link_libraries(lowtide_python PRIVATE
-  lowtide_budget lowtide_session lowtide_profiler lowtide_torch_python)
+  lowtide_budget lowtide_packer lowtide_session lowtide_profiler lowtide_torch_python)
 set_target_properties(lowtide_python PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
 # The bindings are mostly templates that do little work.
 target_compile_options(lowtide_python PRIVATE $<$<CONFIG:Release>:-O1>)

@@ -3,6 +3,8 @@ lowtide_library(lowtide_recompute
   USES lowtide_core lowtide_flash_attn)
 target_link_libraries(lowtide_recompute PRIVATE nlohmann_json::nlohmann_json)
 
+lowtide_library(lowtide_packing SOURCES packing/*.cc USES lowtide_core)
+
 add_subdirectory(budget)
 add_subdirectory(fusion)
 

@@ -23,6 +23,7 @@ void bind_plan(pybind11::module_& module);
 void bind_profiler(pybind11::module_& module);
 void bind_segments(pybind11::module_& module);
 void bind_session(pybind11::module_& module);
+void bind_packing(pybind11::module_& module);
 
 // Raises KeyboardInterrupt, or what another signal's handler raises, if one is pending.
 void check_signals();

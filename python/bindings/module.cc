@@ -14,5 +14,6 @@ PYBIND11_MODULE(_C, module) {
   lowtide::bind_plan(module);
   lowtide::bind_profiler(module);
   lowtide::bind_session(module);
+  lowtide::bind_packing(module);
   lowtide::bind_segments(module);
 }

@@ -225,6 +225,22 @@ class RecomputeOptions:
     treats_segments_alike: bool
     def __init__(self, plan: Plan, level: int) -> None: ...
 
+class RowSelection:
+    inputs: list[Any]
+    index: torch.Tensor
+    slots: torch.Tensor
+    shown: torch.Tensor
+    skipped: int
+    reason: str
+
+class Packer:
+    can_pack: bool
+    reason: str
+    def __init__(self, graph: str, may_zero_outputs: bool, /) -> None: ...
+    def packed_outputs(self) -> dict[int, int]: ...
+    def packed_text(self) -> str: ...
+    def select(self, inputs: list[Any], /) -> RowSelection: ...
+
 class Session:
     def __init__(
         self,

@@ -167,11 +167,14 @@ class Engine:
         host = self._sessions.offloader.statistics()
         self._latest.pass_on_warnings()
         latest = self._latest.latest
+        skipped_positions, padding_reason = self._latest.padding
         return dataclasses.replace(
             self._sessions.graphs.added_to(
                 report_of(latest.report()) if latest else MemoryReport()
             ),
             capture_seconds=self._sessions.capture.clock.seconds,
+            skipped_positions=skipped_positions,
+            padding_reason=padding_reason,
             offloaded_bytes=host.offloaded,
             streamed_bytes=host.streamed,
             pinned_requested_bytes=host.requested,
@@ -198,7 +201,8 @@ class Engine:
                 "the graph ends at the model's head, since Python chunks the loss to keep the "
                 "budget; wrap the model with exact=True or a larger budget to export all of it"
             )
-        export(session, whole.sources.stored(module.get_submodule(whole.path)), path)
+        tensors = whole.sources.stored(module.get_submodule(whole.path))
+        export(whole.unpacked or session, tensors, path)
 
     def curve(self, points: int) -> list[CurvePoint]:
         if isinstance(points, bool) or not isinstance(points, int) or not 2 <= points <= 1000:

@@ -73,6 +73,7 @@ class ORTModule(NeverRedirected, torch.nn.Module):  # type: ignore[override]
         plan: PlanSource | None = None,
         memory_opt_level: int | None = None,
         exact: bool = False,
+        skip_padding: bool = False,
         layer_assignment: str | None = None,
         resource_limits: LimitSource | None = None,
         offload: OffloadSource = "auto",
@@ -89,6 +90,7 @@ class ORTModule(NeverRedirected, torch.nn.Module):  # type: ignore[override]
             fallback_policy,
             cache_dir,
             total_memory,
+            skip_padding,
         )
         placement = read_placement(layer_assignment, resource_limits)
         if placement is not None and options.total is not None:

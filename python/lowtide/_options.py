@@ -119,6 +119,7 @@ class Options:
     cache_dir: str | None
     total: int | Literal["auto"] | None = None  # Bytes of the GPU, for all that the model takes.
     placement: PlacementSettings | None = None
+    skip_padding: bool = False
 
     def allows_fallback(self, error: CaptureError) -> bool:
         flags = FallbackPolicy
@@ -141,12 +142,15 @@ def resolve_options(
     fallback_policy: FallbackPolicy | str | None,
     cache_dir: CacheSource | None = None,
     total_memory: BudgetSource | None = None,
+    skip_padding: bool = False,
 ) -> Options:
     """An argument that is given wins over its variable."""
     if not isinstance(debug_options, (DebugOptions, type(None))):
         raise TypeError(f"debug_options must be a DebugOptions, not {debug_options!r}")
     if not isinstance(exact, bool):
         raise TypeError(f"exact must be True or False, not {exact!r}")
+    if not isinstance(skip_padding, bool):
+        raise TypeError(f"skip_padding must be True or False, not {skip_padding!r}")
     source = _variable("ORTMODULE_MEMORY_OPT_CONFIG") if plan is None else plan
     parsed = _read_plan(source)
     is_prescribed = (
@@ -163,6 +167,7 @@ def resolve_options(
         plan=parsed,
         level=_level(memory_opt_level),
         exact=exact,
+        skip_padding=skip_padding,
         offload=offload_limit(offload),
         cache_dir=cache_folder(cache_dir),
         policy=_policy(fallback_policy),

@@ -53,6 +53,8 @@ class MemoryReport:
     pinned_reserved_bytes: int = 0
     chunked_regions: int = 0
     fused_kernels: int = 0
+    skipped_positions: int = 0
+    padding_reason: str = ""  # Why padded positions were computed.
     cuda_graphs: int = 0
     cuda_graph_replays: int = 0
     captures: int = 0
@@ -82,6 +84,7 @@ class MemoryReport:
             **self._offload_rows(),
             "chunked regions": self.chunked_regions,
             "fused kernels": self.fused_kernels,
+            **self._padding_rows(),
             "captures": self.captures,
             "native calls": self.native_calls,
             "fallbacks": len(self.fallbacks) or "none",
@@ -92,6 +95,14 @@ class MemoryReport:
         if self.plan_table:
             lines += ["", C.format_plan_table(self.plan_table).rstrip()]
         return "\n".join(lines)
+
+    def _padding_rows(self) -> dict[str, str]:
+        rows = {}
+        if self.skipped_positions:
+            rows["padding skipped"] = f"{self.skipped_positions} positions"
+        if self.padding_reason:
+            rows["padding computed"] = self.padding_reason
+        return rows
 
     def _streaming_rows(self) -> dict[str, str]:
         fetched = format_bytes(self.streamed_bytes)

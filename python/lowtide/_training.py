@@ -29,6 +29,13 @@ class Training:
     def latest(self) -> C.Session | C.SegmentedCall | None:
         return self.segmented.latest if self._ran_segments else self.whole.latest
 
+    @property
+    def padding(self) -> tuple[int, str]:
+        """The positions that the latest call left out, and why it computed padded ones."""
+        if not self._ran_segments:
+            return self.whole.skipped_positions, self.whole.padding_reason
+        return 0, "the model ran as segments" if self._sessions.options.skip_padding else ""
+
     def pass_on_warnings(self) -> None:
         if self._ran_segments:
             for session in self.segmented.graphs:

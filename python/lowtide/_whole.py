@@ -16,6 +16,7 @@ from lowtide._errors import FitsInEager
 from lowtide._native import C
 from lowtide._options import LogLevel
 from lowtide._runtime.export import InputSources
+from lowtide._runtime.packing import Choice, Packing
 from lowtide._runtime.sessions import Sessions
 
 
@@ -26,6 +27,8 @@ class WholeModel:
         self._sessions, self.path = sessions, path
         self.region = sessions.region()
         self.latest: C.Session | None = None
+        self.unpacked: C.Session | None = None  # The same, or the graph that it is the twin of.
+        self.skipped_positions, self.padding_reason = 0, ""
         self.has_tail = False  # Python ran the ops that follow the latest graph.
         self.sources = InputSources()
 
@@ -37,9 +40,11 @@ class WholeModel:
         session = self._sessions.make(trace.text, trace.python_ops)
         functions = [op.invocation for op in trace.python_ops]
         is_chunked = any(call.function is not call.original for call in functions)
-        return Compiled(session, functools.partial(self._adopt, session, is_chunked))
+        return Compiled(session, functools.partial(self._adopt, session, trace, is_chunked))
 
-    def _adopt(self, session: C.Session, has_chunked_function: bool, has_tail: bool) -> Runner:
+    def _adopt(
+        self, session: C.Session, trace: JointGraph, has_chunked_function: bool, has_tail: bool
+    ) -> Runner:
         sessions = self._sessions
         sessions.placement.settle(session)
         if torch.is_grad_enabled():
@@ -47,13 +52,21 @@ class WholeModel:
         sessions.note_capture(session)
         # The graph knows all that eager would allocate, unless it has been divided already.
         may_decline = not (torch.is_grad_enabled() or has_tail or has_chunked_function)
+        packing = Packing(trace, sessions.options, has_tail) if torch.is_grad_enabled() else None
         return functools.partial(
-            WholeModel._run, weakref.proxy(self), session, has_tail, may_decline
+            WholeModel._run, weakref.proxy(self), session, packing, has_tail, may_decline
         )
+
+    def _make_twin(self, graph: str, python_ops: list[Any]) -> C.Session:
+        with self._sessions.capture.clock.running():
+            session = self._sessions.make(graph, python_ops)
+        self._sessions.graphs.serve(session)
+        return session
 
     def _run(
         self,
         session: C.Session,
+        packing: Packing | None,
         has_tail: bool,
         may_decline: bool,
         inputs: list[Any],
@@ -64,18 +77,21 @@ class WholeModel:
         sessions.read_free_memory(inputs)
         if may_decline and session.fits_in_eager(inputs):
             raise FitsInEager
-        self.has_tail = has_tail
+        choice = packing.choose(inputs, self._make_twin) if packing else Choice()
+        self.has_tail, self.unpacked = has_tail, session
+        self.skipped_positions, self.padding_reason = choice.skipped, choice.reason
         self.sources.note(session, inputs)
+        session, inputs = choice.session or session, [*inputs, *choice.inputs]
         is_other, self.latest = session is not self.latest, session
         try:
             outputs = sessions.run(
-                session, functools.partial(self._forward, session), inputs, replay
+                session, functools.partial(self._forward, session), inputs, choice.replay(replay)
             )
         finally:
             sessions.pass_on_warnings(session)
         if is_other and sessions.log.shows(LogLevel.INFO):
             sessions.log.say(LogLevel.INFO, C.format_plan_table(session.report().table))
-        return outputs
+        return choice.padded(outputs)
 
     def _forward(self, session: C.Session, inputs: list[Any], replay: Replay) -> list[Any]:
         forward = functools.partial(session.forward, inputs, replay)

@@ -1,0 +1,8 @@
+#pragma once
+
+namespace lowtide::packing {
+
+// Gives PyTorch's dispatcher the two attention ops of core/actions/pack/pack_rows.h, once.
+void register_ragged_attention();
+
+}  // namespace lowtide::packing

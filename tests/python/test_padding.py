@@ -1,0 +1,303 @@
+"""Padding is left out only where it reaches no result, and training stays eager's."""
+
+import copy
+import math
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.nn import functional
+
+import measure
+from lowtide import ORTModule
+from twins import Twins, assert_same, graph_text
+
+BATCH, LENGTH, WIDTH, WORDS = 4, 96, 16, 67
+LENGTHS = (LENGTH, 9, 40, 23)
+IGNORED = -100
+_SIZES = {
+    "hidden_size": WIDTH,
+    "intermediate_size": 24,
+    "num_attention_heads": 2,
+    "num_hidden_layers": 1,
+    "vocab_size": WORDS,
+}
+
+
+def batch_of(lengths=LENGTHS, length=LENGTH, device="cpu", left=False):
+    mask = torch.tensor(lengths)[:, None] > torch.arange(length)
+    return masked_by(mask.flip(1) if left else mask, device)
+
+
+def masked_by(mask, device="cpu"):
+    tokens = torch.randint(1, WORDS, mask.shape)
+    labels = tokens.masked_fill(~mask, IGNORED)
+    batch = {"input_ids": tokens, "attention_mask": mask.long(), "labels": labels}
+    return {name: tensor.to(device) for name, tensor in batch.items()}
+
+
+def llama(**settings):
+    config = transformers.LlamaConfig(**_SIZES | settings, num_key_value_heads=1, use_cache=False)
+    return transformers.LlamaForCausalLM(config)
+
+
+def step_with_logits(twins, batch, loss=lambda output, logits: output.loss, mask="attention_mask"):
+    """Eager's logits are zeroed where they are padding, and ours must be so already."""
+
+    def action(model):
+        model.zero_grad()
+        output = model(**batch)
+        logits = output.logits
+        if model is twins.plain:
+            logits = logits.masked_fill(batch[mask][..., None] == 0, 0)
+        loss(output, logits).backward()
+        return output.loss, logits + 0
+
+    calls = twins.report.native_calls
+    twins.both(action)
+    twins.assert_native(calls + 1)
+    return twins.report
+
+
+class Small(nn.Module):
+    """Attention under a mask of keys, and then `ending(self, hidden, mask, labels)`."""
+
+    def __init__(self, ending, fill=None):
+        super().__init__()
+        self.ending, self.fill = ending, fill
+        self.embedding = nn.Embedding(WORDS, WIDTH)
+        self.mix = nn.Linear(WIDTH, 3 * WIDTH)
+        self.norm = nn.LayerNorm(WIDTH)
+        self.head = nn.Linear(WIDTH, WORDS)
+        self.batch_norm = nn.BatchNorm1d(WIDTH)
+
+    def forward(self, input_ids, attention_mask, labels):
+        x = input_ids if input_ids.is_floating_point() else self.embedding(input_ids)
+        query, key, value = (
+            part.unflatten(-1, (2, -1)).transpose(1, 2) for part in self.mix(x).chunk(3, -1)
+        )
+        visible = attention_mask.bool()[:, None, None]
+        if self.fill is None:
+            mixed = functional.scaled_dot_product_attention(query, key, value, visible)
+        else:
+            mixed = (query @ key.mT).masked_fill(~visible, self.fill).softmax(-1) @ value
+        hidden = self.norm(x + mixed.transpose(1, 2).flatten(2))
+        return self.ending(self, hidden, attention_mask, labels)
+
+
+def token_loss(self, hidden, mask, labels, **settings):
+    return functional.cross_entropy(self.head(hidden).flatten(0, 1), labels.flatten(), **settings)
+
+
+def smoothed_loss(self, hidden, mask, labels):
+    return token_loss(self, hidden, mask, labels, label_smoothing=0.1)
+
+
+def masked_mean(self, hidden, mask, labels):
+    return (hidden * mask[..., None]).sum(1) / mask.sum(1, keepdim=True)
+
+
+def last_position(self, hidden, mask, labels):
+    return self.head(hidden[:, -1])
+
+
+def last_token(self, hidden, mask, labels):
+    return self.head(hidden)[torch.arange(len(mask), device=mask.device), mask.sum(1) % LENGTH]
+
+
+def plain_mean(self, hidden, mask, labels):
+    return self.head(hidden.mean(1))
+
+
+def batch_norm(self, hidden, mask, labels):
+    return token_loss(self, self.batch_norm(hidden.flatten(0, 1)).view_as(hidden), mask, labels)
+
+
+def balance_term(self, hidden, mask, labels):
+    shares = self.head(hidden).flatten(0, 1).softmax(-1).mean(0)
+    return token_loss(self, hidden, mask, labels) + shares.square().sum()
+
+
+def running_sum(self, hidden, mask, labels):
+    return token_loss(self, hidden.cumsum(1), mask, labels)
+
+
+def test_a_decoder_gets_eagers_gradients_for_any_mask(device):
+    twins = Twins(llama(num_hidden_layers=2).to(device), exact=False, skip_padding=True)
+    report = step_with_logits(twins, batch_of(device=device))
+    padding = BATCH * LENGTH - sum(LENGTHS)
+    assert padding - 8 <= report.skipped_positions < padding
+    assert not report.padding_reason
+
+    # The position before each first token predicts it, and sees no key.
+    report = step_with_logits(twins, batch_of(device=device, left=True))
+    assert report.skipped_positions > 0
+    assert "3 padded positions reach a result" in report.padding_reason
+
+    labelled = batch_of(device=device)
+    labelled["labels"][1, 50] = 5
+    holes = masked_by(torch.rand(BATCH, LENGTH) < 0.4, device)
+    for batch in (labelled, holes, batch_of((LENGTH, 0, 1, 30), device=device)):
+        assert step_with_logits(twins, batch).skipped_positions > 0
+    assert twins.report.captures == 1
+
+    for lengths in ((LENGTH - 1, *[LENGTH] * 3), [LENGTH] * BATCH):
+        assert step_with_logits(twins, batch_of(lengths, device=device)).skipped_positions == 0
+    for lengths in ((50, 3, 20), (7, 70, 20, 31, 2)):
+        report = step_with_logits(twins, batch_of(lengths, max(lengths), device))
+        assert report.skipped_positions > 0
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_long_sequences_attend_one_at_a_time_on_a_gpu(dtype):
+    twins = Twins(llama().to("cuda", dtype), exact=False, skip_padding=True)
+    for left in (False, True):
+        step_with_logits(twins, batch_of((1024, 100), 1024, "cuda", left))
+        assert "lowtide_packed.attention" in graph_text(twins.wrapped)
+
+
+def test_the_budget_is_planned_for_the_packed_size():
+    model, batch = llama(vocab_size=1024), batch_of()
+
+    def peak(**options):
+        wrapper = ORTModule(model, **options)
+        model.zero_grad()
+        wrapper(**batch).loss.backward()
+        model.zero_grad()
+        taken = measure.peak_of(lambda: wrapper(**batch).loss.backward(), torch.device("cpu"))
+        return taken, wrapper.memory_report()
+
+    padded, _ = peak(memory_opt_level=0)
+    packed, _ = peak(memory_opt_level=0, skip_padding=True)
+    assert packed < 0.6 * padded
+    taken, report = peak(memory_budget=int(0.5 * packed), skip_padding=True)
+    assert taken <= 0.5 * packed
+    assert report.skipped_positions > 0
+
+
+@pytest.mark.parametrize("budget", ["auto", "min"])
+def test_gradients_flow_through_packed_logits(budget):
+    twins = Twins(llama(vocab_size=256), exact=False, skip_padding=True, memory_budget=budget)
+    for _ in range(2):
+        report = step_with_logits(
+            twins, batch_of(), lambda output, logits: output.loss + logits.logsumexp(-1).mean()
+        )
+    assert report.skipped_positions > 0
+    assert budget == "auto" or report.chunked_regions > 0
+
+
+def test_a_differentiated_backward_is_replayed_with_the_padding():
+    model = Small(lambda self, hidden, mask, labels: self.head(hidden), fill=-1e9)
+    twins, batch = Twins(model, whole=False, exact=False, skip_padding=True), batch_of()
+
+    def action(model):
+        scores = model(**batch) * batch["attention_mask"][..., None]
+        (slope,) = torch.autograd.grad(scores.square().mean(), model.mix.weight, create_graph=True)
+        slope.square().sum().backward()
+        return slope
+
+    twins.both(action)
+    assert twins.report.skipped_positions > 0
+
+
+def test_an_encoder_with_dropout_is_packed_unasked(device):
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(**_SIZES))
+    twins = Twins(model.to(device), exact=False)
+    for left in (False, True):
+        batch = batch_of(device=device, left=left)
+        twins.step(**batch | {"labels": torch.tensor([0, 1, 1, 0], device=device)})
+        assert twins.report.skipped_positions > 0
+
+
+def test_an_encoder_is_packed_under_cross_attention():
+    config = transformers.BartConfig(
+        **{f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in
+           (("layers", 1), ("attention_heads", 2), ("ffn_dim", 24))},
+        d_model=WIDTH, vocab_size=WORDS, use_cache=False, dropout=0.0,
+    )  # fmt: skip
+    twins = Twins(transformers.BartForConditionalGeneration(config), exact=False, skip_padding=True)
+    batch = batch_of() | {"labels": torch.randint(3, WORDS, (BATCH, 11))}
+    batch["decoder_input_ids"] = batch["labels"].roll(1, 1)
+
+    def action(model):
+        output = model(**batch)
+        output.loss.backward()
+        encoded = output.encoder_last_hidden_state * batch["attention_mask"][..., None]
+        return output.loss, output.logits, encoded
+
+    twins.both(action)
+    twins.assert_native(1)
+    assert twins.report.skipped_positions > 0
+
+
+@pytest.mark.parametrize(
+    "ending", [token_loss, smoothed_loss, masked_mean, last_position, last_token]
+)
+def test_rows_that_an_ending_reads_are_kept(ending):
+    twins = Twins(Small(ending), exact=False)
+    twins.step(**batch_of())
+    assert twins.report.skipped_positions > 0, twins.report.padding_reason
+
+
+@pytest.mark.parametrize(
+    ("ending", "op"),
+    [
+        (plain_mean, "aten.mean"),
+        (batch_norm, "batch_norm"),
+        (balance_term, "aten.mean"),
+        (running_sum, "aten.cumsum"),
+    ],
+)
+def test_padding_that_reaches_the_loss_is_computed(ending, op):
+    twins = Twins(Small(ending), exact=False, skip_padding=True)
+    twins.step(**batch_of())
+    report = twins.report
+    assert report.skipped_positions == 0
+    assert op in report.padding_reason
+    assert "test_padding.py" in report.padding_reason
+    assert report.padding_reason in repr(report)
+
+
+@pytest.mark.parametrize("fill", [-1e9, -math.inf])
+def test_a_sequence_without_keys_gives_eagers_mixture_or_nan(fill):
+    twins, batch = Twins(Small(token_loss, fill), exact=False), batch_of((LENGTH, 0, 5, 9))
+    batch["labels"][1, 7] = 3
+    assert twins.step(**batch).isnan() == math.isinf(fill)
+    assert 0 < twins.report.skipped_positions <= 2 * LENGTH - 5 - 9
+
+
+def test_features_get_their_gradient_and_keep_their_nans():
+    twins, batch = Twins(Small(token_loss), exact=False), batch_of((30, 9, 5, 12))
+    features = torch.randn(BATCH, LENGTH, WIDTH)
+    twins.step(**batch | {"input_ids": features.clone().requires_grad_()})
+    assert twins.report.skipped_positions > 0
+    features[1, -1, 0] = math.nan
+    assert twins.wrapped(**batch | {"input_ids": features.requires_grad_()}).isnan()
+
+
+def test_padding_is_computed_unless_it_may_be_left_out():
+    def shown(self, hidden, mask, labels):
+        return hidden
+
+    for ending, exact, reason in ((shown, False, "skip_padding=True"), (token_loss, True, "exact")):
+        twins = Twins(Small(ending), exact=exact)
+        twins.step(**batch_of())
+        assert twins.report.skipped_positions == 0
+        assert reason in twins.report.padding_reason
+    with pytest.raises(TypeError, match="skip_padding"):
+        ORTModule(Small(shown), skip_padding="yes")
+
+
+def test_a_packed_step_saves_its_plan_and_exports_its_graph(tmp_path, caplog):
+    model, batch = Small(token_loss), batch_of()
+    first = ORTModule(copy.deepcopy(model), memory_budget="min")
+    expected = first(**batch)
+    first.save_plan(tmp_path / "plan.json")
+    first.export(tmp_path / "step.onnx")
+    assert b"lowtide_packed" not in (tmp_path / "step.onnx").read_bytes()
+    second = ORTModule(model, plan=tmp_path / "plan.json")
+    assert_same(second(**batch), expected)
+    assert second.memory_report().skipped_positions > 0
+    assert "different graph" not in caplog.text
