@@ -164,7 +164,7 @@ def ragged(workload: Workload, rows: int, length: int) -> Workload:
 
 
 def _ragged_lora(full: bool) -> Workload:
-    return ragged(_lora(full), 4, 2048 if full else 512)
+    return ragged(_lora(full), 4, 1024 if full else 512)
 
 
 _BUILDERS: dict[str, Callable[[bool], Workload]] = {

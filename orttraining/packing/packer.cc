@@ -28,6 +28,8 @@ using at::Tensor;
 constexpr std::int64_t kLeastShare = 8, kFewestSkipped = 128;
 // The packed size takes at most twice this many values, so that calls share their plans.
 constexpr std::int64_t kSizeSteps = 128, kRowAlignment = 8;
+// What selecting rows holds at once, and about the least that a step does.
+constexpr Bytes kCopiesOfMask = 4, kFewestActivations = 8;
 // If no key of a query is lowered by less than this, hidden ones may get a weight too.
 constexpr double kFaintLevel = -1e4;
 
@@ -185,6 +187,18 @@ std::map<int, int> Packer::packed_outputs() const {
     position += static_cast<int>(graph_.outputs[k].updates == kNone);
   }
   return dims;
+}
+
+Bytes Packer::outsized_mask_bytes(const std::vector<c10::IValue>& inputs) const {
+  const Bindings sizes = bind_inputs(graph_, inputs);
+  const auto bytes_in = [&](const Value& value) {
+    return product(value.shape).evaluate_integer(sizes) * element_bytes(value.dtype);
+  };
+  Bytes masks = 0;
+  for (const Mask& mask : flow_.masks) masks += kCopiesOfMask * bytes_in(graph_.values[mask.value]);
+  const auto first = std::ranges::find_if(flow_.packed, &std::optional<Layout>::has_value);
+  const Bytes activation = bytes_in(graph_.values[first - flow_.packed.begin()]);
+  return masks > kFewestActivations * activation ? masks : 0;
 }
 
 Selection Packer::select(const std::vector<c10::IValue>& inputs) const {

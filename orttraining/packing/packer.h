@@ -19,7 +19,7 @@ namespace lowtide::packing {
 // The rows of one call.
 struct Selection {
   std::vector<c10::IValue> inputs;  // Those that the packed graph adds. Empty if it is not to run.
-  at::Tensor index, slots;                 // Two of them.
+  at::Tensor index, slots;          // Two of them.
   at::Tensor shown;                 // By sequence and position: it is no padding.
   std::int64_t skipped = 0;         // Rows that are not computed.
   std::string reason;               // Why some padding is computed.
@@ -38,6 +38,8 @@ class Packer {
   // By returned output that stays packed: the dimension with its rows, which is 0 if it has no
   // dimension for the batch.
   [[nodiscard]] std::map<int, int> packed_outputs() const;
+  // What select() takes for whole masks, if that may be more than any schedule of the step takes.
+  [[nodiscard]] Bytes outsized_mask_bytes(const std::vector<c10::IValue>& inputs) const;
   // It waits for the device once. Throws BranchMiss if the call is for another graph.
   [[nodiscard]] Selection select(const std::vector<c10::IValue>& inputs) const;
 

@@ -88,6 +88,8 @@ class Session : public std::enable_shared_from_this<Session> {
   // Peak bytes, seconds and the bytes of weights that are fetched, from the smallest budget up.
   [[nodiscard]] std::vector<std::tuple<Bytes, double, Bytes>> curve(int points);
   [[nodiscard]] Plan plan() const;
+  // For a graph whose packed twin has run in its place: plans a call at the sizes of capture.
+  void plan_unless_planned();
   // The captured graph and the decisions. It has no weights.
   [[nodiscard]] SavedGraph saved() const;
   [[nodiscard]] std::shared_ptr<const Variant> variant() const;

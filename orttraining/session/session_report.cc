@@ -69,6 +69,15 @@ Plan Session::plan() const {
   return plan;
 }
 
+void Session::plan_unless_planned() {
+  const std::scoped_lock lock(mutex_);
+  if (latest_.call.plan) return;
+  const std::vector<c10::IValue> no_inputs;
+  MeasuredCosts costs(runtime_, no_inputs, /*may_use_arena=*/false);
+  latest_.limit = policy_.limit_for(latest_.request, costs);
+  latest_.call = planner_.plan(latest_.request, latest_.limit.goal, costs);
+}
+
 SavedGraph Session::saved() const {
   const std::scoped_lock lock(mutex_);
   const PlannedCall& call = latest_.call;

@@ -35,6 +35,10 @@ void bind_packing(py::module_& module) {
       .def_property_readonly("reason", &Packer::reason)
       .def("packed_outputs", &Packer::packed_outputs)
       .def("packed_text", [](const Packer& packer) { return to_text(packer.packed()); })
+      .def("outsized_mask_bytes",
+           [](const Packer& packer, const py::sequence& arguments) {
+             return packer.outsized_mask_bytes(inputs_from(arguments));
+           })
       .def("select", [](const Packer& packer, const py::sequence& arguments) {
         const std::vector<c10::IValue> inputs = inputs_from(arguments);
         return running([&] { return packer.select(inputs); });

@@ -220,6 +220,7 @@ void bind_session(py::module_& module) {
       .def("report", &Session::report, unlocked)
       .def("curve", &Session::curve, unlocked)
       .def("plan", &Session::plan, unlocked)
+      .def("plan_unless_planned", &Session::plan_unless_planned, unlocked)
       .def("planning_seconds", &Session::planning_seconds, unlocked)
       .def("kernel_fallbacks", &Session::kernel_fallbacks, unlocked)
       .def("take_warnings", &Session::take_warnings, unlocked);

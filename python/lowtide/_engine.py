@@ -201,8 +201,10 @@ class Engine:
                 "the graph ends at the model's head, since Python chunks the loss to keep the "
                 "budget; wrap the model with exact=True or a larger budget to export all of it"
             )
-        tensors = whole.sources.stored(module.get_submodule(whole.path))
-        export(whole.unpacked or session, tensors, path)
+        if whole.unpacked is not None:  # A packed graph needs inputs that only a wrapper computes.
+            session = whole.unpacked
+            session.plan_unless_planned()
+        export(session, whole.sources.stored(module.get_submodule(whole.path)), path)
 
     def curve(self, points: int) -> list[CurvePoint]:
         if isinstance(points, bool) or not isinstance(points, int) or not 2 <= points <= 1000:

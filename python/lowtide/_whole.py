@@ -12,7 +12,7 @@ from lowtide._capture.graph_call import Runner
 from lowtide._capture.joint.tracer import JointGraph
 from lowtide._capture.region import Callee, Compiled
 from lowtide._capture.replay import Replay
-from lowtide._errors import FitsInEager
+from lowtide._errors import BudgetError, FitsInEager
 from lowtide._native import C
 from lowtide._options import LogLevel
 from lowtide._runtime.export import InputSources
@@ -27,7 +27,7 @@ class WholeModel:
         self._sessions, self.path = sessions, path
         self.region = sessions.region()
         self.latest: C.Session | None = None
-        self.unpacked: C.Session | None = None  # The same, or the graph that it is the twin of.
+        self.unpacked: C.Session | None = None  # If `latest` is packed, the graph as captured.
         self.skipped_positions, self.padding_reason = 0, ""
         self.has_tail = False  # Python ran the ops that follow the latest graph.
         self.sources = InputSources()
@@ -77,11 +77,33 @@ class WholeModel:
         sessions.read_free_memory(inputs)
         if may_decline and session.fits_in_eager(inputs):
             raise FitsInEager
-        choice = packing.choose(inputs, self._make_twin) if packing else Choice()
-        self.has_tail, self.unpacked = has_tail, session
-        self.skipped_positions, self.padding_reason = choice.skipped, choice.reason
+        self.has_tail = has_tail
         self.sources.note(session, inputs)
-        session, inputs = choice.session or session, [*inputs, *choice.inputs]
+        choice = packing.choose(inputs, sessions.budget, self._make_twin) if packing else Choice()
+        if choice.session is not None:
+            try:
+                return self._run_chosen(session, choice, inputs, replay)
+            except BudgetError as refusal:
+                return self._run_padded_instead(refusal, session, inputs, replay)
+        return self._run_chosen(session, choice, inputs, replay)
+
+    def _run_padded_instead(
+        self, refusal: BudgetError, session: C.Session, inputs: list[Any], replay: Replay
+    ) -> list[torch.Tensor]:
+        """The padded graph may divide further. If it fails too, the lower floor is the true one."""
+        choice = Choice("no schedule of the packed graph fits the budget")
+        try:
+            return self._run_chosen(session, choice, inputs, replay)
+        except BudgetError as other:
+            raise min(refusal, other, key=lambda error: error.minimum_bytes) from None
+
+    def _run_chosen(
+        self, captured: C.Session, choice: Choice, inputs: list[Any], replay: Replay
+    ) -> list[torch.Tensor]:
+        sessions = self._sessions
+        session, inputs = choice.session or captured, [*inputs, *choice.inputs]
+        self.unpacked = captured if choice.session else None
+        self.skipped_positions, self.padding_reason = choice.skipped, choice.reason
         is_other, self.latest = session is not self.latest, session
         try:
             outputs = sessions.run(

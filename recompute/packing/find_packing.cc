@@ -72,6 +72,8 @@ Packing find_packing(const Graph& graph, bool may_zero_outputs) {
       if (!best.flow && best.reason.empty()) best.reason = error.what();
     }
   }
+  if (may_zero_outputs && !best.flow && best.reason.empty())
+    best.reason = "no attention mask of a known form tells the sequences of a batch apart";
   return best;
 }
 

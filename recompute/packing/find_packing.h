@@ -11,7 +11,7 @@ namespace lowtide::packing {
 struct Packing {
   std::vector<Record> records;  // One, or none.
   std::optional<RowFlow> flow;  // What that record leads to.
-  // Why padding is computed. Empty too if no mask in the graph could mark any.
+  // Why padding is computed. Unless outputs may be zeroed, empty too if no mask could mark any.
   std::string reason;
 };
 

@@ -158,6 +158,17 @@ def test_long_sequences_attend_one_at_a_time_on_a_gpu(dtype):
         assert "lowtide_packed.attention" in graph_text(twins.wrapped)
 
 
+def test_a_returned_cache_is_zero_at_padded_positions():
+    model, batch = llama(), batch_of()
+    expected = model(**batch, use_cache=True).past_key_values.layers[0]
+    wrapper = ORTModule(model, skip_padding=True)
+    actual = wrapper(**batch, use_cache=True).past_key_values.layers[0]
+    assert wrapper.memory_report().skipped_positions > 0
+    is_token = batch["attention_mask"][:, None, :, None]
+    assert_same(actual.keys + 0, expected.keys * is_token, exact=False)
+    assert_same(actual.values + 0, expected.values * is_token, exact=False)
+
+
 def test_the_budget_is_planned_for_the_packed_size():
     model, batch = llama(vocab_size=1024), batch_of()
 
@@ -264,7 +275,7 @@ def test_padding_that_reaches_the_loss_is_computed(ending, op):
 def test_a_sequence_without_keys_gives_eagers_mixture_or_nan(fill):
     twins, batch = Twins(Small(token_loss, fill), exact=False), batch_of((LENGTH, 0, 5, 9))
     batch["labels"][1, 7] = 3
-    assert twins.step(**batch).isnan() == math.isinf(fill)
+    assert twins.step(**batch, loss=torch.sum).isnan() == math.isinf(fill)
     assert 0 < twins.report.skipped_positions <= 2 * LENGTH - 5 - 9
 
 

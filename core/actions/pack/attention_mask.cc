@@ -113,7 +113,14 @@ std::optional<Mask> added_mask(const Graph& graph, ValueId bias, const std::vect
     if (mask && graph.values[visible].shape.size() == rank) return mask;
   }
   if (known[bias]) return Mask{bias};
-  if (node == nullptr || !is_unscaled_sum(graph, *node)) return {};
+  if (node == nullptr) return {};
+  if (node->op == "aten.clone.default") return added_mask(graph, operands(*node).front(), known);
+  if (node->op == "aten.where.self" && operands(*node).size() == 3) {
+    const ValueId visible = operands(*node).front();
+    if (graph.values[visible].shape.size() != rank) return {};
+    return filling(graph, visible, Mask::Kind::kTrueIsVisible, node->arguments[2], known);
+  }
+  if (!is_unscaled_sum(graph, *node)) return {};
   for (const ValueId term : operands(*node)) {
     if (known[term] && graph.values[term].shape.size() == rank)
       return added_mask(graph, term, known);

@@ -36,7 +36,7 @@ std::optional<double> constant_of(const Graph& graph, const Argument& argument);
 // By value: it follows from the call's data alone, with no weight, gradient, effect or random draw.
 std::vector<bool> known_ahead(const Graph& graph);
 
-// For a tensor that is added to scores. It may be the sum of a mask and a trained bias.
+// For a tensor that is added to scores. It may hold a trained bias beside the mask.
 std::optional<Mask> added_mask(const Graph& graph, ValueId bias, const std::vector<bool>& known);
 // For an elementwise node with `scores` among its operands.
 std::optional<Mask> applied_mask(const Graph& graph, const Node& node, ValueId scores,

@@ -137,16 +137,26 @@ class Follower {
     const auto first = static_cast<std::size_t>(
         std::ranges::find_if(read_, [&](ValueId v) { return !states_[v].is_whole(); }) -
         read_.begin());
-    if (first == read_.size()) return enter();
+    if (addresses_storage(node().op) && !read_.empty() && has_stand_ins(read_[0]))
+      refuse("may read padded positions");
+    if (first == read_.size()) {
+      forbid_writes();
+      return enter();
+    }
     if (is_among(node(), {"aten.empty_like", "aten.new_empty", "aten.new_zeros", "aten.new_ones"}))
       return;  // They read no element.
     if (!follow(first) && !read_whole()) refuse("may read padded positions");
     if (flow_.treatments[n_].kind != Treatment::Kind::kPacked) forbid_writes();
   }
 
+  // In its storage, though it may itself be a view that shows none.
+  [[nodiscard]] bool has_stand_ins(ValueId value) const {
+    return !states_[graph_.root(value)].is_whole() || flow_.packed[graph_.root(value)];
+  }
+
   void forbid_writes() const {
     for (const Write& write : node().writes) {
-      if (!states_[write.target].is_whole()) refuse("changes padded positions in place");
+      if (has_stand_ins(write.target)) refuse("changes padded positions in place");
     }
   }
 
@@ -385,6 +395,7 @@ class Follower {
       }
       flow_.needs.push_back(
           {fills ? Need::Kind::kFalse : Need::Kind::kNonzero, {read[i]}, *layout});
+      levelled_.insert(graph_.root(value));
       return true;
     }
     return false;
@@ -411,7 +422,8 @@ class Follower {
   void backward() {
     if (node().random && !is_attention_backward()) refuse("draws random numbers in backward");
     for (const ValueId value : read_) {
-      if (states_[value].form != Form::kPacked) states_[value] = {};
+      if (states_[value].form != Form::kPacked || levelled_.contains(graph_.root(value)))
+        states_[value] = {};
     }
     if (hands_over(node())) return tangent();
     if (is_attention_backward()) return attention_backward();
@@ -471,6 +483,8 @@ class Follower {
   std::vector<bool> known_, gradient_;  // By value.
   std::vector<State> states_;
   std::set<std::pair<int, ValueId>> products_;  // The call and the weight of each packed one.
+  // The storages that level() has let an op read whole, so that their dropped rows have gradients.
+  std::set<ValueId> levelled_;
   RowFlow flow_;
   NodeId n_ = 0;  // The node at hand, with its operands and the values that it defines.
   std::vector<ValueId> read_, made_;

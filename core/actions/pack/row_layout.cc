@@ -101,7 +101,9 @@ struct Rules {
         return {};
       rule.operands.push_back(is_empty ? std::nullopt : std::optional(layout));
     }
-    if (rank_of(result) > rank_of(known)) {
+    if (is_copy_by_cat(graph, node)) {
+      rule.results = each_result(layout);
+    } else if (rank_of(result) > rank_of(known)) {
       rule.results = each_result(moved(layout, [&](int d) { return d + int{d >= dims[0]}; }));
     } else if (spares_rows(dims, layout)) {
       rule.results =
@@ -155,6 +157,7 @@ struct Rules {
     if (is_matrix_product(node)) return matrix_product();
     if (is_elementwise(node)) return elementwise();
     if (const int at = dims_argument(node); at != kNone) return along_dims(node.arguments[at]);
+    if (node.op == "aten.stack.default") return along_dims(node.arguments.back());
     if (node.op == "aten.native_layer_norm.default" || node.op == "aten._fused_rms_norm.default")
       return norm(1);
     if (node.op == "aten.native_layer_norm_backward.default" ||
@@ -181,6 +184,12 @@ bool has_rows(const Value& value, Layout layout, const Rows& rows) {
   }
   if (layout.is_flat()) return value.shape[layout.batch] == rows.count();
   return value.shape[layout.batch] == rows.batch && value.shape[layout.length] == rows.length;
+}
+
+bool is_copy_by_cat(const Graph& graph, const Node& node) {
+  return node.op == "aten.cat.default" && std::ranges::count_if(operands(node), [&](ValueId part) {
+                                            return graph.values[part].shape != std::vector<Expr>{0};
+                                          }) == 1;
 }
 
 std::optional<int> regrouped_length(const Value& from, const Value& to, int length) {

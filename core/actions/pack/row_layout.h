@@ -34,6 +34,9 @@ struct RowWise {
 
 bool has_rows(const Value& value, Layout layout, const Rows& rows);
 
+// It joins one tensor to empty ones, as a new cache of keys and values does, along any dimension.
+bool is_copy_by_cat(const Graph& graph, const Node& node);
+
 // The layout of a view's results. Nothing if the view drops rows or mixes them up.
 std::optional<Layout> viewed_layout(const Graph& graph, const Node& view, Layout source,
                                     const Rows& rows);

@@ -48,9 +48,11 @@ class Packing:
         self._reason = obstacle or packer.reason
         self._packer = packer if packer.can_pack and not obstacle else None
 
-    def choose(self, inputs: list[Any], make: _MakeSession) -> Choice:
+    def choose(self, inputs: list[Any], budget: C.Budget, make: _MakeSession) -> Choice:
         if self._packer is None:
             return Choice(self._reason)
+        if (masks := self._packer.outsized_mask_bytes(inputs)) and budget.is_pressed_by(masks):
+            return Choice("finding it takes the whole attention mask, which the budget cannot hold")
         rows = self._packer.select(inputs)
         if not (added := rows.inputs):
             return Choice(rows.reason)
