@@ -39,7 +39,10 @@ def build(name: str, device: str, full: bool) -> Workload:
 
 
 def flops_of(work: Callable[[], object]) -> float:
-    """Those of the products and attention kernels that PyTorch's profiler sees."""
+    """Those of the products and attention kernels that PyTorch's profiler sees.
+
+    On a CPU it misses the products that Lowtide's own kernel computes.
+    """
     with torch.autograd.profiler.profile(record_shapes=True) as profile:
         work()
     total = 0.0
@@ -69,7 +72,8 @@ def needed_flops(workload: Workload) -> float:
 
 def compare(name: str, options: argparse.Namespace, verdicts: reporting.Verdicts) -> None:
     workload = build(name, options.device, options.full)
-    model, needed = workload.model, needed_flops(workload)
+    model = workload.model
+    needed = needed_flops(workload) if options.device == "cuda" else None
     resting = measure.resting_bytes(workload.device)
     wrappers = {"padded": ORTModule(model), "packed": ORTModule(model, skip_padding=True)}
     modules: dict[str, nn.Module] = {"eager": model, **wrappers}
@@ -79,8 +83,9 @@ def compare(name: str, options: argparse.Namespace, verdicts: reporting.Verdicts
             workload.step(module)
             module.zero_grad()
         peaks[label] = measure.peak_above(resting, workload, module)
-        flops[label] = flops_of(partial(workload.step, module)) / needed
-        module.zero_grad()
+        if needed:
+            flops[label] = flops_of(partial(workload.step, module)) / needed
+            module.zero_grad()
     seconds = measure.step_times(workload, modules, options.rounds)
     speeds = {label: measure.time_ratio(seconds["eager"], seconds[label]) for label in modules}
 
@@ -88,11 +93,13 @@ def compare(name: str, options: argparse.Namespace, verdicts: reporting.Verdicts
     table = [[f"{name}, {fullness:.0%} full", "MiB", reporting.MS, "speed", "of needed flops"]]
     for label in modules:
         figures = f"{measure.median_ms(seconds[label]):,.0f}", f"{speeds[label]:.2f}"
-        table.append([label, f"{peaks[label] / MIB:,.0f}", *figures, f"{flops[label]:.3f}"])
+        work = f"{flops[label]:.3f}" if needed else ""
+        table.append([label, f"{peaks[label] / MIB:,.0f}", *figures, work])
     reporting.print_table(table)
 
     verdicts.add_ran_natively([wrapper.memory_report() for wrapper in wrappers.values()])
-    verdicts.add(flops["packed"] <= MOST_FLOPS, f"at most {MOST_FLOPS} of the needed flops")
+    if needed:
+        verdicts.add(flops["packed"] <= MOST_FLOPS, f"at most {MOST_FLOPS} of the needed flops")
     share = peaks["packed"] / peaks["padded"]
     verdicts.add(share <= MOST_MEMORY, f"at most {MOST_MEMORY} of the padded memory: {share:.2f}")
     if options.device == "cpu" and name == DECODER:
