@@ -142,7 +142,8 @@ at::Tensor product_from(const at::Tensor& start, const at::Tensor& left, const a
 }
 
 void accumulate_product(at::Tensor& total, const at::Tensor& left, const at::Tensor& right) {
-  if (multiply_here(total, left, right, total)) return;
+  // The start is a copy of the handle, since an undefined `total` is allocated before it is read.
+  if (multiply_here(at::Tensor(total), left, right, total)) return;
   total = total.defined() ? total.addmm_(left, right) : left.mm(right);
 }
 
