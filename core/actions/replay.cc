@@ -12,6 +12,7 @@
 #include "core/actions/fold_products.h"
 #include "core/actions/fuse.h"
 #include "core/actions/narrow_product.h"
+#include "core/actions/pack/pack_rows.h"
 #include "core/actions/pad_product.h"
 #include "core/error.h"
 #include "core/ir/simplify.h"
@@ -36,6 +37,7 @@ RecordAction find_action(const std::string& name) {
       {kChunkQueriesAction, chunk_regions},
       {kChunkHeadsAction, chunk_regions},
       {kFuseInChunks, fuse_in_chunks},
+      {packing::kPackRowsAction, packing::pack_rows},
   };
   const auto found = actions.find(name);
   if (found == actions.end()) {
