@@ -92,7 +92,7 @@ benchmark: tools ## Run the benchmarks at their small sizes
 	@$(call run_benchmarks,$(BIN)/python,$(BENCHMARKS) $(HOST_BENCHMARKS))
 
 benchmark-cuda: tools ## Train at full size on tight cards, on the GPU or else on the simulator
-	@$(call run_benchmarks,$(call on_gpu,$(BIN)/python,$(BUILD)),against_eager cards offload startup attention trl_trainers,--full)
+	@$(call run_benchmarks,$(call on_gpu,$(BIN)/python,$(BUILD)),against_eager kernel_code cards offload startup attention trl_trainers,--full)
 
 packages: build ## Build the sdist and the wheel into dist, and check that they install
 	$(BIN)/python scripts/check_packages.py --keep dist

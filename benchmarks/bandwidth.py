@@ -19,7 +19,8 @@ from lowtide import ORTModule
 
 WIDTH = 4096
 MIN_GPU_SHARE = 0.8
-CALLS = 4  # In a row, so that a GPU's queue hides the launches.
+# In a row. A GPU's queue hides the host's time in all but the first.
+CALLS = {"cpu": 4, "cuda": 32}
 
 
 # Kernels recompute from activations, but not from arguments or weights, which the caller may change
@@ -34,11 +35,17 @@ class Case(NamedTuple):
     body: Callable[[Tensor, Tensor, Tensor], Tensor]  # Of two large tensors, and a weight.
     forward_tensors: int
     backward_tensors: int
+    width: int = WIDTH
 
 
 def rms_norm(x: Tensor, _: Tensor, weight: Tensor) -> Tensor:
     wide = x.float()
     return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+def cross_entropy(x: Tensor, *_: Tensor) -> Tensor:
+    labels = torch.arange(len(x), device=x.device)
+    return functional.cross_entropy(x.float(), labels)
 
 
 CASES = {
@@ -47,6 +54,8 @@ CASES = {
     "SwiGLU": Case(lambda x, y, _: functional.silu(x) * y, 3, 5),
     "bias, GELU": Case(lambda x, _, w: functional.gelu(x + w, approximate="tanh"), 2, 3),
     "scale, softmax": Case(lambda x, *_: (x * 0.125).softmax(-1), 2, 3),
+    "cross-entropy, 50,257": Case(cross_entropy, 1, 2, width=50257),
+    "cross-entropy, 128,256": Case(cross_entropy, 1, 2, width=128256),
 }
 
 
@@ -62,7 +71,7 @@ class Layer(nn.Module):
 
 def seconds_of(work: Callable[[], object], device: torch.device) -> float:
     def calls() -> None:
-        for _ in range(CALLS):
+        for _ in range(CALLS[device.type]):
             work()
 
     return measure.timed(device, calls)
@@ -78,21 +87,23 @@ def share_of_copy(work: Callable[[], object], tensors: int, like: Tensor, rounds
 
 def main() -> int:
     options = reporting.start(reporting.make_parser(__doc__))
-    rows, dtype = (1 << 16, torch.bfloat16) if options.full else (1 << 12, torch.float32)
-    x, y, gradient = (
-        torch.randn(rows, WIDTH, dtype=dtype, device=options.device, requires_grad=wanted)
-        for wanted in (True, True, False)
-    )
-    table = [[f"{x.nbytes // measure.MIB} MiB tensors", "forward", "backward"]]
+    elements, dtype = (1 << 28, torch.bfloat16) if options.full else (1 << 24, torch.float32)
+    table = [[f"{elements * dtype.itemsize // measure.MIB} MiB tensors", "forward", "backward"]]
     shares, reports = [], []
     for name, case in CASES.items():
+        shape = (elements // case.width, case.width)
+        x, y = (
+            torch.randn(shape, dtype=dtype, device=options.device, requires_grad=True)
+            for _ in range(2)
+        )
         layer = ORTModule(Layer(case).to(x))
         forward = partial(layer, x, y)
+        output = forward()
         backward = partial(
             torch.autograd.grad,
-            forward(),
+            output,
             [x, y, layer.weight],
-            gradient,
+            torch.randn_like(output),
             retain_graph=True,
             allow_unused=True,
         )

@@ -10,6 +10,7 @@
 #include "core/actions/chunk/chunk.h"
 #include "core/actions/chunk/chunk_fusion.h"
 #include "core/actions/fuse.h"
+#include "core/actions/native_batch_norm.h"
 #include "core/actions/pad_product.h"
 #include "core/error.h"
 #include "core/ir/simplify.h"
@@ -30,6 +31,7 @@ RecordAction find_action(const std::string& name) {
       {kChunkQueriesAction, chunk_regions},
       {kChunkHeadsAction, chunk_regions},
       {kFuseInChunks, fuse_in_chunks},
+      {kNativeBatchNormAction, native_batch_norm},
   };
   const auto found = actions.find(name);
   if (found == actions.end()) {

@@ -1,244 +1,321 @@
 #include "core/fusion/cuda_kernel.h"
 
 #include <algorithm>
-#include <bit>
-#include <sstream>
 #include <utility>
+
+#include "core/fusion/cuda_text.h"
 
 namespace lowtide::fusion {
 namespace {
 
 using Kind = Instruction::Kind;
 
-// Positions below this leave room to step past them in an int.
-constexpr std::int64_t kNarrowLimit = std::int64_t{1} << 30;
-
-const char* type_name(Type type) {
-  static constexpr std::array kNames{"unsigned char", "int",   "long long", "Half",
-                                     "BFloat16",      "float", "double"};
-  return kNames[static_cast<std::size_t>(type)];
-}
-
-// With $0, $1 and $2 for the arguments.
-std::string_view pattern_of(Fn fn) {
-  // clang-format off
-  switch (fn) {
-    case Fn::kNeg: return "-$0";
-    case Fn::kAbs: return "fabs($0)";
-    case Fn::kExp: return "exp($0)";
-    case Fn::kLog: return "log($0)";
-    case Fn::kLog1p: return "log1p($0)";
-    case Fn::kSqrt: return "sqrt($0)";
-    case Fn::kSin: return "sin($0)";
-    case Fn::kCos: return "cos($0)";
-    case Fn::kTanh: return "tanh($0)";
-    case Fn::kErf: return "erf($0)";
-    case Fn::kToHalf: return "rounded<Half>($0)";
-    case Fn::kToBFloat16: return "rounded<BFloat16>($0)";
-    case Fn::kToFloat: return "rounded<float>($0)";
-    case Fn::kRequire: return "required($0)";
-    case Fn::kAdd: return "$0 + $1";
-    case Fn::kSub: return "$0 - $1";
-    case Fn::kMul: return "$0 * $1";
-    case Fn::kDiv: return "$0 / $1";
-    case Fn::kMax: return "greatest($0, $1)";
-    case Fn::kMin: return "least($0, $1)";
-    case Fn::kPow: return "pow($0, $1)";
-    case Fn::kEqual: return "(T)($0 == $1)";
-    case Fn::kLess: return "(T)($0 < $1)";
-    case Fn::kLessEqual: return "(T)($0 <= $1)";
-    case Fn::kWhere: break;
-  }
-  // clang-format on
-  return "$0 != 0 ? $1 : $2";
-}
-
-// A thread past the last row or column works on that one again, and stores nothing. So all threads
+// A thread past the last row or column works on another again, and stores nothing. So all threads
 // of a block reach each barrier.
+//
+// The simulator times a kernel by the addresses on those lines that have "[V]" or "LANES", so each
+// access by column must be written once, on such a line.
 class KernelWriter {
  public:
-  KernelWriter(const LoopProgram& program, const Loop& loop, const CudaGeometry& geometry,
-               const std::vector<bool>& misaligned)
-      : program_(program),
+  KernelWriter(const CudaAccesses& accesses, const Loop& loop, const CudaGeometry& geometry)
+      : accesses_(accesses),
         loop_(loop),
         code_(loop.instructions),
         geometry_(geometry),
-        misaligned_(misaligned),
         sweeps_(plan_sweeps(loop, geometry.resident)),
-        sums_(loop.stores_of(Store::Kind::kColumnSum)) {}
+        sums_(loop.stores_of(Store::Kind::kColumnSum)),
+        text_(accesses.program()),
+        is_loaded_(code_.size()) {}
 
-  CudaLaunch write() {
-    line("const I rows = ", integer(loop_.rows()), ", columns = ", integer(loop_.columns()), ';');
+  CudaLaunch write(const std::optional<Loop>& follower) && {
+    const std::string rows = text_.integer(loop_.rows());
+    line("const I rows = ", rows, ", columns = ", text_.integer(loop_.columns()), ';');
     for (const int i : sweeps_.uniform) compute(i);
     if (geometry_.resident) {
       line("const I own = ((I)blockIdx.x * TX + threadIdx.x) * V;");
-      line("const bool has_column = own < columns;");
-      split("has_column ? own : columns - V", loop_.row_axes, std::ssize(loop_.extents));
+      enter_pack("0");
       for (const int i : sweeps_.hoisted) compute(i);
       for (const int s : sums_) line("T s", s, "[V] = {};");
     }
     line("for (I first = (I)blockIdx.y * TY; first < rows; first += (I)gridDim.y * TY) {");
     write_row();
     line("}");
-    if (geometry_.resident) write_sums();
-    return {concat("typedef ", type_name(program_.arithmetic), " T;\ntypedef ",
-                   reach_ < kNarrowLimit ? "int" : "long long", " I;\nconst int V = ",
-                   geometry_.lanes, ", TX = ", geometry_.block[0], ", TY = ", geometry_.block[1],
-                   ';', cuda_prelude(), "struct Words { long long at[", words_.size(), "]; };\n",
-                   "extern \"C\" __global__ void __launch_bounds__(TX * TY) ", kCudaKernelName,
-                   "(const Words w) {\n", body_.str(), "}\n"),
-            std::move(words_), geometry_.grid, geometry_.block};
+    write_sums();
+    if (follower) write_follower(*follower);
+
+    launch_.grid = geometry_.grid;
+    launch_.block = geometry_.block;
+    launch_.shared_bytes = geometry_.shared_bytes;
+    std::move(text_).finish(
+        concat("const int V = ", geometry_.lanes, ", U = ", geometry_.group,
+               ", TX = ", geometry_.block[0], ", TY = ", geometry_.block[1], ';'),
+        launch_);
+    return std::move(launch_);
   }
 
  private:
   template <typename... Parts>
   void line(const Parts&... parts) {
-    ((body_ << "  ") << ... << parts) << '\n';
+    text_.line(parts...);
   }
 
-  std::string word(CudaLaunch::Word value) {
-    words_.push_back(value);
-    return concat("w.at[", words_.size() - 1, ']');
-  }
-
-  std::string integer(Size value) {
-    reach_ = larger(reach_, value);
-    return "(I)" + word({.value = value});
-  }
-
-  // Declares the position along each of those axes.
-  void split(const std::string& flat, std::int64_t first, std::int64_t end) {
-    std::string rest = concat('(', flat, ')');
-    for (std::int64_t a = end; a-- > first;) {
-      if (a == first) return line("const I i", a, " = ", rest, ';');
-      const std::string extent = integer(loop_.extents[a]);
-      line("const I q", a, " = ", rest, " / ", extent, ';');
-      line("const I i", a, " = ", rest, " - q", a, " * ", extent, ';');
-      rest = concat('q', a);
-    }
-  }
-
-  // Of the thread's first lane, without the access's offset.
-  std::string position(const Access& access) {
-    std::string text = "0";
-    Size highest = 0;
-    for (std::size_t a = 0; a < access.strides.size(); ++a) {
-      const Size stride = access.strides[a];
-      if (stride != 0) text += concat(" + i", a, stride == 1 ? "" : " * " + integer(stride));
-      highest += stride * loop_.extents[a];
-    }
-    reach_ = larger(reach_, highest);
-    return text;
-  }
-
-  std::string address(const Access& access) {
-    const Type type = program_.buffers[access.buffer];
-    const std::string base = word({access.buffer, access.offset * width(type)});
-    return concat("((", type_name(type), "*)", base, " + (", position(access), "))");
-  }
-
-  [[nodiscard]] bool is_packed(const Access& access) const {
-    const int unit = std::min(geometry_.lanes, 16 / width(program_.buffers[access.buffer]));
-    const auto is_whole = [&](Size count) { return count % unit == 0; };
-    return access.strides.back() == 1 && is_whole(access.offset) &&
-           std::all_of(access.strides.begin(), access.strides.end() - 1, is_whole) &&
-           !(std::cmp_less(access.buffer, misaligned_.size()) && misaligned_[access.buffer]);
-  }
+  std::string address(const Access& access) { return text_.address(loop_, access); }
 
   [[nodiscard]] std::string value(int i) const {
     return concat('v', i, code_[i].by_column ? "[j]" : "");
   }
 
-  std::string constant(const Real& number) {
-    if (program_.arithmetic == Type::kDouble) {
-      return concat("__longlong_as_double(", word({.value = number.bits}), ')');
-    }
-    const auto narrowed = [](std::int64_t bits, std::int64_t) -> std::int64_t {
-      return std::bit_cast<std::uint32_t>(static_cast<float>(std::bit_cast<double>(bits)));
-    };
-    return concat("__uint_as_float((unsigned)", word({.value = Size::apply(narrowed, number.bits)}),
-                  ')');
+  [[nodiscard]] int units(const Access& access) const {
+    return accesses_.units(access, geometry_.lanes);
   }
 
-  std::string expression(const Instruction& instruction) {
-    if (instruction.kind == Kind::kConstant) return constant(instruction.value);
-    if (instruction.kind == Kind::kMap) {
-      std::string text(pattern_of(instruction.fn));
-      for (std::size_t at = text.find('$'); at != std::string::npos; at = text.find('$')) {
-        text.replace(at, 2, value(instruction.arguments.at(text[at + 1] - '0')));
-      }
-      return text;
+  [[nodiscard]] bool is_aligned(const Access& access) const {
+    return geometry_.aligned_store < 0 && accesses_.is_aligned(access, geometry_.lanes);
+  }
+
+  [[nodiscard]] Size bytes_of(const Access& access) const {
+    Size bytes = width(accesses_.type(access));
+    for (std::size_t a = 0; a < access.strides.size(); ++a) {
+      if (access.strides[a] != 0) bytes *= loop_.extents[a];
     }
-    const Access& access = instruction.access;
-    const std::string lane =
-        access.strides.back() != 0 ? "j * " + integer(access.strides.back()) : "0";
-    if (instruction.kind == Kind::kLoad) return concat("widen(", address(access), '[', lane, "])");
-    const std::string offset = integer(access.offset);
-    return concat("(T)(", offset, " + ", position(access), " + ", lane, ')');
+    return bytes;
+  }
+
+  void count(const Access& access, bool is_narrow, bool is_repeated = false) {
+    const Size bytes = bytes_of(access);
+    launch_.moved += bytes;
+    if (!is_repeated) launch_.needed += bytes;
+    if (is_narrow && access.strides.back() != 0 && is_floating(accesses_.type(access))) {
+      launch_.moved_narrowly += bytes;
+    }
+  }
+
+  void count_load(int i, bool is_narrow) {
+    count(code_[i].access, is_narrow, is_loaded_[i]);
+    is_loaded_[i] = true;
+  }
+
+  // For the pack at the column `own`. A thread with no such pack takes that at `otherwise`.
+  void enter_pack(const char* otherwise) {
+    line("const bool has_column = own < columns;");
+    line("const I column = has_column ? own : ", otherwise, ';');
+    line("const int lo = ", geometry_.aligned_store >= 0 ? "column < 0 ? -column : 0" : "0",
+         ", hi = ", geometry_.has_edges ? "columns - column < V ? columns - column : V" : "V", ';');
+    text_.split(loop_, "column", loop_.row_axes, std::ssize(loop_.extents));
+  }
+
+  std::string fetched(const Access& access) {
+    const std::string from = address(access);
+    return concat("fetch<", is_aligned(access) ? "true" : "false", ">(", from, ", i",
+                  loop_.extents.size() - 1, ", ", text_.integer(loop_.extents.back()), ')');
   }
 
   void compute(int i) {
     const Instruction& instruction = code_[i];
-    if (!instruction.by_column) return line("const T v", i, " = ", expression(instruction), ';');
-    if (instruction.kind == Kind::kLoad && is_packed(instruction.access)) {
-      return line("T v", i, "[V]; load_pack(", address(instruction.access), ", v", i, ");");
+    const Access& access = instruction.access;
+    const bool is_load = instruction.kind == Kind::kLoad;
+    if (instruction.kind == Kind::kRowPick) return write_pick(i);
+    if (!instruction.by_column) {
+      if (is_load) count_load(i, false);
+      return line("const T v", i, " = ", text_.expression(loop_, i, ""), ';');
     }
-    line("T v", i, "[V]; LANES v", i, "[j] = ", expression(instruction), ';');
+    if (is_load) count_load(i, units(access) == 0);
+    if (is_load && is_aligned(access) && !geometry_.has_edges) {
+      return line("T v", i, "[V]; load_pack(", address(access), ", v", i, ");");
+    }
+    if (is_load && units(access) > 0) {
+      return line("T v", i, "[V]; unpack(", fetched(access), ", v", i, ");");
+    }
+    const char* lane = is_load && geometry_.has_edges ? "nearest(j, lo, hi)" : "j";
+    line("T v", i, "[V]; LANES v", i, "[j] = ", text_.expression(loop_, i, lane), ';');
   }
 
   void store(const std::string& lane_value, const Access& access) {
-    if (is_packed(access)) {
-      return line("{ T x[V]; LANES x[j] = ", lane_value, "; store_pack(x, ", address(access),
-                  "); }");
-    }
+    const bool is_aligned_here =
+        is_aligned(access) || (geometry_.aligned_store >= 0 &&
+                               aligns_with(loop_.stores[geometry_.aligned_store].access, access));
+    count(access, !is_aligned_here || units(access) == 0);
     const std::string to = address(access);
-    line("LANES narrow(", lane_value, ", ", to, "[j * ", integer(access.strides.back()), "]);");
+    if (!is_aligned_here) {
+      return line("LANES if (lo <= j && j < hi) narrow(", lane_value, ", ", to, "[j * ",
+                  text_.integer(access.strides.back()), "]);");
+    }
+    line("{ T x[V]; LANES x[j] = ", lane_value,
+         geometry_.has_edges ? concat("; store_inside(x, ", to, ", lo, hi); }")
+                             : concat("; store_pack(x, ", to, "); }"));
   }
 
-  // Where this thread's partial sums number `k` go.
-  std::string partial(std::size_t k) {
-    return concat("((T*)", word({geometry_.partial_buffer, 0}), " + ((long long)", k,
-                  " * gridDim.y + blockIdx.y) * columns + own)");
+  [[nodiscard]] bool aligns_with(const Access& leader, const Access& access) const {
+    return access.offset == leader.offset && access.strides == leader.strides &&
+           width(accesses_.type(access)) >= width(accesses_.type(leader));
   }
 
   void write_row() {
     line("const bool has_row = first + (I)threadIdx.y < rows;");
-    split("has_row ? first + (I)threadIdx.y : rows - 1", 0, loop_.row_axes);
+    text_.split(loop_, "has_row ? first + (I)threadIdx.y : rows - 1", 0, loop_.row_axes);
+    if (geometry_.aligned_store >= 0) {
+      Access start = loop_.stores[geometry_.aligned_store].access;
+      start.strides.back() = 0;
+      line("const I skew = (I)((long long)", address(start), " % ", kUnitBytes, " / ",
+           width(accesses_.type(start)), ");");
+    } else if (!geometry_.resident) {
+      line("const I skew = 0;");
+    }
     for (const Sweeps::Sweep& sweep : sweeps_.sweeps) write_sweep(sweep);
     for (const int i : sweeps_.finally) compute(i);
     for (const int s : loop_.stores_of(Store::Kind::kRow)) {
-      line("if (has_row && blockIdx.x == 0 && threadIdx.x == 0) narrow(",
-           value(loop_.stores[s].value), ", *", address(loop_.stores[s].access), ");");
+      const Store& row = loop_.stores[s];
+      count(row.access, false);
+      line("if (has_row && threadIdx.x == 0", geometry_.stores_parts ? "" : " && blockIdx.x == 0",
+           ") narrow(", value(row.value), ", ", address(row.access),
+           geometry_.stores_parts ? "[blockIdx.x]);" : "[0]);");
     }
   }
 
+  void write_pick(int i) {
+    const int term = code_[i].arguments[0];
+    const std::string named = value(code_[i].arguments[1]);
+    line("T v", i, " = 0;");
+    line("if (", named, " >= 0 && ", named, " < (T)columns) {");
+    line("const I i", loop_.row_axes, " = (I)", named, ';');
+    const std::vector<bool> needed = needed_for(loop_, {term});
+    for (int k = 0; k <= term; ++k) {
+      if (needed[k]) line("const T v", k, " = ", text_.expression(loop_, k, ""), ';');
+    }
+    line('v', i, " = v", term, "; }");
+    // An output may lie over what was read.
+    if (!loop_.stores_of(Store::Kind::kElement).empty()) line("__syncthreads();");
+  }
+
   void write_sweep(const Sweeps::Sweep& sweep) {
-    const auto combine = [&](int i) { return code_[i].fn == Fn::kAdd ? "sum" : "greatest"; };
     for (const int i : sweep.per_row) compute(i);
     std::vector<int> reductions;
+    std::ranges::copy_if(sweep.per_column, std::back_inserter(reductions),
+                         [&](int i) { return code_[i].reduces(); });
+    const bool stores = &sweep == &sweeps_.sweeps.back() &&
+                        loop_.stores_of(Store::Kind::kRow).size() < loop_.stores.size();
+    if (reductions.empty() && !stores) return;
+    for (const int i : reductions) line("T v", i, code_[i].fn == Fn::kAdd ? " = 0;" : " = LOWEST;");
+
+    std::vector<int> grouped;
+    if (!geometry_.resident) grouped = begin_stream(sweep);
     for (const int i : sweep.per_column) {
-      if (code_[i].kind != Kind::kRowReduce) continue;
-      reductions.push_back(i);
-      line("T v", i, " = ", code_[i].fn == Fn::kAdd ? "0" : "-__uint_as_float(0x7f800000u)", ';');
-    }
-    if (!geometry_.resident) {
-      // Narrow loads need more of them in flight.
-      line("_Pragma(\"unroll ", std::clamp<std::int64_t>(16 / geometry_.lanes, 2, 8),
-           "\") for (I own = threadIdx.x * V; own < columns; own += TX * V) {");
-      line("const bool has_column = true;");
-      split("own", loop_.row_axes, std::ssize(loop_.extents));
-    }
-    for (const int i : sweep.per_column) {
-      if (code_[i].kind != Kind::kRowReduce) {
+      if (code_[i].reduces()) {
+        write_terms(i, reductions);
+      } else if (std::ranges::count(grouped, i) > 0) {
+        line("T v", i, "[V]; unpack(r", i, "[u], v", i, ");");
+      } else {
         compute(i);
+      }
+    }
+    if (stores) write_stores();
+    if (!geometry_.resident) line("}}");
+    write_totals(reductions);
+  }
+
+  void enter_group() {
+    line("GROUP {");
+    line("const I own = start + u * (I)gridDim.x * TX * V;");
+    enter_pack("start");
+    line("const int slot = (int)((column + skew) / V);");
+  }
+
+  // Opens the loops over a row's groups and a group's packs, and returns the loads that are done.
+  // They all come first, since the compiler cannot move one above a store that may overlap it.
+  std::vector<int> begin_stream(const Sweeps::Sweep& sweep) {
+    std::vector<int> grouped;
+    line("_Pragma(\"unroll 1\") for (I start = ((I)blockIdx.x * TX + (I)threadIdx.x) * V - skew; ",
+         "start < columns; start += (I)gridDim.x * TX * V * U) {");
+    for (const int i : sweep.per_column) {
+      if (code_[i].kind != Kind::kLoad || units(code_[i].access) == 0) continue;
+      grouped.push_back(i);
+      line("Raw<", cuda_type(accesses_.type(code_[i].access)), "> r", i, "[U];");
+    }
+    std::vector<int> to_keep;
+    enter_group();
+    for (const int i : grouped) {
+      const bool is_kept = std::ranges::count(geometry_.kept, i) > 0;
+      if (is_kept && is_loaded_[i]) {
+        write_recall(i);
         continue;
       }
-      line("if (has_column) { LANES v", i, " = ", combine(i), "(v", i, ", ",
-           value(code_[i].arguments.front()), "); }");
+      if (is_kept) to_keep.push_back(i);
+      count_load(i, false);
+      line('r', i, "[u] = ", fetched(code_[i].access), ";  // [V]");
     }
-    if (&sweep == &sweeps_.sweeps.back()) write_stores();
-    if (!geometry_.resident) line("}");
-    for (const int i : reductions) line('v', i, " = across_row<", combine(i), ">(v", i, ");");
+    line("}");
+    enter_group();
+    for (const int i : to_keep) {
+      const std::string place = kept_place(i);
+      line("if (has_column && ", is_kept_slot(), ") keep(r", i, "[u], ", place, ");");
+    }
+    return grouped;
+  }
+
+  void write_recall(int i) {
+    const Access& access = code_[i].access;
+    const std::string place = kept_place(i);
+    line("if (", is_kept_slot(), ") r", i, "[u] = recall<", cuda_type(accesses_.type(access)), ">(",
+         place, ");");
+    if (geometry_.keeps_all) return;
+    line("else r", i, "[u] = ", fetched(access), ";  // [V]");
+    launch_.moved += bytes_of(access) / geometry_.packs * (geometry_.packs - geometry_.kept_packs);
+  }
+
+  std::string is_kept_slot() {
+    return geometry_.keeps_all ? "true" : "slot < " + text_.integer(geometry_.kept_packs);
+  }
+
+  // These two give the prelude's last three arguments for a place in the block's memory.
+  std::string sum_place(std::size_t k) {
+    const std::string start = text_.integer(sum_units(k));
+    return concat(start, ", ", text_.integer(geometry_.packs), ", slot");
+  }
+
+  std::string kept_place(int i) {
+    Size before = sum_units(sums_.size());
+    for (auto other = geometry_.kept.begin(); *other != i; ++other) {
+      before += units(code_[*other].access) * geometry_.kept_packs;
+    }
+    const std::string start = text_.integer(before);
+    return concat(start, ", ", text_.integer(geometry_.kept_packs), ", slot");
+  }
+
+  [[nodiscard]] Size sum_units(std::size_t sums) const {
+    const int each = geometry_.lanes * width(accesses_.program().arithmetic) / kUnitBytes;
+    return geometry_.packs * (static_cast<std::int64_t>(sums) * each);
+  }
+
+  // The sum of exponentials that goes with the maximum `i`, or -1.
+  [[nodiscard]] int partner_of(int i, const std::vector<int>& reductions) const {
+    const auto found = std::ranges::find_if(reductions, [&](int k) {
+      return code_[k].kind == Kind::kRowExpSum && code_[k].arguments[1] == i;
+    });
+    return found == reductions.end() ? -1 : *found;
+  }
+
+  // Takes a pack into the thread's share of a reduction.
+  void write_terms(int i, const std::vector<int>& reductions) {
+    if (code_[i].kind == Kind::kRowExpSum) return;
+    const bool adds = code_[i].fn == Fn::kAdd;
+    line("if (has_column) { T x[V]; LANES x[j] = ", value(code_[i].arguments[0]), ';');
+    if (geometry_.has_edges) line("fill_outside(x, lo, hi, ", adds ? "0" : "LOWEST", ");");
+    if (const int partner = partner_of(i, reductions); partner >= 0) {
+      return line("add_exponentials(x, v", i, ", v", partner, "); }");
+    }
+    line("LANES v", i, " = ", adds ? "sum" : "higher", "(v", i, ", x[j]); }");
+  }
+
+  // A maximum comes before its partner.
+  void write_totals(const std::vector<int>& reductions) {
+    for (const int i : reductions) {
+      if (const int partner = partner_of(i, reductions); partner >= 0) {
+        line("{ const T top = across_row<higher>(v", i, "); v", partner, " *= exp(v", i,
+             " - top); v", i, " = top; }");
+      } else {
+        line('v', i, " = across_row<", code_[i].fn == Fn::kAdd ? "sum" : "higher", ">(v", i, ");");
+      }
+    }
   }
 
   void write_stores() {
@@ -246,50 +323,85 @@ class KernelWriter {
     for (const int s : loop_.stores_of(Store::Kind::kElement)) {
       store(value(loop_.stores[s].value), loop_.stores[s].access);
     }
+    if (geometry_.merges_moments) {
+      line("T x[V], y[V], n; LANES { x[j] = ", value(loop_.stores[0].value),
+           "; y[j] = ", value(loop_.stores[1].value), "; n = ", value(loop_.stores[2].value),
+           "; }");
+      return line("merge_moments(s0, s1, s2[0], x, y, n); }");
+    }
     for (std::size_t k = 0; k < sums_.size(); ++k) {
       const std::string term = value(loop_.stores[sums_[k]].value);
       if (geometry_.resident) {
         line("LANES s", sums_[k], "[j] += ", term, ';');
       } else {
-        line("{ T* s = ", partial(k), "; LANES s[j] = (first == (I)blockIdx.y ? 0 : s[j]) + ", term,
-             "; }");
+        line("{ T x[V]; LANES x[j] = ", term, "; add_in_block(x, first == (I)blockIdx.y, ",
+             sum_place(k), "); }");
       }
     }
     line("}");
   }
 
   void write_sums() {
-    for (std::size_t k = 0; k < sums_.size(); ++k) {
-      line("down_columns(s", sums_[k], ");");
-      line("if (has_column && threadIdx.y == 0) {");
-      if (geometry_.partial_buffer >= 0) {
-        line("store_pack(s", sums_[k], ", ", partial(k), ");");
+    const bool ends_moments = geometry_.merges_moments && geometry_.partial_buffer < 0;
+    if (geometry_.merges_moments) line("down_moments(s0, s1, s2);");
+    if (ends_moments) line("LANES s0[j] *= s2[j];");
+    for (std::size_t k = 0; k < sums_.size() - (ends_moments ? 1 : 0); ++k) {
+      const std::string name = concat('s', sums_[k]);
+      if (geometry_.resident) {
+        if (!geometry_.merges_moments) line("down_columns(", name, ");");
+        line("if (has_column && threadIdx.y == 0) {");
       } else {
-        store(concat('s', sums_[k], "[j]"), loop_.stores[sums_[k]].access);
+        line("for (I own = threadIdx.x * V; own < columns; own += TX * V) {");
+        line("const int slot = (int)(own / V);");
+        line("T ", name, "[V]; unpack(recall<T>(", sum_place(k), "), ", name, ");");
+      }
+      if (geometry_.partial_buffer >= 0) {
+        store_partial(name, k);
+      } else {
+        store(name + "[j]", loop_.stores[sums_[k]].access);
       }
       line("}");
     }
   }
 
-  const LoopProgram& program_;
+  void store_partial(const std::string& name, std::size_t k) {
+    const int bytes = width(accesses_.program().arithmetic);
+    const Size pitch = geometry_.packs * geometry_.lanes;
+    const std::string base =
+        text_.word({geometry_.partial_buffer, geometry_.partial_offset * bytes});
+    line("store_pack(", name, ", (T*)", base, " + ((long long)", k, " * gridDim.y + blockIdx.y) * ",
+         text_.integer(pitch), " + own);");
+    launch_.moved += geometry_.grid[1] * pitch * bytes;
+  }
+
+  void write_follower(const Loop& follower) {
+    line("if (has_column && threadIdx.y == 0) {");
+    line("const I i0 = own;");
+    for (int i = 0; std::cmp_less(i, follower.instructions.size()); ++i) {
+      line("const T v", i, " = ", text_.expression(follower, i, ""), ';');
+    }
+    for (const Store& each : follower.stores) {
+      line("narrow(v", each.value, ", *", text_.address(follower, each.access), ");");
+    }
+    line("}");
+  }
+
+  const CudaAccesses& accesses_;
   const Loop& loop_;
   const std::vector<Instruction>& code_;
   const CudaGeometry& geometry_;
-  const std::vector<bool>& misaligned_;
   Sweeps sweeps_;
   std::vector<int> sums_;
-  std::ostringstream body_;
-  std::vector<CudaLaunch::Word> words_;
-  Size reach_ = 0;  // The highest position that the kernel computes.
+  CudaText text_;
+  CudaLaunch launch_;
+  std::vector<bool> is_loaded_;  // By instruction, in the text so far.
 };
 
 }  // namespace
 
-CudaLaunch write_cuda_kernel(const LoopProgram& program, const Loop& loop,
-                             const CudaGeometry& geometry, const std::vector<bool>& misaligned) {
-  CudaLaunch launch = KernelWriter(program, loop, geometry, misaligned).write();
-  if (launch.words.size() > 500) throw Unfusable("a kernel's parameters would pass 4 KiB");
-  return launch;
+CudaLaunch write_cuda_kernel(const CudaAccesses& accesses, const Loop& loop,
+                             const CudaGeometry& geometry, const std::optional<Loop>& follower) {
+  return KernelWriter(accesses, loop, geometry).write(follower);
 }
 
 }  // namespace lowtide::fusion

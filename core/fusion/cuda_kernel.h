@@ -1,26 +1,16 @@
 #pragma once
 
-#include <vector>
+#include <optional>
 
-#include "core/fusion/cuda_source.h"
+#include "core/fusion/cuda_geometry.h"
 
 namespace lowtide::fusion {
 
-// How the threads of a launch share out a loop.
-struct CudaGeometry {
-  int lanes = 1;
-  // Along the columns, and along the rows.
-  std::array<Size, 2> grid{};
-  std::array<unsigned, 2> block{};
-  // Each thread has one set of columns, so values stay in registers from sweep to sweep. Otherwise
-  // a block streams over a row once for each sweep.
-  bool resident = true;
-  // If set, column sums go to this buffer, as [sum, block row, column], and not to their own.
-  int partial_buffer = -1;
-};
-
-// Writes the source and the words of one launch.
-CudaLaunch write_cuda_kernel(const LoopProgram& program, const Loop& loop,
-                             const CudaGeometry& geometry, const std::vector<bool>& misaligned);
+// Writes the source and the words of one launch. A thread that has stored a column's sums goes on
+// to run that column of `follower`, which is a loop of one axis. That takes a resident
+// geometry with one lane and one row of blocks.
+CudaLaunch write_cuda_kernel(const CudaAccesses& accesses, const Loop& loop,
+                             const CudaGeometry& geometry,
+                             const std::optional<Loop>& follower = {});
 
 }  // namespace lowtide::fusion

@@ -4,11 +4,49 @@
 #include <utility>
 
 namespace lowtide::fusion {
-namespace {
 
 using Kind = Instruction::Kind;
 
-// Marks what varies by column and is needed for `wanted` within one sweep.
+void remove_unused(Loop& loop) {
+  std::vector<Instruction>& code = loop.instructions;
+  std::vector<bool> used(code.size());
+  for (const Store& store : loop.stores) used[store.value] = true;
+  for (std::size_t i = code.size(); i-- > 0;) {
+    for (const int argument : code[i].arguments) used[argument] = used[argument] || used[i];
+  }
+  std::vector<int> place(code.size());
+  std::vector<Instruction> kept;
+  for (std::size_t i = 0; i < code.size(); ++i) {
+    if (!used[i]) continue;
+    for (int& argument : code[i].arguments) argument = place[argument];
+    place[i] = static_cast<int>(kept.size());
+    kept.push_back(std::move(code[i]));
+  }
+  for (Store& store : loop.stores) store.value = place[store.value];
+  code = std::move(kept);
+}
+
+void trace_variation(Loop& loop) {
+  for (Instruction& instruction : loop.instructions) {
+    instruction.by_row = instruction.by_column = false;
+    instruction.sweep = 0;
+    const Sizes& strides = instruction.access.strides;
+    for (int a = 0; std::cmp_less(a, strides.size()); ++a) {
+      if (strides[a] != 0) (a < loop.row_axes ? instruction.by_row : instruction.by_column) = true;
+    }
+    for (const int i : instruction.arguments) {
+      const Instruction& argument = loop.instructions[i];
+      instruction.by_row = instruction.by_row || argument.by_row;
+      instruction.by_column = instruction.by_column || argument.by_column;
+      instruction.sweep = std::max(instruction.sweep, argument.sweep);
+    }
+    if (!instruction.reduces() && instruction.kind != Kind::kRowPick) continue;
+    instruction.by_row = true;
+    instruction.by_column = false;
+    if (instruction.kind == Kind::kRowReduce) ++instruction.sweep;
+  }
+}
+
 std::vector<bool> needed_for(const Loop& loop, const std::vector<int>& wanted) {
   std::vector<bool> needed(loop.instructions.size());
   for (const int i : wanted) needed[i] = true;
@@ -20,8 +58,6 @@ std::vector<bool> needed_for(const Loop& loop, const std::vector<int>& wanted) {
   }
   return needed;
 }
-
-}  // namespace
 
 Size Loop::rows() const {
   return element_count({extents.begin(), extents.begin() + row_axes});
@@ -82,7 +118,7 @@ Sweeps plan_sweeps(const Loop& loop, bool resident) {
   std::vector<std::vector<int>> wanted(count);
   wanted.back() = std::move(stored);
   for (int i = 0; std::cmp_less(i, code.size()); ++i) {
-    if (code[i].kind == Kind::kRowReduce) {
+    if (code[i].reduces()) {
       wanted[code[i].sweep - 1].push_back(i);
     } else if (!code[i].by_row && !code[i].by_column) {
       plan.uniform.push_back(i);

@@ -21,6 +21,9 @@ struct Instruction {
     kConstant,
     kMap,
     kRowReduce,  // kAdd or kMax over all columns.
+    // Only shorten_sweeps() makes these two, and only for CUDA.
+    kRowExpSum,  // Of exp(first - second), in the sweep that finds the second, the first's maximum.
+    kRowPick,    // The first argument at the column that the second names, or 0 if it names none.
   };
 
   Kind kind = Kind::kConstant;
@@ -30,6 +33,11 @@ struct Instruction {
   Real value;
   bool by_row = false, by_column = false;  // What it varies with.
   int sweep = 0;  // The number of sweeps over a row that must come before it.
+
+  // It gathers a value from all columns, in the sweep before number `sweep`.
+  [[nodiscard]] bool reduces() const {
+    return kind == Kind::kRowReduce || kind == Kind::kRowExpSum;
+  }
 };
 
 struct Store {
@@ -53,6 +61,13 @@ struct Loop {
   [[nodiscard]] std::vector<int> stores_of(Store::Kind kind) const;
 };
 
+// Drops the instructions that no store needs.
+void remove_unused(Loop& loop);
+// Sets what each instruction varies with, and its sweep.
+void trace_variation(Loop& loop);
+// By instruction: it is wanted, or varies by column and is needed for those within one sweep.
+std::vector<bool> needed_for(const Loop& loop, const std::vector<int>& wanted);
+
 // Loops that run one after another.
 struct LoopProgram {
   Type arithmetic = Type::kFloat;
@@ -72,7 +87,7 @@ LoopProgram lower_to_loops(const Formula& formula);
 struct Sweeps {
   struct Sweep {
     std::vector<int> per_row;     // Before it begins.
-    std::vector<int> per_column;  // Then these for each stretch of columns, kRowReduce among them.
+    std::vector<int> per_column;  // Then these for each stretch of columns, reductions among them.
   };
 
   std::vector<int> uniform;  // Once.

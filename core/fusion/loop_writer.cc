@@ -29,25 +29,6 @@ std::vector<Access*> accesses_of(Loop& loop) {
   return found;
 }
 
-void remove_unused(Loop& loop) {
-  std::vector<Instruction>& code = loop.instructions;
-  std::vector<bool> used(code.size());
-  for (const Store& store : loop.stores) used[store.value] = true;
-  for (std::size_t i = code.size(); i-- > 0;) {
-    for (const int argument : code[i].arguments) used[argument] = used[argument] || used[i];
-  }
-  std::vector<int> place(code.size());
-  std::vector<Instruction> kept;
-  for (std::size_t i = 0; i < code.size(); ++i) {
-    if (!used[i]) continue;
-    for (int& argument : code[i].arguments) argument = place[argument];
-    place[i] = static_cast<int>(kept.size());
-    kept.push_back(std::move(code[i]));
-  }
-  for (Store& store : loop.stores) store.value = place[store.value];
-  code = std::move(kept);
-}
-
 // Joins neighbouring axes that every access walks as one, and tells rows from columns.
 void join_axes(Loop& loop, Size columns) {
   const std::vector<Access*> accesses = accesses_of(loop);
@@ -71,25 +52,6 @@ void join_axes(Loop& loop, Size columns) {
     for (Access* access : accesses) access->strides.erase(access->strides.begin() + a - 1);
   }
   loop.row_axes = static_cast<int>(extents.size()) - column_axes;
-}
-
-void trace_variation(Loop& loop) {
-  for (Instruction& instruction : loop.instructions) {
-    const Sizes& strides = instruction.access.strides;
-    for (int a = 0; std::cmp_less(a, strides.size()); ++a) {
-      if (strides[a] != 0) (a < loop.row_axes ? instruction.by_row : instruction.by_column) = true;
-    }
-    for (const int i : instruction.arguments) {
-      const Instruction& argument = loop.instructions[i];
-      instruction.by_row = instruction.by_row || argument.by_row;
-      instruction.by_column = instruction.by_column || argument.by_column;
-      instruction.sweep = std::max(instruction.sweep, argument.sweep);
-    }
-    if (instruction.kind != Kind::kRowReduce) continue;
-    instruction.by_row = true;
-    instruction.by_column = false;
-    ++instruction.sweep;
-  }
 }
 
 }  // namespace

@@ -33,13 +33,17 @@ void for_each_size(LoweredBody& body, const Visit& visit) {
   visit(body.cuda.partial_sums);
   for (CudaLaunch& launch : body.cuda.launches) {
     visit_all(launch.grid);
+    for (Size* size :
+         {&launch.shared_bytes, &launch.moved, &launch.moved_narrowly, &launch.needed}) {
+      visit(*size);
+    }
     for (CudaLaunch::Word& word : launch.words) visit(word.value);
   }
 }
 
 }  // namespace
 
-Lowering::Lowering(const Graph& body, const CallSizes& sizes, int multiprocessors)
+Lowering::Lowering(const Graph& body, const CallSizes& sizes, const CudaLimits& limits)
     : misaligned_(sizes.misaligned) {
   std::vector<Sizes> strides;
   std::size_t next = 0;
@@ -51,8 +55,8 @@ Lowering::Lowering(const Graph& body, const CallSizes& sizes, int multiprocessor
   Formula formula = decompose(body, whole_body(body), Evaluator(sizes.symbols, &trace_), strides);
   traced_.program = lower_to_loops(formula);
   traced_.outputs = std::move(formula.outputs);
-  if (multiprocessors == 0) return;
-  traced_.cuda = plan_for_cuda(traced_.program, misaligned_, multiprocessors);
+  if (limits.multiprocessors == 0) return;
+  traced_.cuda = plan_for_cuda(traced_.program, misaligned_, limits);
   for (CudaLaunch& launch : traced_.cuda.launches) {
     sources_.push_back(std::exchange(launch.source, {}));
   }

@@ -29,8 +29,8 @@ struct LoweredBody {
 // sizes at which they would decide alike. Once made, any number of threads may use it.
 class Lowering {
  public:
-  // `multiprocessors` is zero for a CPU. Throws Unfusable.
-  Lowering(const Graph& body, const CallSizes& sizes, int multiprocessors);
+  // A CPU has no multiprocessors. Throws Unfusable.
+  Lowering(const Graph& body, const CallSizes& sizes, const CudaLimits& limits);
 
   // By launch. They are the same at all sizes that it serves.
   [[nodiscard]] const std::vector<std::string>& cuda_sources() const { return sources_; }

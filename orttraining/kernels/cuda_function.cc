@@ -2,11 +2,14 @@
 
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <algorithm>
+#include <atomic>
+#include <future>
 #include <map>
 #include <mutex>
 #include <optional>
+#include <thread>
 
-#include "core/fusion/cuda_source.h"
 #include "orttraining/kernels/nvrtc.h"
 #include "orttraining/kernels/shared_library.h"
 
@@ -15,6 +18,12 @@ namespace {
 
 // CUdevice_attribute, from cuda.h.
 constexpr int kMultiprocessorCount = 16, kCapabilityMajor = 75, kCapabilityMinor = 76;
+constexpr int kMostSharedMemory = 97;
+// CUfunction_attribute.
+constexpr int kDeclaredSharedMemory = 1, kAllowedSharedMemory = 8;
+
+// Each takes some hundred MB of the host's memory, and each GPU may have a process of its own.
+constexpr unsigned kMaxCompilers = 8;
 
 const SharedLibrary& driver() {
   static const SharedLibrary library({"libcuda.so.1"});
@@ -36,7 +45,7 @@ void call(const char* name, Arguments... arguments) {
 struct Gpu {
   void* context = nullptr;  // The primary one, which PyTorch uses too.
   int capability = 0;
-  int multiprocessors = 0;
+  fusion::CudaLimits limits;
   std::map<std::string, void*> functions;  // By source.
 };
 
@@ -50,7 +59,7 @@ Gpu open_gpu(int ordinal) {
     return value;
   };
   Gpu gpu{.capability = 10 * attribute(kCapabilityMajor) + attribute(kCapabilityMinor),
-          .multiprocessors = attribute(kMultiprocessorCount)};
+          .limits = {attribute(kMultiprocessorCount), attribute(kMostSharedMemory)}};
   call("cuDevicePrimaryCtxRetain", &gpu.context, device);
   return gpu;
 }
@@ -61,17 +70,25 @@ void enter(void* context) {
   check(set_current(context), "cuCtxSetCurrent");
 }
 
-void* load(const std::string& source, int capability, const DiskCache* cache) {
+std::string code_of(const std::string& source, int capability, const DiskCache* cache) {
   const std::string key = concat(compiler_version(), " sm_", capability, '\n', source);
   std::optional<std::string> code = cache != nullptr ? cache->get("kernel", key) : std::nullopt;
   if (!code) {
     code = compile(source, capability);
     if (cache != nullptr) cache->put("kernel", key, *code);
   }
+  return std::move(*code);
+}
+
+void* load(const std::string& code, const Gpu& gpu) {
   void* module = nullptr;
   void* function = nullptr;
-  call("cuModuleLoadData", &module, static_cast<const void*>(code->data()));
+  call("cuModuleLoadData", &module, static_cast<const void*>(code.data()));
   call("cuModuleGetFunction", &function, module, fusion::kCudaKernelName);
+  // Without this, a launch may ask for no more than 48 KiB.
+  int declared = 0;
+  call("cuFuncGetAttribute", &declared, kDeclaredSharedMemory, function);
+  call("cuFuncSetAttribute", function, kAllowedSharedMemory, gpu.limits.shared_bytes - declared);
   return function;
 }
 
@@ -93,11 +110,12 @@ Function::Function(const std::string& source, c10::Device device, const DiskCach
   context_ = gpu.context;
   enter(context_);
   void*& function = gpu.functions[source];
-  if (function == nullptr) function = load(source, gpu.capability, cache);
+  if (function == nullptr) function = load(code_of(source, gpu.capability, cache), gpu);
   function_ = function;
 }
 
-void Function::launch(Extent grid, Extent block, std::span<const std::int64_t> words) const {
+void Function::launch(Extent grid, Extent block, std::span<const std::int64_t> words,
+                      unsigned shared_bytes) const {
   static const auto launch_kernel =
       driver()
           .function<int, void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
@@ -105,14 +123,45 @@ void Function::launch(Extent grid, Extent block, std::span<const std::int64_t> w
   void* stream = c10::impl::VirtualGuardImpl(device_.type()).getStream(device_).native_handle();
   enter(context_);
   const void* parameter = words.data();
-  check(launch_kernel(function_, grid[0], grid[1], 1, block[0], block[1], 1, 0, stream, &parameter,
-                      nullptr),
+  check(launch_kernel(function_, grid[0], grid[1], 1, block[0], block[1], 1, shared_bytes, stream,
+                      &parameter, nullptr),
         "cuLaunchKernel");
 }
 
-int multiprocessors(c10::Device device) {
+void load_all(const std::vector<std::string>& sources, c10::Device device, const DiskCache* cache) {
   const std::scoped_lock lock(gpus_mutex);
-  return gpu_of(device).multiprocessors;
+  Gpu& gpu = gpu_of(device);
+  std::vector<std::string> missing = sources;
+  std::erase_if(missing,
+                [&](const std::string& source) { return gpu.functions[source] != nullptr; });
+  std::vector<std::string> codes(missing.size());
+  std::atomic<std::size_t> next = 0;
+  const auto work = [&] {
+    for (std::size_t i = next++; i < missing.size(); i = next++) {
+      try {
+        codes[i] = code_of(missing[i], gpu.capability, cache);
+      } catch (const Error&) {
+        continue;
+      }
+    }
+  };
+  const std::size_t threads = std::clamp(std::thread::hardware_concurrency(), 1U, kMaxCompilers);
+  std::vector<std::future<void>> others;
+  // Where no thread can be started, the work is deferred, and none is left by then.
+  while (others.size() + 1 < std::min(threads, missing.size())) {
+    others.push_back(std::async(std::launch::async | std::launch::deferred, work));
+  }
+  work();
+  for (std::future<void>& other : others) other.get();
+  enter(gpu.context);
+  for (std::size_t i = 0; i < missing.size(); ++i) {
+    if (!codes[i].empty()) gpu.functions[missing[i]] = load(codes[i], gpu);
+  }
+}
+
+fusion::CudaLimits limits(c10::Device device) {
+  const std::scoped_lock lock(gpus_mutex);
+  return gpu_of(device).limits;
 }
 
 }  // namespace lowtide::cuda

@@ -6,7 +6,9 @@
 #include <cstdint>
 #include <span>
 #include <string>
+#include <vector>
 
+#include "core/fusion/cuda_source.h"
 #include "core/io/disk_cache.h"
 
 namespace lowtide::cuda {
@@ -22,7 +24,8 @@ class Function {
   Function(const std::string& source, c10::Device device, const DiskCache* cache);
 
   // On the device's current stream.
-  void launch(Extent grid, Extent block, std::span<const std::int64_t> words) const;
+  void launch(Extent grid, Extent block, std::span<const std::int64_t> words,
+              unsigned shared_bytes = 0) const;
 
  private:
   c10::Device device_;
@@ -30,6 +33,10 @@ class Function {
   void* function_;
 };
 
-int multiprocessors(c10::Device device);
+// Compiles on several threads, so that a Function of any of these sources finds its code. One that
+// does not compile is left out. Otherwise it is as for a Function.
+void load_all(const std::vector<std::string>& sources, c10::Device device, const DiskCache* cache);
+
+fusion::CudaLimits limits(c10::Device device);
 
 }  // namespace lowtide::cuda

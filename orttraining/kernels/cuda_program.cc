@@ -12,7 +12,7 @@ void CudaProgram::run(std::span<void* const> buffers) const {
     }
     const cuda::Function::Extent grid{static_cast<unsigned>(launch.grid[0]),
                                       static_cast<unsigned>(launch.grid[1])};
-    functions_[i].launch(grid, launch.block, words);
+    functions_[i].launch(grid, launch.block, words, static_cast<unsigned>(launch.shared_bytes));
   }
 }
 

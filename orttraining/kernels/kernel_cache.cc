@@ -36,10 +36,10 @@ std::shared_ptr<const Specialization> specialization_of(
   return made;
 }
 
-int multiprocessors_of(c10::Device device) {
-  if (device.is_cpu()) return 0;
+fusion::CudaLimits limits_of(c10::Device device) {
+  if (device.is_cpu()) return {};
   fusion::require(device.is_cuda() && device.has_index(), "a CPU or a CUDA device");
-  return cuda::multiprocessors(device);
+  return cuda::limits(device);
 }
 
 }  // namespace
@@ -60,7 +60,7 @@ SharedBody::SharedBody(std::shared_ptr<const Body> body, std::vector<std::string
 
 SharedBody::Compiled::Compiled(const Graph& body, const fusion::CallSizes& sizes,
                                c10::Device device, const DiskCache* cache)
-    : lowering(body, sizes, multiprocessors_of(device)) {
+    : lowering(body, sizes, limits_of(device)) {
   ++lowered_count;
   for (const std::string& source : lowering.cuda_sources()) {
     functions.emplace_back(source, device, cache);

@@ -20,6 +20,7 @@
 #include "orttraining/executor/random_state.h"
 #include "orttraining/executor/stopwatch.h"
 #include "orttraining/executor/tensors.h"
+#include "orttraining/kernels/precompile.h"
 #include "orttraining/memory/workspace_meter.h"
 #include "recompute/cost/roofline.h"
 #include "recompute/step/stored_results.h"
@@ -314,6 +315,7 @@ Measurements measure_ops(const Executable& executable, const Bindings& sizes,
   const RandomReplay untouched{RandomState(executable.devices)};
   StoredCosts stored(executable.cache.get(), remembered);
   Measurements measurements;
+  bool has_compiled = false;
   for (NodeId n = 0; std::cmp_less(n, graph.nodes.size()); ++n) {
     if (!executable.ops[n].can_run_alone) continue;
     const std::string key = signature(graph, graph.nodes[n], sizes);
@@ -326,6 +328,9 @@ Measurements measure_ops(const Executable& executable, const Bindings& sizes,
         continue;
       }
       poll();
+      if (graph.nodes[n].body && !std::exchange(has_compiled, true)) {
+        precompile_kernels(graph, sizes, executable.planned, executable.cache.get());
+      }
       const std::optional<Measurement> measured = try_measure(executable, n, sizes, inputs);
       if (!measured) continue;
       remembered.emplace(key, *measured);

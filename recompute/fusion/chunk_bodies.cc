@@ -14,8 +14,7 @@ std::vector<Record> fuse_chunk_bodies(Graph& graph) {
   for (NodeId n = 0; std::cmp_less(n, graph.nodes.size()); ++n) {
     if (graph.nodes[n].op != ops::kChunked) continue;
     Graph body = graph.nodes[n].body->graph;
-    const std::vector<bool> none(body.nodes.size());
-    for (const Record& partition : fuse(body, {none, none})) {
+    for (const Record& partition : fuse_without_checkpoints(body)) {
       std::string names;
       for (const std::string& name : partition.nodes) names += (names.empty() ? "" : " ") + name;
       records.push_back({std::string(kFuseInChunks), {node_name(graph, n)}, {{"nodes", names}}});

@@ -35,7 +35,7 @@ std::vector<Record> fuse(Graph& graph, const FusionLimits& limits) {
   }
 
   std::vector<Record> records;
-  std::vector<fusion::Group> backward = fusion::group_backward(graph);
+  std::vector<fusion::Group> backward = fusion::group_freely(graph, Phase::kBackward);
   if (!backward.empty()) {
     const std::vector<bool> alike(graph.nodes.size());
     fusion::inline_recomputation(graph, fusion::group_forward(graph, alike, /*stashing=*/false),
@@ -48,6 +48,12 @@ std::vector<Record> fuse(Graph& graph, const FusionLimits& limits) {
     repeated.push_back(repeated_names.contains(node_name(graph, n)));
   }
   commit(graph, kFuseForward, fusion::group_forward(graph, repeated, /*stashing=*/true), records);
+  return records;
+}
+
+std::vector<Record> fuse_without_checkpoints(Graph& graph) {
+  std::vector<Record> records;
+  commit(graph, kFuseForward, fusion::group_freely(graph, Phase::kForward), records);
   return records;
 }
 

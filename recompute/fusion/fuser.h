@@ -16,4 +16,7 @@ struct FusionLimits {
 // Fuses the graph, and returns the records that do so.
 std::vector<Record> fuse(Graph& graph, const FusionLimits& limits);
 
+// For a graph that has only forward nodes and runs each of them once, such as a chunk's body.
+std::vector<Record> fuse_without_checkpoints(Graph& graph);
+
 }  // namespace lowtide

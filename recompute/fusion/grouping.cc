@@ -110,8 +110,8 @@ class Grouping {
 
 }  // namespace
 
-std::vector<Group> group_backward(const Graph& graph) {
-  Grouping grouping(graph, Phase::kBackward);
+std::vector<Group> group_freely(const Graph& graph, Phase phase) {
+  Grouping grouping(graph, phase);
   grouping.join_readers([](const Group&) { return true; });
   grouping.join_siblings();
   return grouping.result();

@@ -13,8 +13,6 @@ constexpr double kLaunch = 64 << 10;
 constexpr double kPerInstruction = 0.15;  // For each element.
 constexpr double kScatteredFactor = 3;    // Neighbours in the loop are not neighbours in memory.
 constexpr std::int64_t kShortRun = 8;     // Vectors go unused along a shorter innermost axis.
-constexpr std::int64_t kLongRow = 1 << 16;
-constexpr double kBusyRows = 64;
 
 double traffic(const LoopProgram& program, const Loop& loop, const Access& access) {
   double bytes = width(program.buffers[access.buffer]);
@@ -25,26 +23,28 @@ double traffic(const LoopProgram& program, const Loop& loop, const Access& acces
   return is_scattered ? bytes * kScatteredFactor : bytes;
 }
 
-// A GPU gives one block to each row that is reduced, so a few long rows leave most of it idle.
-double idling(const Loop& loop) {
-  if (!loop.reduces_rows() || loop.columns() <= kLongRow) return 1;
-  return std::max(1.0, kBusyRows / static_cast<double>(loop.rows()));
+// How often an instruction runs.
+double points_of(const Loop& loop, const Instruction& instruction) {
+  const bool sweeps = instruction.by_column || instruction.reduces();
+  return (instruction.by_row ? static_cast<double>(loop.rows()) : 1) *
+         (sweeps ? static_cast<double>(loop.columns()) : 1);
 }
 
 double cost_of(const LoopProgram& program, bool on_gpu) {
   double cost = kLaunch;
   for (const Loop& loop : program.loops) {
-    const auto points = static_cast<double>(element_count(loop.extents));
-    double work = 0;
+    double bytes = 0;
+    double arithmetic = 0;
     for (const Instruction& instruction : loop.instructions) {
       if (instruction.kind == Instruction::Kind::kLoad) {
-        work += traffic(program, loop, instruction.access);
-      } else if (instruction.by_row && instruction.by_column) {
-        work += kPerInstruction * points;
+        bytes += traffic(program, loop, instruction.access);
+      } else {
+        arithmetic += kPerInstruction * points_of(loop, instruction);
       }
     }
-    for (const Store& store : loop.stores) work += traffic(program, loop, store.access);
-    cost += (kLaunch / 4) + (on_gpu ? work * idling(loop) : work);
+    for (const Store& store : loop.stores) bytes += traffic(program, loop, store.access);
+    // While some of a GPU's threads wait for memory, others compute.
+    cost += (kLaunch / 4) + (on_gpu ? std::max(bytes, arithmetic) : bytes + arithmetic);
   }
   return cost;
 }

@@ -10,6 +10,7 @@
 #include "core/error.h"
 #include "core/ir/simplify.h"
 #include "core/ir/verifier.h"
+#include "recompute/fusion/batch_norms.h"
 #include "recompute/fusion/chunk_bodies.h"
 #include "recompute/fusion/planned_fusion.h"
 #include "recompute/plans/pinned_schedule.h"
@@ -119,6 +120,10 @@ Optimized optimize(Graph graph, const PipelineOptions& options) {
     }
 
     commit(options.chunks, result);
+
+    if (!options.exact && !options.without.contains("fuse")) {
+      commit(find_fusable_batch_norms(result.graph), result);
+    }
 
     result.plain = result.graph;
     asked = optimize_memory(result.plain, recompute);

@@ -18,6 +18,11 @@ def plan_trace(
 def plan_offsets(buffers: Sequence[tuple[int, int, int]], /) -> tuple[list[int], int, int]:
     """The offsets, the block's size and its lower bound, for (begin, end, bytes) each."""
 
+def cuda_launches(
+    graph_text: str, multiprocessors: int, shared_bytes: int, /
+) -> list[tuple[list[str], str, int, int, int]]:
+    """For each launch of a fused node: its ops, its source, and the byte counts of a CudaLaunch."""
+
 def op_table() -> list[tuple[str, str, str]]:
     """Each row's op, the overloads that its `out` overload replaces, and that overload."""
 

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/fusion/graph_kernels.h"
 #include "core/memory/offsets.h"
 #include "core/ops/op_table.h"
 #include "core/text/graph_text.h"
@@ -43,6 +44,25 @@ std::tuple<std::vector<Bytes>, Bytes, Bytes> place(
   return {std::move(layout.offsets), layout.bytes, layout.bound};
 }
 
+py::list cuda_launches(const std::string& text, int multiprocessors, int shared_bytes) {
+  const Graph graph = parse_graph(text);
+  py::list found;
+  const auto describe = [&](const Node& node, const fusion::CallSizes& sizes) {
+    const fusion::Lowering lowering(node.body->graph, sizes, {multiprocessors, shared_bytes});
+    const std::vector<fusion::CudaLaunch> launches = lowering.bind(sizes).value().cuda.launches;
+    std::vector<std::string> ops;
+    for (const Node& inner : node.body->graph.nodes) ops.push_back(inner.op);
+    for (std::size_t i = 0; i < launches.size(); ++i) {
+      const fusion::CudaLaunch& launch = launches[i];
+      found.append(py::make_tuple(ops, lowering.cuda_sources()[i], std::int64_t{launch.moved},
+                                  std::int64_t{launch.moved_narrowly},
+                                  std::int64_t{launch.needed}));
+    }
+  };
+  fusion::for_each_cuda_body(graph, complete_bindings(graph), describe);
+  return found;
+}
+
 }  // namespace
 }  // namespace lowtide
 
@@ -51,6 +71,7 @@ PYBIND11_MODULE(_lowtide_testing, module) {
   lowtide::bind_errors(module);
   module.def("plan_trace", &lowtide::plan_trace);
   module.def("plan_offsets", &lowtide::place);
+  module.def("cuda_launches", &lowtide::cuda_launches);
   module.def("op_table", [] {
     py::list rows;
     for (const lowtide::OpInfo& row : lowtide::op_table()) {

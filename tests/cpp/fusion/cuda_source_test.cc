@@ -12,6 +12,9 @@
 namespace lowtide::fusion::testing {
 namespace {
 
+// On these, rows of some thousand columns are kept whole, kept in part, and split among blocks.
+constexpr std::array<CudaLimits, 3> kCards{{{1, 48 << 10}, {1, 8 << 10}, {8, 4 << 10}}};
+
 class Emulator {
  public:
   void add(const CudaLaunch& launch) {
@@ -148,7 +151,7 @@ TEST(CudaSource, EmulatedKernelsAgreeWithNaiveEvaluation) {
       continue;
     }
     test.misaligned.assign(test.formula.inputs.size(), seed % 5 == 0);
-    test.plan = plan_for_cuda(test.program, test.misaligned, /*multiprocessors=*/1);
+    test.plan = plan_for_cuda(test.program, test.misaligned, kCards[seed % kCards.size()]);
     for (const CudaLaunch& launch : test.plan.launches) emulator.add(launch);
     cases.push_back(std::move(test));
   }
@@ -166,12 +169,117 @@ CudaLaunch scaling(std::int64_t rows, std::int64_t columns, double factor) {
   formula.outputs = formula.inputs;
   const Array x(formula, {.kind = Term::Kind::kInput, .shape = {rows, columns}});
   formula.results = {(x * factor).id()};
-  return plan_for_cuda(lower_to_loops(formula), {false}, 132).launches.at(0);
+  return plan_for_cuda(lower_to_loops(formula), {false}, {132}).launches.at(0);
 }
 
 TEST(CudaSource, OneSourceServesOtherSizesAndConstants) {
   EXPECT_EQ(scaling(512, 64, 2).source, scaling(1000, 4096, 0.5).source);
   EXPECT_NE(scaling(512, 64, 2).source.find("V = 8"), std::string::npos);
+}
+
+// A row's cross-entropy, its gradient and that of a bias, as the rules write them. A negative
+// label names no class.
+Formula cross_entropy(const Sizes& shape, std::int64_t pitch, bool with_bias) {
+  Formula formula;
+  formula.inputs = {{Type::kBFloat16, shape, {pitch, 1}}, {Type::kFloat, {shape[0], 1}, {1, 1}}};
+  const Array x(formula, {.kind = Term::Kind::kInput, .shape = shape});
+  const Array given(formula, {.kind = Term::Kind::kInput, .shape = {shape[0], 1}, .number = 1});
+  const Array classes(formula, {.kind = Term::Kind::kIndex, .shape = {shape[1]}});
+  const auto over = [&](Fn fn, const Array& terms, int dimension) {
+    return terms.reduced(fn, {dimension}, dense_strides(shape));
+  };
+  // Masked scores, so that some threads and blocks see nothing but minus infinity.
+  const Array scores = where(less(classes, 600), x.constant(-HUGE_VAL), x * 4);
+  const Array shifted = scores - over(Fn::kMax, scores, 1);
+  const Array logs = shifted - map(Fn::kLog, {over(Fn::kAdd, map(Fn::kExp, {shifted}), 1)});
+  const Array is_picked = equal(classes, given * 800);
+  const Array slope = where(is_picked, x.constant(-1), x.constant(0));
+  const Array gradient = slope - map(Fn::kExp, {logs}) * over(Fn::kAdd, slope, 1);
+  const Array loss = over(Fn::kAdd, where(is_picked, logs, x.constant(0)), 1);
+  formula.outputs = {{Type::kBFloat16, shape, {shape[1], 1}},
+                     {Type::kFloat, {shape[0], 1}, {1, 1}}};
+  formula.results = {gradient.id(), loss.id()};
+  if (with_bias) {
+    formula.outputs.push_back({Type::kFloat, {1, shape[1]}, {shape[1], 1}});
+    formula.results.push_back(over(Fn::kAdd, gradient * 1000, 0).id());
+  }
+  return formula;
+}
+
+TEST(CudaSource, LongRowsOfAnyWidthAgreeWithNaiveEvaluation) {
+  std::vector<Case> cases;
+  Emulator emulator;
+  for (const CudaLimits& card : kCards) {
+    for (const auto& [columns, pitch] : {std::pair{4200, 4200}, {4203, 4203}, {4203, 4208}}) {
+      const auto seed = static_cast<unsigned>(cases.size());
+      Case test{seed, cross_entropy({5, columns}, pitch, /*with_bias=*/(seed + seed / 3) % 2 == 0)};
+      test.program = lower_to_loops(test.formula);
+      test.misaligned = {false, false};
+      test.plan = plan_for_cuda(test.program, test.misaligned, card);
+      for (const CudaLaunch& launch : test.plan.launches) emulator.add(launch);
+      cases.push_back(std::move(test));
+    }
+  }
+  emulator.compile();
+  for (const Case& test : cases) {
+    SCOPED_TRACE(concat("case ", test.seed));
+    check(test, emulator);
+  }
+}
+
+constexpr CudaLimits kH100{132, 227 << 10};
+
+TEST(CudaSource, CrossEntropyReadsAnOddRowOnceInWideAccesses) {
+  const LoopProgram program = lower_to_loops(cross_entropy({4096, 50257}, 50264, false));
+  const CudaPlan plan = plan_for_cuda(program, {}, kH100);
+  ASSERT_EQ(plan.launches.size(), 1);
+  // The scores and their gradient in 2 bytes, and a label and a loss in 4.
+  EXPECT_EQ(plan.launches[0].moved, 4096 * (50257 * 2 * 2 + 4 * 2));
+  EXPECT_EQ(plan.launches[0].moved_narrowly, 0);
+}
+
+TEST(CudaSource, WideColumnSumsLeaveOneRowForEachMultiprocessor) {
+  const LoopProgram program = lower_to_loops(cross_entropy({4096, 30528}, 30528, true));
+  EXPECT_EQ(plan_for_cuda(program, {}, kH100).partial_sums, 132 * 30528);
+}
+
+TEST(CudaSource, FewLongRowsKeepEveryMultiprocessorBusy) {
+  const LoopProgram program = lower_to_loops(cross_entropy({4, 1 << 22}, 1 << 22, false));
+  for (const CudaLaunch& launch : plan_for_cuda(program, {}, kH100).launches) {
+    EXPECT_TRUE(launch.moved < 1 << 16 || launch.grid[0] * launch.grid[1] >= 132);
+  }
+}
+
+// A batch norm with its channels last, and each channel's variance.
+Formula normalized_columns(const Sizes& shape) {
+  Formula formula;
+  formula.inputs = {{Type::kBFloat16, shape, dense_strides(shape)}};
+  const Array x = Array(formula, {.kind = Term::Kind::kInput, .shape = shape}) + 100;
+  const auto mean = [&](const Array& terms) {
+    return terms.reduced(Fn::kAdd, {0}, dense_strides(shape)) / static_cast<double>(shape[0]);
+  };
+  const Array centred = x - mean(x);
+  const Array variance = mean(centred * centred);
+  formula.outputs = {{Type::kFloat, shape, dense_strides(shape)},
+                     {Type::kFloat, {1, shape[1]}, {shape[1], 1}}};
+  formula.results = {(centred / (variance + 1)).id(), (variance * 1).id()};
+  return formula;
+}
+
+TEST(CudaSource, ColumnsGetMeanAndVarianceInOnePass) {
+  std::vector<Case> cases;
+  Emulator emulator;
+  for (const Sizes& shape : {Sizes{3, 64}, Sizes{700, 64}, Sizes{301, 67}}) {
+    Case test{0, normalized_columns(shape)};
+    test.program = lower_to_loops(test.formula);
+    test.misaligned = {false};
+    test.plan = plan_for_cuda(test.program, test.misaligned, kCards[0]);
+    EXPECT_EQ(test.plan.launches.size(), 3);  // Of four loops, two of them with partial sums.
+    for (const CudaLaunch& launch : test.plan.launches) emulator.add(launch);
+    cases.push_back(std::move(test));
+  }
+  emulator.compile();
+  for (const Case& test : cases) check(test, emulator);
 }
 
 TEST(CudaSource, PositionsWidenBeforeTheyCouldOverflow) {

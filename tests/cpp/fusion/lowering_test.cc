@@ -121,12 +121,13 @@ class Rebinder {
     const Formula formula = decompose(body_, whole_body(body_), sizes.symbols, strides);
     LoweredBody expected{lower_to_loops(formula), formula.outputs};
     if (multiprocessors_ > 0) {
-      expected.cuda = plan_for_cuda(expected.program, sizes.misaligned, multiprocessors_);
+      expected.cuda = plan_for_cuda(expected.program, sizes.misaligned, {multiprocessors_});
     }
 
     auto at =
         std::ranges::find_if(lowerings_, [&](const auto& each) { return !!each.bind(sizes); });
-    if (at == lowerings_.end()) at = lowerings_.emplace(at, body_, sizes, multiprocessors_);
+    if (at == lowerings_.end())
+      at = lowerings_.emplace(at, body_, sizes, CudaLimits{multiprocessors_});
     ASSERT_EQ(described(at->bind(sizes).value()), described(expected));
     ASSERT_TRUE(std::ranges::equal(at->cuda_sources(), expected.cuda.launches, {}, {},
                                    &CudaLaunch::source));

@@ -35,6 +35,11 @@ inline double compute(Fn fn, const Elements& x) {
   // clang-format off
   switch (fn) {
     case Fn::kTanh: return std::tanh(x[0]);
+    case Fn::kExp: return std::exp(x[0]);
+    case Fn::kLog: return std::log(x[0]);
+    case Fn::kSub: return x[0] - x[1];
+    case Fn::kEqual: return x[0] == x[1] ? 1 : 0;
+    case Fn::kDiv: return x[0] / x[1];
     case Fn::kAdd: return x[0] + x[1];
     case Fn::kMul: return x[0] * x[1];
     case Fn::kMax: return std::max(x[0], x[1]);

@@ -14,7 +14,11 @@ extern "C" { simgpu::ThreadState* simgpu_thread; }
 #define blockIdx (simgpu_thread->block)
 #define gridDim (simgpu_thread->grid)
 #define __syncthreads() simgpu_thread->barrier()
+#define memcpy __builtin_memcpy
 #define assert(condition) ((condition) || (simgpu_thread->has_failed = true))
+
+// What a launch asks for beyond the shared memory that its source declares. This is sm_90's most.
+alignas(16) static char block_memory[227 << 10];
 
 namespace builtins {
 #define UNARY(name)                                                   \
