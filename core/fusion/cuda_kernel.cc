@@ -37,6 +37,10 @@ class KernelWriter {
       for (const int i : sweeps_.hoisted) compute(i);
       for (const int s : sums_) line("T s", s, "[V] = {};");
     }
+    // With no store and no barrier in between, the loads of several rows can be in flight.
+    if (!loop_.reduces_rows() && sums_.size() == loop_.stores.size() && geometry_.resident) {
+      line("_Pragma(\"unroll 4\")");
+    }
     line("for (I first = (I)blockIdx.y * TY; first < rows; first += (I)gridDim.y * TY) {");
     write_row();
     line("}");
@@ -106,7 +110,8 @@ class KernelWriter {
 
   std::string fetched(const Access& access) {
     const std::string from = address(access);
-    return concat("fetch<", is_aligned(access) ? "true" : "false", ">(", from, ", i",
+    return concat("fetch<", is_aligned(access) ? "true, " : "false, ",
+                  geometry_.has_edges ? "true" : "false", ">(", from, ", i",
                   loop_.extents.size() - 1, ", ", text_.integer(loop_.extents.back()), ')');
   }
 

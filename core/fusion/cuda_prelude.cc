@@ -33,28 +33,54 @@ INLINE T widen(Half x) { return half_to_float(x.bits); }
 INLINE T widen(BFloat16 x) { return __uint_as_float((unsigned)x.bits << 16); }
 template <typename S> INLINE void narrow(T x, S& to) { to = (S)x; }
 INLINE void narrow(T x, Half& to) { to.bits = float_to_half((float)x); }
-INLINE void narrow(T x, BFloat16& to) {
+// One instruction rounds a pair, and a GPU runs it faster than that for a single number.
+INLINE unsigned two_bfloats(float low, float high) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
-  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(to.bits) : "f"((float)x));
+  unsigned pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
 #else
-  const unsigned bits = __float_as_uint((float)x);
-  to.bits = x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  const unsigned a = __float_as_uint(low), b = __float_as_uint(high);
+  return (low != low ? 0x7fc0 : (a + 0x7fff + (a >> 16 & 1)) >> 16) |
+         (high != high ? 0x7fc0 : (b + 0x7fff + (b >> 16 & 1)) >> 16) << 16;
 #endif
 }
+INLINE void narrow(T x, BFloat16& to) { to.bits = two_bfloats((float)x, 0); }
 template <typename S> INLINE T rounded(T x) {
   S stored;
   narrow(x, stored);
   return widen(stored);
 }
+template <> INLINE T rounded<BFloat16>(T x) { return __uint_as_float(two_bfloats(0, (float)x)); }
 
 template <typename S> struct alignas(sizeof(S) * V < 16 ? sizeof(S) * V : 16) Pack { S lane[V]; };
 template <typename S> INLINE void load_pack(const S* from, T* x) {
   const Pack<S> pack = *reinterpret_cast<const Pack<S>*>(from);
   LANES x[j] = widen(pack.lane[j]);
 }
+template <typename S> INLINE void narrow_pack(const T* x, Pack<S>& pack) {
+  LANES narrow(x[j], pack.lane[j]);
+}
+INLINE void narrow_pack(const T* x, Pack<BFloat16>& pack) {
+  if (V == 1) narrow(x[0], pack.lane[0]);
+  EACH(k, V / 2) {
+    const unsigned pair = two_bfloats((float)x[2 * k], (float)x[2 * k + 1]);
+    memcpy(pack.lane + 2 * k, &pair, 4);
+  }
+}
 template <typename S> INLINE void store_pack(const T* x, S* to) {
   Pack<S> pack;
-  LANES narrow(x[j], pack.lane[j]);
+  narrow_pack(x, pack);
+#ifdef __CUDA_ARCH__
+  // Left to itself, the compiler splits some of these stores.
+  EACH(k, (int)sizeof pack / 16) {
+    unsigned word[4];
+    memcpy(word, (const char*)&pack + 16 * k, 16);
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" :: "l"((char*)to + 16 * k),
+                 "r"(word[0]), "r"(word[1]), "r"(word[2]), "r"(word[3]) : "memory");
+  }
+  if (sizeof pack >= 16) return;
+#endif
   *reinterpret_cast<Pack<S>*>(to) = pack;
 }
 
@@ -77,10 +103,10 @@ template <typename S> struct Raw {
 };
 // The pack is at `at` in a run of `length` elements, and nothing outside that run is read. Lanes
 // outside it repeat the nearest one inside.
-template <bool aligned, typename S> INLINE Raw<S> fetch(const S* from, I at, I length) {
+template <bool aligned, bool edges, typename S> INLINE Raw<S> fetch(const S* from, I at, I length) {
   const int units = Raw<S>::units, size = sizeof(S), skew = aligned ? 0 : (long long)from & 15;
   Raw<S> raw = {};
-  if (at >= skew / size && length - at >= V + (-skew & 15) / size) {
+  if ((aligned && !edges) || (at >= skew / size && length - at >= V + (-skew & 15) / size)) {
     const Unit* first = (const Unit*)((const char*)from - skew);
     EACH(k, units) raw.unit[k] = first[k];
     if (skew != 0) raw.unit[units] = first[units];
@@ -192,9 +218,16 @@ INLINE void down_columns(T* x) {
   }
 }
 
+// An exact division branches, and no load moves above a branch.
+INLINE T share_of(T part, T whole) {
+#ifdef __CUDA_ARCH__
+  if (sizeof(T) == 4) return __fdividef(part, whole);
+#endif
+  return part / whole;
+}
 // Two sets of values become one. Each has means, sums of squares around them, and one count.
 INLINE void merge_moments(T* mean, T* squares, T& count, const T* mean2, const T* squares2, T count2) {
-  const T share = count2 / (count + count2), weight = count * share;
+  const T share = share_of(count2, count + count2), weight = count * share;
   LANES {
     const T distance = mean2[j] - mean[j];
     mean[j] += distance * share;

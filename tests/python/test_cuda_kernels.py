@@ -3,6 +3,7 @@
 import copy
 import math
 
+import _lowtide_testing
 import pytest
 import torch
 from torch import nn
@@ -48,6 +49,22 @@ def test_a_head_of_odd_width_moves_its_scores_once_in_wide_accesses(simulate):
     kernels = kernel_code.large_kernels(graph_text(wrapper))
     assert any("aten._log_softmax_backward_data.default" in kernel.ops for kernel in kernels)
     assert not [(kernel.name, kernel.faults()) for kernel in kernels if kernel.faults()]
+
+
+@pytest.mark.simulated
+def test_the_kernels_that_are_compiled_ahead_are_those_that_run(tmp_path):
+    """A source that was guessed wrongly would be compiled beside the right one."""
+    model = Net(
+        lambda m, x: m.second(m.first(x).erf().sin()).cos().sinh().softmax(-1) * 3,
+        first=nn.LayerNorm(72),
+        second=nn.Linear(72, 88),
+    )
+    wrapper = ORTModule(model.cuda(), cache_dir=tmp_path)
+    wrapper(torch.randn(40, 72, device="cuda")).sum().backward()
+    launches = _lowtide_testing.cuda_launches(graph_text(wrapper), *kernel_code.H100)
+    sources = {source.encode() for _, source, *_ in launches}
+    entries = [path.read_bytes() for path in tmp_path.rglob("kernel*") if path.is_file()]
+    assert len(entries) > 2 and all(any(source in entry for source in sources) for entry in entries)
 
 
 def assert_within_bound(plain, *inputs):

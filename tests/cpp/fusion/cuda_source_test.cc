@@ -33,7 +33,7 @@ class Emulator {
     }
     simgpu::emulate(kernels_[numbers_.at(launch.source)], words.data(),
                     {static_cast<unsigned>(launch.grid[0]), static_cast<unsigned>(launch.grid[1])},
-                    {launch.block[0], launch.block[1]});
+                    {launch.block[0], launch.block[1]}, static_cast<unsigned>(launch.shared_bytes));
   }
 
  private:

@@ -4,6 +4,7 @@
 #include <ucontext.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <deque>
@@ -21,6 +22,8 @@ using lowtide::concat;
 
 // No power of two, so that the tops of the stacks do not compete for one set of the cache.
 constexpr std::size_t kStackBytes = (32 << 10) + 320;
+
+constexpr char kUnwritten = '\xff';
 
 // Each library must keep its own shared memory, which has the same names in all of them.
 constexpr const char* kFlags =
@@ -49,6 +52,7 @@ struct Machine {
   ThreadState state;
   std::deque<Fiber> fibers;  // By rank. They serve every block of every launch.
   JumpBuffer scheduler{};
+  alignas(16) std::array<char, kMaxSharedBytes> memory{};
   HostKernel kernel = nullptr;
   const std::int64_t* words = nullptr;
   unsigned finished = 0;  // Threads of the running block.
@@ -142,16 +146,22 @@ std::vector<HostKernel> compile_for_host(std::span<const std::string> sources,
   return kernels;
 }
 
-void emulate(HostKernel kernel, const std::int64_t* words, Extent grid, Extent block) {
+void emulate(HostKernel kernel, const std::int64_t* words, Extent grid, Extent block,
+             unsigned shared_bytes) {
   while (machine.fibers.size() < std::size_t{block.x} * block.y) add_fiber();
   machine.kernel = kernel;
   machine.words = words;
-  machine.state = {.grid = grid, .barrier = yield};
+  machine.state = {.grid = grid, .barrier = yield, .memory = machine.memory.data()};
+  machine.memory.fill(kUnwritten);
   for (unsigned y = 0; y < grid.y; ++y) {
     for (unsigned x = 0; x < grid.x; ++x) {
       machine.state.block = {x, y};
       run_block(block, /*reversed=*/(x + y) % 2 == 1);
     }
+  }
+  if (!std::all_of(machine.memory.begin() + shared_bytes, machine.memory.end(),
+                   [](char byte) { return byte == kUnwritten; })) {
+    throw std::runtime_error("a block stored past its shared memory");
   }
   if (machine.state.has_failed) throw std::runtime_error("an assertion of a fused kernel failed");
 }

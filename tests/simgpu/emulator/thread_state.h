@@ -4,6 +4,7 @@
 namespace simgpu {
 
 inline constexpr unsigned kMaxBlockThreads = 1024;
+inline constexpr unsigned kMaxSharedBytes = 227 << 10;
 
 struct Extent {
   unsigned x = 1, y = 1;
@@ -15,6 +16,7 @@ struct ThreadState {
   unsigned barriers_passed = 0;
   bool has_failed = false;  // An assertion did not hold.
   void (*barrier)() = nullptr;
+  char* memory = nullptr;  // The shared memory that the launch asked for.
 };
 
 }  // namespace simgpu
