@@ -20,6 +20,9 @@ constexpr int64_t kShortestWithEdge = 64;
 // A loop without reductions streams over rows of this many packs, if that aligns its stores.
 constexpr int64_t kShortestRealigned = 128;
 constexpr int kUnitsInFlight = 4;  // For each thread that streams.
+// With tiles, a warp then reads and writes runs of 64 bytes or more.
+constexpr int64_t kThreadsAcrossTiles = 4;
+constexpr std::size_t kMaxTransposed = 2;  // Each takes up to 64 registers.
 constexpr int kMaxParts = 256;
 // Shared memory comes out of the first-level cache, which loads in flight need too.
 constexpr int kMostSharedBytes = 192 << 10;
@@ -54,7 +57,10 @@ bool allows_edges(const Loop& loop) {
 int lanes_of(const CudaAccesses& accesses, const Loop& loop) {
   int lanes = accesses.program().arithmetic == Type::kDouble ? 2 : 4;
   const auto consider = [&](const Access& access) {
-    if (access.strides.back() == 1 && width(accesses.type(access)) == 2) lanes = 8;
+    const bool has_run =
+        access.strides.back() == 1 ||
+        (access.strides.back() > 1 && loop.row_axes > 0 && access.strides[loop.row_axes - 1] == 1);
+    if (has_run && width(accesses.type(access)) == 2) lanes = 8;
   };
   for (const Instruction& instruction : loop.instructions) {
     if (instruction.kind == Kind::kLoad) consider(instruction.access);
@@ -103,6 +109,33 @@ void make_resident(const Loop& loop, const CudaLimits& limits, CudaGeometry& geo
   const int64_t blocks = limits.multiprocessors * (has_sums ? kBlocksWithSums : kBlocks);
   geometry.grid = {grid_across, rows_of_blocks(ceil_div(loop.rows(), down), blocks, grid_across)};
   geometry.block = {static_cast<unsigned>(across), static_cast<unsigned>(down)};
+}
+
+std::vector<int> transposed_loads(const CudaAccesses& accesses, const Loop& loop, int lanes) {
+  if (loop.row_axes == 0 || loop.reduces_rows() || count_of(loop, Store::Kind::kColumnSum) > 0) {
+    return {};
+  }
+  std::vector<int> found;
+  for (int i = 0; std::cmp_less(i, loop.instructions.size()); ++i) {
+    const Access& access = loop.instructions[i].access;
+    if (loop.instructions[i].kind == Kind::kLoad && access.strides.back() > 1 &&
+        access.strides[loop.row_axes - 1] == 1 && is_floating(accesses.type(access)) &&
+        width(accesses.type(access)) * lanes >= kUnitBytes && found.size() < kMaxTransposed &&
+        loop.extents[loop.row_axes - 1] >= kShortestWithEdge) {
+      found.push_back(i);
+    }
+  }
+  return found;
+}
+
+void make_tiled(const Loop& loop, const CudaLimits& limits, CudaGeometry& geometry) {
+  const Size run = loop.extents[loop.row_axes - 1];
+  const Size across = ceil_div(geometry.packs, kThreadsAcrossTiles);
+  const int64_t down = kThreads / kThreadsAcrossTiles;
+  geometry.tiles = loop.rows() / run * ceil_div(run, geometry.lanes);
+  geometry.grid = {across, rows_of_blocks(ceil_div(geometry.tiles, down),
+                                          limits.multiprocessors * kBlocks, across)};
+  geometry.block = {kThreadsAcrossTiles, down};
 }
 
 // Chooses the group, and what the block's memory keeps from sweep to sweep.
@@ -210,8 +243,13 @@ CudaGeometry geometry_of(const CudaAccesses& accesses, const Loop& loop, const C
       (store >= 0 && !loop.reduces_rows() && geometry.packs >= kShortestRealigned)) {
     geometry.aligned_store = store;
     make_streaming(accesses, loop, limits, parts, geometry);
-  } else {
+    return geometry;
+  }
+  if (!geometry.has_edges) geometry.transposed = transposed_loads(accesses, loop, lanes);
+  if (geometry.transposed.empty()) {
     make_resident(loop, limits, geometry);
+  } else {
+    make_tiled(loop, limits, geometry);
   }
   return geometry;
 }

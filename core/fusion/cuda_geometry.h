@@ -23,6 +23,11 @@ struct CudaGeometry {
   bool has_edges = false;  // A row's first or last pack may have lanes outside it.
   Size packs;              // In a row, at most.
 
+  // Loads whose neighbours in memory are in the next row. If there are any, a thread takes a tile
+  // of `lanes` rows, and loads each of its columns as a pack.
+  std::vector<int> transposed;
+  Size tiles;  // Along the rows.
+
   // If set, column sums go to this buffer, as [sum, block row, pack, lane], and not to their own.
   int partial_buffer = -1;
   Size partial_offset;

@@ -37,13 +37,11 @@ class KernelWriter {
       for (const int i : sweeps_.hoisted) compute(i);
       for (const int s : sums_) line("T s", s, "[V] = {};");
     }
-    // With no store and no barrier in between, the loads of several rows can be in flight.
-    if (!loop_.reduces_rows() && sums_.size() == loop_.stores.size() && geometry_.resident) {
-      line("_Pragma(\"unroll 4\")");
+    if (geometry_.transposed.empty()) {
+      write_rows();
+    } else {
+      write_tiles();
     }
-    line("for (I first = (I)blockIdx.y * TY; first < rows; first += (I)gridDim.y * TY) {");
-    write_row();
-    line("}");
     write_sums();
     if (follower) write_follower(*follower);
 
@@ -124,6 +122,9 @@ class KernelWriter {
       if (is_load) count_load(i, false);
       return line("const T v", i, " = ", text_.expression(loop_, i, ""), ';');
     }
+    if (std::ranges::count(geometry_.transposed, i) > 0) {
+      return line("T v", i, "[V]; LANES v", i, "[j] = c", i, "[j][u];");
+    }
     if (is_load) count_load(i, units(access) == 0);
     if (is_load && is_aligned(access) && !geometry_.has_edges) {
       return line("T v", i, "[V]; load_pack(", address(access), ", v", i, ");");
@@ -155,9 +156,42 @@ class KernelWriter {
            width(accesses_.type(access)) >= width(accesses_.type(leader));
   }
 
-  void write_row() {
+  void write_rows() {
+    if (only_sums_columns()) line("_Pragma(\"unroll 4\")");
+    line("for (I first = (I)blockIdx.y * TY; first < rows; first += (I)gridDim.y * TY) {");
     line("const bool has_row = first + (I)threadIdx.y < rows;");
     text_.split(loop_, "has_row ? first + (I)threadIdx.y : rows - 1", 0, loop_.row_axes);
+    write_row();
+    line("}");
+  }
+
+  // A tile lies within one run of the last axis of rows. The loop has no barrier.
+  void write_tiles() {
+    line("const I tiles = ", text_.integer(geometry_.tiles), ';');
+    line("const I run = ", text_.integer(loop_.extents[loop_.row_axes - 1]), ';');
+    line("const I in_run = (run + V - 1) / V;");
+    line(
+        "for (I tile = (I)blockIdx.y * TY + threadIdx.y; tile < tiles; tile += (I)gridDim.y * TY) "
+        "{");
+    line("const I top = tile % in_run * V, first = tile / in_run * run + top;");
+    text_.split(loop_, "first", 0, loop_.row_axes);
+    for (const int i : geometry_.transposed) {
+      const Access& access = code_[i].access;
+      const std::string from = address(access);
+      count_load(i, false);
+      line("Raw<", cuda_type(accesses_.type(access)), "> r", i, "[V]; LANES r", i,
+           "[j] = fetch<false, true>(", from, " + j * ", text_.integer(access.strides.back()),
+           ", top, run);");
+      line("T c", i, "[V][V]; LANES unpack(r", i, "[j], c", i, "[j]);");
+    }
+    line("EACH(u, V) {");
+    line("const bool has_row = top + u < run;");
+    text_.split(loop_, "has_row ? first + u : first", 0, loop_.row_axes);
+    write_row();
+    line("}}");
+  }
+
+  void write_row() {
     if (geometry_.aligned_store >= 0) {
       Access start = loop_.stores[geometry_.aligned_store].access;
       start.strides.back() = 0;
@@ -323,16 +357,29 @@ class KernelWriter {
     }
   }
 
+  // Its loop over rows has no store, barrier or branch, so that several rows' loads are in flight.
+  [[nodiscard]] bool only_sums_columns() const {
+    return geometry_.resident && !loop_.reduces_rows() && sums_.size() == loop_.stores.size();
+  }
+
+  void write_column_terms() {
+    const auto term = [&](int s) {
+      return concat("has_row ? ", value(loop_.stores[s].value), " : 0;");
+    };
+    if (!geometry_.merges_moments) {
+      for (const int s : sums_) line("LANES s", s, "[j] += ", term(s));
+      return;
+    }
+    line("T x[V], y[V], n; LANES { x[j] = ", value(loop_.stores[0].value), "; y[j] = ", term(1),
+         " n = ", term(2), " }");
+    line("merge_moments(s0, s1, s2[0], x, y, n);");
+  }
+
   void write_stores() {
+    if (only_sums_columns()) return write_column_terms();
     line("if (has_row && has_column) {");
     for (const int s : loop_.stores_of(Store::Kind::kElement)) {
       store(value(loop_.stores[s].value), loop_.stores[s].access);
-    }
-    if (geometry_.merges_moments) {
-      line("T x[V], y[V], n; LANES { x[j] = ", value(loop_.stores[0].value),
-           "; y[j] = ", value(loop_.stores[1].value), "; n = ", value(loop_.stores[2].value),
-           "; }");
-      return line("merge_moments(s0, s1, s2[0], x, y, n); }");
     }
     for (std::size_t k = 0; k < sums_.size(); ++k) {
       const std::string term = value(loop_.stores[sums_[k]].value);

@@ -282,6 +282,30 @@ TEST(CudaSource, ColumnsGetMeanAndVarianceInOnePass) {
   for (const Case& test : cases) check(test, emulator);
 }
 
+TEST(CudaSource, TransposedOperandsAreReadInWideAccesses) {
+  std::vector<Case> cases;
+  Emulator emulator;
+  for (const Type type : {Type::kBFloat16, Type::kFloat}) {
+    const Sizes shape{3, 77, 40};
+    Case test{0, {}};
+    Formula& formula = test.formula;
+    formula.inputs = {{type, shape, {77 * 40, 1, 77}},
+                      {Type::kFloat, {1, 77, 40}, {77 * 40, 40, 1}}};
+    formula.outputs = {{Type::kFloat, shape, dense_strides(shape)}};
+    const Array x(formula, {.kind = Term::Kind::kInput, .shape = shape});
+    const Array y(formula, {.kind = Term::Kind::kInput, .shape = {1, 77, 40}, .number = 1});
+    formula.results = {(x + y).id()};
+    test.program = lower_to_loops(formula);
+    test.misaligned = {false, false};
+    test.plan = plan_for_cuda(test.program, test.misaligned, kCards[0]);
+    EXPECT_EQ(test.plan.launches.at(0).moved_narrowly, 0);
+    emulator.add(test.plan.launches.at(0));
+    cases.push_back(std::move(test));
+  }
+  emulator.compile();
+  for (const Case& test : cases) check(test, emulator);
+}
+
 TEST(CudaSource, PositionsWidenBeforeTheyCouldOverflow) {
   EXPECT_NE(scaling(1 << 14, 1 << 15, 2).source.find("typedef int I"), std::string::npos);
   const CudaLaunch huge = scaling(1 << 17, 1 << 15, 2);
