@@ -10,6 +10,8 @@ namespace {
 
 using Kind = Instruction::Kind;
 
+constexpr int kRowsInFlight = 4;
+
 // A thread past the last row or column works on another again, and stores nothing. So all threads
 // of a block reach each barrier.
 //
@@ -157,8 +159,10 @@ class KernelWriter {
   }
 
   void write_rows() {
-    if (only_sums_columns()) line("_Pragma(\"unroll 4\")");
-    line("for (I first = (I)blockIdx.y * TY; first < rows; first += (I)gridDim.y * TY) {");
+    const int together = only_sums_columns() ? kRowsInFlight : 1;
+    line("for (I top = (I)blockIdx.y * TY; top < rows; top += (I)gridDim.y * TY * ", together, ')');
+    line("EACH(step, ", together, ") {");
+    line("const I first = top + step * (I)gridDim.y * TY;");
     line("const bool has_row = first + (I)threadIdx.y < rows;");
     text_.split(loop_, "has_row ? first + (I)threadIdx.y : rows - 1", 0, loop_.row_axes);
     write_row();
@@ -357,7 +361,7 @@ class KernelWriter {
     }
   }
 
-  // Its loop over rows has no store, barrier or branch, so that several rows' loads are in flight.
+  // A row then needs no store, barrier or branch, so several rows' loads can be in flight.
   [[nodiscard]] bool only_sums_columns() const {
     return geometry_.resident && !loop_.reduces_rows() && sums_.size() == loop_.stores.size();
   }
