@@ -110,7 +110,10 @@ def kernels_of(name: str, budget: str) -> list[Kernel]:
             del module[2:]
     wrapper = ORTModule(workload.model, memory_budget=budget)
     workload.step(wrapper)
-    return large_kernels(_lowtide_testing.graph_text(wrapper._lowtide_engine._root.whole.latest))
+    session = wrapper._lowtide_engine._root.whole.latest
+    if session is None:
+        raise RuntimeError(f"{name} did not run as one graph")
+    return large_kernels(_lowtide_testing.graph_text(session))
 
 
 def run(name: str, verdicts: reporting.Verdicts) -> None:

@@ -60,7 +60,7 @@ def test_the_kernels_that_are_compiled_ahead_are_those_that_run(tmp_path):
         second=nn.Linear(72, 88),
     )
     wrapper = ORTModule(model.cuda(), cache_dir=tmp_path)
-    wrapper(torch.randn(40, 72, device="cuda")).sum().backward()
+    wrapper(torch.randn(40, 72, device="cuda")).backward(torch.randn(40, 88, device="cuda"))
     launches = _lowtide_testing.cuda_launches(graph_text(wrapper), *kernel_code.H100)
     sources = {source.encode() for _, source, *_ in launches}
     entries = [path.read_bytes() for path in tmp_path.rglob("kernel*") if path.is_file()]
