@@ -12,6 +12,7 @@
 #include "core/actions/fold_products.h"
 #include "core/actions/fuse.h"
 #include "core/actions/narrow_product.h"
+#include "core/actions/native_batch_norm.h"
 #include "core/actions/pack/pack_rows.h"
 #include "core/actions/pad_product.h"
 #include "core/error.h"
@@ -38,6 +39,7 @@ RecordAction find_action(const std::string& name) {
       {kChunkHeadsAction, chunk_regions},
       {kFuseInChunks, fuse_in_chunks},
       {packing::kPackRowsAction, packing::pack_rows},
+      {kNativeBatchNormAction, native_batch_norm},
   };
   const auto found = actions.find(name);
   if (found == actions.end()) {

@@ -5,6 +5,8 @@
 #include <ATen/Version.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/empty.h>
+#include <ATen/record_function.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include <algorithm>
 
@@ -30,6 +32,8 @@ bool is_plain_float(const at::Tensor& tensor) {
 bool suits(const at::Tensor& start, const at::Tensor& left, const at::Tensor& right) {
   const at::Float32Precision precision =
       at::globalContext().float32Precision(at::Float32Backend::MKLDNN, at::Float32Op::MATMUL);
+  // A dispatch mode, such as a counter of flops, sees only what goes through PyTorch.
+  if (c10::impl::dispatch_mode_enabled()) return false;
   if (!outruns_library() || precision == at::Float32Precision::BF16 || !is_plain_float(left) ||
       !is_plain_float(right) || !is_large_product(left.size(0), right.size(1), left.size(1)) ||
       left.size(1) != right.size(0)) {
@@ -55,6 +59,8 @@ bool multiply_here(const at::Tensor& start, const at::Tensor& left, const at::Te
   const std::int64_t m = left.size(0);
   const std::int64_t k = left.size(1);
   const std::int64_t n = right.size(1);
+  // The profiler shows shapes and flops for this name.
+  RECORD_FUNCTION("aten::mm", std::vector<c10::IValue>({left, right}));
   if (!out.defined()) out = at::empty({m, n}, left.options());
   auto* result = out.mutable_data_ptr<float>();
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
 from lowtide import ORTModule
 from twins import Net
@@ -16,14 +16,6 @@ IS_OWN = (
     and torch.backends.cpu.get_cpu_capability() == "AVX512"
     and torch.backends.mkl.is_available()
 )
-
-
-class Products(TorchDispatchMode):
-    count = 0
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.count += func in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
-        return func(*args, **(kwargs or {}))
 
 
 def matrix(rows, columns, is_transposed):
@@ -88,11 +80,15 @@ def test_pointwise_convolutions(settings, layout):
 
 
 @pytest.mark.parametrize("exact", [False, True])
-def test_exact_keeps_the_products_of_pytorch(exact):
+def test_exact_keeps_the_products_of_pytorch_and_tools_see_them_all(exact):
     wrapper = ORTModule(torch.nn.Linear(300, 64), exact=exact)
     rows = torch.randn(100, 300)
     wrapper(rows)
-    with Products() as products:
+    with torch.profiler.profile(with_flops=True) as profile:
         wrapper(rows)
-    assert wrapper.memory_report().native_calls == 2
-    assert products.count == (exact or not IS_OWN)
+    with FlopCounterMode(display=False) as counter:
+        wrapper(rows)
+    assert wrapper.memory_report().native_calls == 3
+    (product,) = (event for event in profile.events() if event.name.endswith("mm"))
+    assert product.name == ("aten::mm" if IS_OWN and not exact else "aten::addmm")
+    assert product.flops == counter.get_total_flops() == 2 * 100 * 300 * 64

@@ -167,5 +167,28 @@ TEST(Fuser, RecordsThatCannotHoldAreSkippedWithTheReason) {
               HasSubstr("cannot run at one time"));
 }
 
+constexpr const char* kCudnnNorm = R"(lowtide 1
+input %x: float32[64, 16, 8] on "cuda:0"
+input %w: float32[16] on "cuda:0"
+forward
+  %y: float32[64, 16, 8] on "cuda:0", %m: float32[16] on "cuda:0", %s: float32[16] on "cuda:0", %r: uint8[0] on "cuda:0" = aten.cudnn_batch_norm.default(%x, %w, %w, None, None, true, 0.1, 1e-05)
+  %z: float32[64, 16, 8] on "cuda:0" = aten.relu.default(%y)
+output %z
+)";
+
+TEST(Fuser, CudnnsBatchNormIsReplacedOnlyIfNothingElseNeedsItsBuffer) {
+  const auto replayed = [](const std::string& text, const std::string& name) {
+    Graph graph = parse_graph(text);
+    const std::vector<Record> records{{"native_batch_norm", {name}}};
+    const bool was_skipped = !replay(graph, records).empty();
+    EXPECT_EQ(was_skipped, graph.nodes.front().op == "aten.cudnn_batch_norm.default");
+    return !was_skipped;
+  };
+  const Graph graph = parse_graph(kCudnnNorm);
+  EXPECT_TRUE(replayed(kCudnnNorm, node_name(graph, 0)));
+  EXPECT_FALSE(replayed(kCudnnNorm, node_name(graph, 1)));
+  EXPECT_FALSE(replayed(std::string(kCudnnNorm) + "output %r\n", node_name(graph, 0)));
+}
+
 }  // namespace
 }  // namespace lowtide

@@ -13,7 +13,9 @@ extern "C" { simgpu::ThreadState* simgpu_thread; }
 #define threadIdx (simgpu_thread->thread)
 #define blockIdx (simgpu_thread->block)
 #define gridDim (simgpu_thread->grid)
+#define block_memory (simgpu_thread->memory)
 #define __syncthreads() simgpu_thread->barrier()
+#define memcpy __builtin_memcpy
 #define assert(condition) ((condition) || (simgpu_thread->has_failed = true))
 
 namespace builtins {

@@ -21,7 +21,9 @@ std::vector<HostKernel> compile_for_host(std::span<const std::string> sources,
 
 // Runs the blocks one after another, and a block's threads in turn from barrier to barrier. Their
 // order is reversed at each barrier, so that a missing one changes the result. A misaligned access
-// traps. Throws std::runtime_error if an assertion fails or only some threads reach a barrier.
-void emulate(HostKernel kernel, const std::int64_t* words, Extent grid, Extent block);
+// traps. Throws std::runtime_error if an assertion fails, only some threads reach a barrier,
+// or a block stores past its `shared_bytes`, which begin as NaN.
+void emulate(HostKernel kernel, const std::int64_t* words, Extent grid, Extent block,
+             unsigned shared_bytes = kMaxSharedBytes);
 
 }  // namespace simgpu
