@@ -1,7 +1,7 @@
 """Measures time against step memory, for Lowtide's curve and every peer.
 
-Each workload is one run. "lora" is LoRA on an 8B Llama shape, and "context" finds its longest
-context. The runs merge into one JSON file, and a plot beside it.
+Each workload is one run. "lora" is LoRA on an 8B Llama shape, "ragged-lora" gives it a padded
+batch, and "context" finds its longest context. The runs merge into one JSON file, with a plot.
 """
 
 import argparse
@@ -143,7 +143,9 @@ def make_parser() -> argparse.ArgumentParser:
 
 def main() -> int:
     parser = make_parser()
-    options = reporting.start(parser, (*workloads.NAMES, workloads.LORA, CONTEXT))
+    options = reporting.start(
+        parser, (*workloads.NAMES, workloads.LORA, workloads.RAGGED_LORA, CONTEXT)
+    )
     options.contenders = options.contenders or [*usual_peers(options.device), *OURS]
     options.points = max(2, options.points)
     output, verdicts = options.output, reporting.Verdicts()

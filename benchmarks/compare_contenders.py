@@ -147,7 +147,9 @@ class Lowtide:
             read_free_memory(*arguments)
 
         Sessions.read_free_memory = in_turn  # type: ignore[assignment, method-assign]
-        return ORTModule(workload.model, memory_budget=self.budget)
+        return ORTModule(
+            workload.model, memory_budget=self.budget, skip_padding=workload.skip_padding
+        )
 
 
 Contender = Peer | Unsloth | Lowtide

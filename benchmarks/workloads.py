@@ -32,6 +32,7 @@ class Workload:
     batch: Batch
     layer_class: str  # The name of the class of the model's repeated block.
     autocast: bool = False
+    skip_padding: bool = False  # What a comparison tells Lowtide.
 
     @property
     def device(self) -> torch.device:
@@ -160,7 +161,7 @@ def ragged(workload: Workload, rows: int, length: int) -> Workload:
         is_token = lengths[:, None] > torch.arange(length)
     batch["attention_mask"] = is_token.long()
     batch["labels"].masked_fill_(~is_token, IGNORED_LABEL)
-    return replace(workload, batch=batch)
+    return replace(workload, batch=batch, skip_padding=True)
 
 
 def _ragged_lora(full: bool) -> Workload:
