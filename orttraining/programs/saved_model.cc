@@ -12,6 +12,7 @@
 #include <set>
 #include <utility>
 
+#include "core/actions/assign.h"
 #include "core/actions/chunk/chunk_node.h"
 #include "core/ir/arithmetic.h"
 #include "core/onnx/saved_graph.h"
@@ -124,7 +125,12 @@ SavedModel::SavedModel(const std::filesystem::path& path, const ReplayOptions& o
   const Graph& graph = restored_.graph;
   check_ops_are_allowed(graph);
   check_devices(graph);
-  executable_ = std::make_shared<Executable>(graph, nullptr);
+  // Records are what exact=True does without, so the kernels are those of the run that was saved.
+  const bool exact =
+      !options.records || std::ranges::all_of(saved.decisions.records, [](const Record& record) {
+        return record.action == kAssignAction;
+      });
+  executable_ = std::make_shared<Executable>(graph, nullptr, nullptr, exact);
   // The file has decided how much host memory to use.
   offloader_ =
       std::make_shared<Offloader>(Offloader::Settings{kAnyHostBytes, [] { return kAnyHostBytes; }});

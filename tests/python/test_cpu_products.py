@@ -79,6 +79,21 @@ def test_pointwise_convolutions(settings, layout):
     assert wrapper.memory_report().native_calls == 3
 
 
+def test_a_chunked_head_sums_its_gradient_from_zero():
+    torch.manual_seed(0)
+    model = Net(
+        lambda self, x, y: torch.nn.functional.cross_entropy(self.head(x), y),
+        head=torch.nn.Linear(64, 4096),
+    )
+    wrapper = ORTModule(model, memory_budget="min")
+    batch = torch.randn(1024, 64), torch.randint(4096, (1024,))
+    for _ in range(2):
+        torch.full_like(model.head.weight, torch.nan)  # What the sum's memory may have held.
+        ours, eager = (torch.autograd.grad(m(*batch), model.head.weight) for m in (wrapper, model))
+        torch.testing.assert_close(ours, eager, rtol=1e-4, atol=1e-7)
+    assert wrapper.memory_report().chunked_regions
+
+
 @pytest.mark.parametrize("exact", [False, True])
 def test_exact_keeps_the_products_of_pytorch_and_tools_see_them_all(exact):
     wrapper = ORTModule(torch.nn.Linear(300, 64), exact=exact)
