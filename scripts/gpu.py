@@ -46,7 +46,10 @@ def parts(is_simulated: bool) -> dict[str, list[Command]]:
             for name in ("compare", "cards", "budgets", "levels")
             for workload in WORKLOADS
         },
-        **{f"compare-{run}": [benchmark("compare", "--full", run)] for run in ("lora", "ragged-lora", "context")},
+        **{
+            f"compare-{run}": [benchmark("compare", "--full", run)]
+            for run in ("lora", "ragged-lora", "context")
+        },
         **{
             name: [benchmark(name, "--full")]
             for name in (

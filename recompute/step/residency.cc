@@ -107,6 +107,7 @@ class Chooser {
       }
     }
     std::vector<Bytes> by_size;
+    by_size.reserve(weights_.size());
     for (const Weight& weight : weights_) by_size.push_back(weight.bytes);
     std::ranges::sort(by_size, std::greater<>());
     constexpr std::size_t kEnds = 2;  // An embedding and a head.

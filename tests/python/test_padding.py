@@ -63,9 +63,10 @@ def step_with_logits(twins, batch, loss=lambda output, logits: output.loss, mask
 class Small(nn.Module):
     """Attention under a mask of keys, and then `ending(self, hidden, mask, labels)`."""
 
-    def __init__(self, ending, fill=None):
+    def __init__(self, ending, fill=None, attend=None):
         super().__init__()
-        self.ending, self.fill = ending, fill
+        self.ending, self.fill, self.attend = ending, fill, attend
+        self.bias = nn.Parameter(torch.randn(2, LENGTH, LENGTH))
         self.embedding = nn.Embedding(WORDS, WIDTH)
         self.mix = nn.Linear(WIDTH, 3 * WIDTH)
         self.norm = nn.LayerNorm(WIDTH)
@@ -78,7 +79,9 @@ class Small(nn.Module):
             part.unflatten(-1, (2, -1)).transpose(1, 2) for part in self.mix(x).chunk(3, -1)
         )
         visible = attention_mask.bool()[:, None, None]
-        if self.fill is None:
+        if self.attend is not None:
+            mixed = self.attend(self, query, key, value, visible)
+        elif self.fill is None:
             mixed = functional.scaled_dot_product_attention(query, key, value, visible)
         else:
             mixed = (query @ key.mT).masked_fill(~visible, self.fill).softmax(-1) @ value
@@ -269,6 +272,49 @@ def test_padding_that_reaches_the_loss_is_computed(ending, op):
     assert op in report.padding_reason
     assert "test_padding.py" in report.padding_reason
     assert report.padding_reason in repr(report)
+
+
+def later(diagonal):
+    return torch.ones(LENGTH, LENGTH, dtype=torch.bool).triu(diagonal)
+
+
+def two_fills(self, query, key, value, visible):
+    scores = (query @ key.mT).masked_fill(later(0), -1e9)
+    return scores.masked_fill(~visible, -1e9).softmax(-1) @ value
+
+
+def two_terms(self, query, key, value, visible):
+    return (query @ key.mT + later(0) * -1e9 + ~visible * -1e9).softmax(-1) @ value
+
+
+def causal_bias(self, query, key, value, visible):
+    bias = self.bias.masked_fill(later(1), -math.inf) + ~visible * -1e9
+    return functional.scaled_dot_product_attention(query, key, value, bias)
+
+
+def partly_filled(self, hidden, mask, labels):
+    doubled = hidden * 2
+    doubled[..., :4].masked_fill_(mask[..., None] == 0, 0)
+    return doubled.sum(1)
+
+
+def loss_beside_a_weight(self, hidden, mask, labels):
+    losses = token_loss(self, hidden, mask, labels, reduction="none").view(BATCH, LENGTH)
+    return torch.logaddexp(losses, self.bias[0, :BATCH]).sum()
+
+
+@pytest.mark.parametrize("left", [False, True])
+@pytest.mark.parametrize(
+    ("ending", "attend"),
+    [
+        *((token_loss, attend) for attend in (two_fills, two_terms, causal_bias)),
+        *((ending, None) for ending in (partly_filled, loss_beside_a_weight)),
+    ],
+)
+def test_padding_that_reaches_a_result_by_a_side_path(ending, attend, left):
+    batch = batch_of(left=left)
+    batch["labels"] = functional.pad(batch["labels"][:, 1:], (0, 1), value=IGNORED)
+    Twins(Small(ending, attend=attend).double(), exact=False).step(**batch)
 
 
 @pytest.mark.parametrize("fill", [-1e9, -math.inf])

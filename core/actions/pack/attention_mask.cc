@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "core/actions/chunk/chunk_ops.h"
 #include "core/ir/dataflow.h"
 #include "core/ops/op_traits.h"
 
@@ -50,7 +51,38 @@ ValueId before_alignment(const Graph& graph, ValueId bias) {
   return is_undone ? before_alignment(graph, original) : bias;
 }
 
+bool is_fill(const Node& node) {
+  return node.op.starts_with("aten.masked_fill") || node.op.starts_with("aten.where");
+}
+
+// It follows a bias back through views and elementwise ops, to weights or to products.
+bool is_plain_bias(const Graph& graph, ValueId bias, const std::vector<bool>& known) {
+  std::set<ValueId> seen{bias};
+  for (std::vector<ValueId> open{bias}; !open.empty();) {
+    const ValueId value = open.back();
+    open.pop_back();
+    if (product(graph.values[value].shape) == 1) continue;
+    if (known[value]) return false;
+    const Node* node = maker_of(graph, value);
+    if (node == nullptr) continue;
+    if (is_fill(*node)) return false;
+    const bool is_copy = node->op == "aten.clone.default" || node->op == "aten._to_copy.default";
+    if (!is_elementwise(*node) && !is_copy && graph.root(value) == value) continue;
+    for (const ValueId read : operands(*node)) {
+      if (seen.insert(read).second) open.push_back(read);
+    }
+  }
+  return true;
+}
+
 }  // namespace
+
+bool may_hide_keys(const Graph& graph, const Node& node, ValueId except,
+                   const std::vector<bool>& known) {
+  return is_fill(node) || std::ranges::any_of(operands(node), [&](ValueId term) {
+           return term != except && !is_plain_bias(graph, term, known);
+         });
+}
 
 std::optional<KernelArguments> masked_kernel(const Node& node) {
   const std::string_view op = without_overload(node.op);
@@ -117,12 +149,15 @@ std::optional<Mask> added_mask(const Graph& graph, ValueId bias, const std::vect
   if (node->op == "aten.clone.default") return added_mask(graph, operands(*node).front(), known);
   if (node->op == "aten.where.self" && operands(*node).size() == 3) {
     const ValueId visible = operands(*node).front();
-    if (graph.values[visible].shape.size() != rank) return {};
+    if (graph.values[visible].shape.size() != rank ||
+        !is_plain_bias(graph, operands(*node)[1], known))
+      return {};
     return filling(graph, visible, Mask::Kind::kTrueIsVisible, node->arguments[2], known);
   }
   if (!is_unscaled_sum(graph, *node)) return {};
   for (const ValueId term : operands(*node)) {
-    if (known[term] && graph.values[term].shape.size() == rank)
+    if (known[term] && graph.values[term].shape.size() == rank &&
+        !may_hide_keys(graph, *node, term, known))
       return added_mask(graph, term, known);
   }
   return {};

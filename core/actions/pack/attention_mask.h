@@ -36,6 +36,12 @@ std::optional<double> constant_of(const Graph& graph, const Argument& argument);
 // By value: it follows from the call's data alone, with no weight, gradient, effect or random draw.
 std::vector<bool> known_ahead(const Graph& graph);
 
+// Whether an elementwise node could hide keys: by a fill, or by a term that the call's data
+// decides. A mask tells which queries see no key only if nothing else does so. `except` is not
+// looked into.
+bool may_hide_keys(const Graph& graph, const Node& node, ValueId except,
+                   const std::vector<bool>& known);
+
 // For a tensor that is added to scores. It may hold a trained bias beside the mask.
 std::optional<Mask> added_mask(const Graph& graph, ValueId bias, const std::vector<bool>& known);
 // For an elementwise node with `scores` among its operands.

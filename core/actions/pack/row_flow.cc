@@ -30,6 +30,7 @@ struct State {
   Layout layout;
   bool has_row_queries = false;  // For scores and weights.
   std::optional<Mask> mask;      // For scores.
+  bool may_be_masked = false;    // For scores: some op may have hidden keys.
 
   [[nodiscard]] bool is_whole() const { return form == Form::kWhole; }
   [[nodiscard]] bool has_layout() const { return form == Form::kPacked || form == Form::kPadded; }
@@ -283,14 +284,15 @@ class Follower {
     } else if (is_among(node(), {"aten._softmax", "aten._safe_softmax"})) {
       const std::size_t rank = from.shape.size();
       if (std::cmp_not_equal(named_dims(node().arguments[1], rank).front(), rank - 1)) return false;
-      if (!state.mask) refuse("has no mask that hides padded keys");
+      if (!state.mask) refuse("has no single mask that hides padded keys");
       state.mask->is_safe = is_among(node(), {"aten._safe_softmax"});
       state.mask->has_row_queries = state.has_row_queries;
       add_mask(*state.mask);
       state.form = Form::kWeights;
     } else if (is_elementwise(node())) {
       state.mask = applied_mask(graph_, node(), read_[at], known_);
-      if (state.mask && !fits(*state.mask, from.shape)) state.mask.reset();
+      if (state.mask && (state.may_be_masked || !fits(*state.mask, from.shape))) state.mask.reset();
+      state.may_be_masked = state.may_be_masked || may_hide_keys(graph_, node(), read_[at], known_);
     } else {
       return false;
     }
@@ -315,7 +317,7 @@ class Follower {
       if (is_causal != nullptr && !*is_causal) mask = added_mask(graph_, read_[3], known_);
     }
     if (!at || !mask || !fits(*mask, type(read_[0]).shape))
-      refuse("has no mask that hides padded keys");
+      refuse("has no single mask that hides padded keys");
     mask->is_safe = true;
     mask->has_row_queries = has_row_queries;
     const int index = add_mask(*mask);
@@ -382,7 +384,14 @@ class Follower {
     const Treatment& treatment = flow_.treatments[maker];
     if (treatment.kind != Treatment::Kind::kPacked) return false;
     const Node& made_by = graph_.nodes[maker];
-    if (made_by.op == kNllLoss) return true;
+    if (made_by.op == kNllLoss) {
+      levelled_.insert(graph_.root(value));
+      return true;
+    }
+    const auto is_partial = [&](const Write& write) {
+      return product(type(write.target).shape) != product(type(graph_.root(write.target)).shape);
+    };
+    if (std::ranges::any_of(made_by.writes, is_partial)) return false;
     const std::vector<ValueId> read = operands(made_by);
     const bool fills =
         made_by.op == "aten.masked_fill.Scalar" || made_by.op == "aten.masked_fill_.Scalar";
