@@ -27,7 +27,8 @@ Bytes typical_bytes(const Gaps& gaps) {
   for (const Gap& gap : gaps.all) rest += sizes.emplace_back(gap.bytes);
   std::ranges::sort(sizes);
   for (const Bytes size : sizes) {
-    if ((rest -= 2 * size) <= 0) return size;
+    rest -= 2 * size;
+    if (rest <= 0) return size;
   }
   return 0;
 }

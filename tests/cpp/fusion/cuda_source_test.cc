@@ -289,8 +289,8 @@ TEST(CudaSource, TransposedOperandsAreReadInWideAccesses) {
     const Sizes shape{3, 77, 40};
     Case test{0, {}};
     Formula& formula = test.formula;
-    formula.inputs = {{type, shape, {77 * 40, 1, 77}},
-                      {Type::kFloat, {1, 77, 40}, {77 * 40, 40, 1}}};
+    formula.inputs = {{type, shape, {77L * 40, 1, 77}},
+                      {Type::kFloat, {1, 77, 40}, {77L * 40, 40, 1}}};
     formula.outputs = {{Type::kFloat, shape, dense_strides(shape)}};
     const Array x(formula, {.kind = Term::Kind::kInput, .shape = shape});
     const Array y(formula, {.kind = Term::Kind::kInput, .shape = {1, 77, 40}, .number = 1});
