@@ -54,6 +54,7 @@ _SHARE_OF_HOST = 0.8
 # What the allocator's rounding may add to a refusal's minimum.
 _MINIMUM_MARGIN, _MINIMUM_BYTES = 1.02, 8 << 20
 _NO_LIMIT = 1 << 62
+_STEP_COPIES = 4  # Of one weight, in an optimizer's plain loop, as the allocator rounds them.
 
 
 class Residency:
@@ -402,7 +403,8 @@ class Residency:
                 return None
             if copies > ASSUMED_STATE:
                 self._account.state_copies = copies * ASSUMED_STATE / 2
-                if self._read().room < 0 and not self._is_under_ddp:
+                temporaries = _STEP_COPIES * max(weight.nbytes for weight in own)
+                if self._read().room < temporaries and not self._is_under_ddp:
                     send_home(own, self._state)
         self._promised.nbytes = 0
         reading = self._read()

@@ -228,7 +228,7 @@ def frozen_weights_are_streamed():
         wrapped = trained(streaming.LIMIT)
     streaming.assert_streamed(wrapped)
     torch.testing.assert_close(streaming.state_of(wrapped), expected, rtol=0, atol=2e-5)
-    with pytest.raises(LowtideError, match="Only frozen weights can be streamed"):
+    with pytest.raises(LowtideError, match="only frozen weights can stream"):
         DistributedDataParallel(ORTModule(streaming.llama(), total_memory=streaming.LIMIT))
 
 
